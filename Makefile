@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: setup demo test test-gpu test-slow lint
+
+setup: $(READY)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --upgrade pip
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: $(READY)
+	rm -rf demo-features
+	$(BIN)/patchline embed samples -o demo-features
+	$(BIN)/python -c "import pandas; print(pandas.read_parquet('demo-features'))"
+
+test: $(READY)
+	$(BIN)/pytest
+
+test-gpu: $(READY)
+	$(BIN)/pytest -m gpu
+
+test-slow: $(READY)
+	$(BIN)/pytest -m slow -s
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,37 @@
+"""Choosing a device, and moving small host tensors to it."""
+
+import os
+import re
+
+import torch
+
+from patchline.errors import PatchlineError
+
+
+def resolve_device(device: str | torch.device) -> torch.device:
+    """`auto`, `cpu`, `cuda` or `cuda:N` as a device that exists, with its index filled in."""
+    name = str(device)
+    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", name):
+        raise PatchlineError(f"device {name!r} is not known: use auto, cpu, cuda or cuda:N")
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise PatchlineError(
+            f"device {name!r}: PyTorch {torch.__version__} finds no CUDA GPU. Check nvidia-smi, or use the device cpu"
+        )
+    index = int(name.partition(":")[2] or torch.cuda.current_device())
+    if index >= torch.cuda.device_count():
+        raise PatchlineError(f"device {name!r} does not exist: the last GPU is cuda:{torch.cuda.device_count() - 1}")
+    return torch.device("cuda", index)
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy a host tensor to `device` without waiting for the work that is queued there."""
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

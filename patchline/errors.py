@@ -1,0 +1,16 @@
+"""The errors that patchline raises on purpose."""
+
+
+class PatchlineError(ValueError):
+    """An input, setting or environment that patchline cannot work with. The message says what to change."""
+
+
+class BadImageError(PatchlineError):
+    """One image cannot be used. The loader turns this into a reject, with the message as its reason."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote in one of ours."""
+    if isinstance(error, OSError) and error.strerror:
+        return str(error.strerror)
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
