@@ -1,0 +1,150 @@
+"""Bidirectional attention within each of several packed sequences, with grouped queries and an optional window."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from patchline.devices import upload
+from patchline.errors import PatchlineError
+from patchline.ops._dispatch import Op
+from patchline.ops._triton import INTERPRETED, TensorDescriptor, cdiv, has_large_tiles, jit, power_of_2, tl
+
+# padded head dim: queries, keys, warps, stages
+_LARGE_TILES = {64: (128, 64, 4, 3), 128: (128, 64, 8, 3), 256: (64, 32, 4, 2), 512: (64, 32, 8, 2)}
+_SMALL_TILES = {64: (128, 64, 4, 3), 128: (64, 32, 4, 3), 256: (32, 32, 4, 2), 512: (16, 16, 4, 2)}
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Where the sequences of a packed tensor start and end, on the host and on the device."""
+
+    lengths: tuple[int, ...]
+    bounds: Tensor  # int32 [len(lengths) + 1]
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], device: torch.device) -> Sequences:
+        bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+        return cls(tuple(lengths), upload(bounds, device))
+
+
+def reference(qkv: Tensor, q_heads: int, sequences: Sequences, scale: float, radius: int | None) -> Tensor:
+    kv_heads = (qkv.shape[1] - q_heads) // 2
+    results = []
+    for sequence in qkv.split(list(sequences.lengths)):
+        q, k, v = sequence.transpose(0, 1)[None].split([q_heads, kv_heads, kv_heads], 1)
+        mask = None
+        if radius is not None:
+            index = torch.arange(len(sequence), device=qkv.device)
+            mask = (index[:, None] - index).abs() <= radius
+        heads = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=q_heads != kv_heads)
+        results.append(heads[0].transpose(0, 1))
+    return torch.cat(results)
+
+
+@jit()
+def _accumulate(
+    scores: tl.tensor, v: tl.tensor, peak: tl.tensor, total: tl.tensor, mixed: tl.tensor, scale: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One step of the online softmax, in base 2."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+    weights = tl.exp2(scores * scale - new_peak[:, None])
+    decay = tl.exp2(peak - new_peak)
+    mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None])
+    return new_peak, total * decay + tl.sum(weights, 1), mixed
+
+
+@jit("blocks")
+def _attention_kernel(
+    qkv: tl.tensor, tiles: tl.tensor_descriptor, bounds: tl.tensor, out: tl.tensor, scale: tl.tensor,
+    blocks: tl.tensor, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, RADIUS: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    WIDTH: tl.constexpr = (Q_HEADS + 2 * KV_HEADS) * DIM
+    first = tl.program_id(0) % blocks * QUERIES
+    head = tl.program_id(0) // blocks % Q_HEADS
+    sequence = tl.program_id(0) // blocks // Q_HEADS
+    start = tl.load(bounds + sequence)
+    length = tl.load(bounds + sequence + 1) - start
+    if first >= length:
+        return
+    qkv += start.to(tl.int64) * WIDTH
+    k_column = (Q_HEADS + head // (Q_HEADS // KV_HEADS)) * DIM
+    v_column = k_column + KV_HEADS * DIM
+    query, column = first + tl.arange(0, QUERIES)[:, None], tl.arange(0, COLUMNS)[None, :]
+    inside = (query < length) & (column < DIM)
+    q = tl.load(qkv + query * WIDTH + head * DIM + column, mask=inside, other=0.0)
+
+    peak = tl.full([QUERIES], -1e30, tl.float32)  # Finite, since a window can hide a whole block from a query.
+    total = tl.zeros([QUERIES], tl.float32)
+    mixed = tl.zeros([QUERIES, COLUMNS], tl.float32)
+    if RADIUS is None:
+        low, high = length // KEYS * KEYS, length
+        for at in range(0, low, KEYS):  # Whole blocks need no mask.
+            if tiles is not None:
+                k, v = tiles.load([start + at, k_column]), tiles.load([start + at, v_column])
+            else:
+                rows = qkv + (at + tl.arange(0, KEYS)[:, None]) * WIDTH + column
+                k = tl.load(rows + k_column, mask=column < DIM, other=0.0)
+                v = tl.load(rows + v_column, mask=column < DIM, other=0.0)
+            peak, total, mixed = _accumulate(tl.dot(q, k.T), v, peak, total, mixed, scale)
+    else:
+        low, high = tl.maximum(first - RADIUS, 0), tl.minimum(first + QUERIES + RADIUS, length)
+    # Masked loads: not even a NaN in the next sequence can reach this one.
+    for at in tl.range(low, high, KEYS, num_stages=1):
+        key = at + tl.arange(0, KEYS)
+        rows, present = qkv + key[:, None] * WIDTH + column, (key[:, None] < high) & (column < DIM)
+        k = tl.load(rows + k_column, mask=present, other=0.0)
+        v = tl.load(rows + v_column, mask=present, other=0.0)
+        visible = key[None, :] < high
+        if RADIUS is not None:
+            visible = visible & (tl.abs(query - key[None, :]) <= RADIUS)
+        scores = tl.where(visible, tl.dot(q, k.T), float("-inf"))
+        peak, total, mixed = _accumulate(scores, v, peak, total, mixed, scale)
+
+    total = tl.where(query < length, total[:, None], 1.0)
+    target = out + ((start.to(tl.int64) + query) * Q_HEADS + head) * DIM + column
+    tl.store(target, (mixed / total).to(out.dtype.element_ty), mask=inside)
+
+
+def launch(qkv: Tensor, q_heads: int, sequences: Sequences, scale: float, radius: int | None) -> Tensor:
+    tokens, heads, dim = qkv.shape
+    if dim > 512 or (qkv.dtype == torch.float32 and not INTERPRETED):  # Tensor cores would round float32 to tf32.
+        _op.last = "reference"
+        return reference(qkv, q_heads, sequences, scale, radius)
+    columns = max(16, power_of_2(dim))
+    large = INTERPRETED or has_large_tiles(qkv.device)
+    queries, keys, warps, stages = (_LARGE_TILES if large else _SMALL_TILES)[max(64, columns)]
+    tiles = None
+    if large and dim == columns <= 256:
+        tiles = TensorDescriptor.from_tensor(qkv.view(tokens, -1), [keys, columns])
+    out = qkv.new_empty(tokens, q_heads, dim)
+    blocks = cdiv(max(sequences.lengths), queries)
+    _attention_kernel[(blocks * q_heads * len(sequences.lengths),)](
+        qkv, tiles, sequences.bounds, out, scale * math.log2(math.e), blocks,
+        q_heads, (heads - q_heads) // 2, dim, radius, queries, keys, columns, num_warps=warps, num_stages=stages,
+    )  # fmt: skip
+    return out
+
+
+_op = Op("attention", reference, launch)
+
+
+def attention(qkv: Tensor, q_heads: int, sequences: Sequences, scale: float, radius: int | None = None) -> Tensor:
+    """`[tokens, q_heads + 2 * kv_heads, head_dim]` to `[tokens, q_heads, head_dim]`.
+
+    With a `radius`, a token sees only those at most that far away.
+    """
+    kv_heads, odd = divmod(qkv.shape[1] - q_heads, 2)
+    if odd or kv_heads < 1 or q_heads % kv_heads or sum(sequences.lengths) != len(qkv) or not qkv.is_contiguous():
+        raise PatchlineError(
+            f"qkv {list(qkv.shape)} must be contiguous and hold {sum(sequences.lengths)} tokens, "
+            f"with {q_heads} query heads and key and value heads that divide them"
+        )
+    return _op(qkv.device, qkv, q_heads, sequences, scale, radius)

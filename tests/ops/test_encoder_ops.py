@@ -1,0 +1,96 @@
+"""The encoders' kernels and their references, each against the same arithmetic in float64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from patchline import ops
+from patchline.ops._attention import Sequences, attention
+from patchline.ops._geglu import geglu, interleave
+from patchline.ops._qkv_norm_rope import qkv_norm_rope_, rope_table
+from patchline.ops._residual_norm import residual_norm_
+from tests.helpers import assert_rounded, randn, relative_error, rms_norm64
+
+
+@pytest.fixture(params=["triton", "reference"])
+def backend(request, monkeypatch):
+    monkeypatch.setenv("PATCHLINE_FORCE_REFERENCE", str(int(request.param == "reference")))
+    return request.param
+
+
+@pytest.fixture
+def on(kernel_device, backend):
+    """The interpreter has no bfloat16 matrix product."""
+    return {"device": kernel_device, "dtype": torch.bfloat16 if kernel_device == "cuda" else torch.float32}
+
+
+def tolerance(on):
+    return 1e-5 if on["dtype"] == torch.float32 else torch.finfo(torch.bfloat16).eps
+
+
+@pytest.mark.parametrize(
+    ("q_heads", "kv_heads", "dim", "axes"), [(12, 12, 64, 2), (4, 2, 256, 1), (4, 1, 512, 1), (3, 3, 72, 2)]
+)
+def test_qkv_norm_rope(on, backend, q_heads, kv_heads, dim, axes):
+    qkv, weights = randn(11, q_heads + 2 * kv_heads, dim, **on), randn(2, dim, seed=1, **on)
+    positions = (torch.arange(11 * axes, device=qkv.device) * 7 % 13).view(11, axes)
+    q, k, v = qkv.split([q_heads, kv_heads, kv_heads], 1)
+    pairs = dim // axes // 2
+    angles = positions[:, None, :, None] * 100.0 ** -(torch.arange(pairs, device=qkv.device).double() / pairs)
+
+    def rotated(x):
+        turned = torch.complex(*x.view(11, -1, axes, 2, pairs).unbind(3)) * torch.exp(1j * angles)
+        return torch.stack([turned.real, turned.imag], 3).flatten(2)
+
+    expected = [rotated(rms_norm64(q, weights[0])), rotated(rms_norm64(k, weights[1])), rms_norm64(v, None)]
+    qkv_norm_rope_(qkv, *weights, rope_table(positions, dim, 100.0), q_heads, 1e-6)
+    assert ops.last_backend("qkv_norm_rope") == backend
+    assert_rounded(qkv, torch.cat(expected, 1), slack=2e-5)
+
+
+@pytest.mark.parametrize(("width", "pre", "scaled"), [(768, True, False), (512, True, True), (512, False, False)])
+def test_residual_norm(on, backend, width, pre, scaled):
+    (stream, update), weights = randn(2, 9, width, **on), randn(2, width, seed=1, **on)
+    scale = torch.tensor([0.375], **on) if scaled else None
+    total = (stream.double() + rms_norm64(update, weights[0])) * (0.375 if scaled else 1)
+    out = residual_norm_(stream, update, weights[0], weights[1] if pre else None, 1e-6, scale)
+    assert ops.last_backend("residual_norm") == backend
+    assert_rounded(stream, total, slack=4e-6)
+    assert_rounded(out, rms_norm64(total, weights[1]) if pre else total, slack=4e-6)
+
+
+@pytest.mark.parametrize(("tokens", "depth", "width"), [(1, 512, 256), (300, 72, 200), (1400, 128, 1600)])
+def test_geglu(on, backend, tokens, depth, width):
+    x, (gate, up) = randn(tokens, depth, **on), randn(2, width, depth, seed=1, **on) * depth**-0.5
+    expected = F.gelu(x.double() @ gate.double().T, approximate="tanh") * (x.double() @ up.double().T)
+    assert relative_error(geglu(x, interleave(gate, up)), expected) < tolerance(on)
+    if x.is_cpu or torch.cuda.get_device_capability()[0] == 9:
+        assert ops.last_backend("geglu") == backend
+
+
+@pytest.mark.parametrize(
+    ("q_heads", "kv_heads", "dim", "radius"),
+    [(2, 2, 64, None), (4, 2, 256, 40), (4, 2, 256, None), (2, 1, 512, None), (2, 2, 72, None), (1, 1, 128, 0)],
+)
+def test_attention(on, backend, q_heads, kv_heads, dim, radius):
+    lengths = [300, 1, 128, 37]
+    qkv = randn(sum(lengths), q_heads + 2 * kv_heads, dim, **on)
+    out = attention(qkv, q_heads, Sequences.of(lengths, qkv.device), 2 * dim**-0.5, radius)
+    assert ops.last_backend("attention") == backend
+    for sequence, actual in zip(qkv.double().split(lengths), out.split(lengths), strict=True):
+        q, k, v = sequence.transpose(0, 1).split([q_heads, kv_heads, kv_heads])
+        k, v = (x.repeat_interleave(q_heads // kv_heads, 0) for x in (k, v))
+        scores = q @ k.mT * 2 * dim**-0.5
+        if radius is not None:
+            scores[:, torch.ones_like(scores[0]).tril(radius).triu(-radius) == 0] = -torch.inf
+        assert relative_error(actual, (scores.softmax(-1) @ v).transpose(0, 1)) < tolerance(on)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_attention_keeps_a_nan_inside_its_sequence(on):
+    qkv = randn(300, 3, 64, **on)
+    sequences = Sequences.of([150, 20, 130], qkv.device)
+    clean = attention(qkv, 1, sequences, 0.1)
+    qkv[150:170] = torch.nan
+    same = (attention(qkv, 1, sequences, 0.1) == clean).flatten(1).all(1)
+    assert (~same).nonzero().flatten().tolist() == list(range(150, 170))
