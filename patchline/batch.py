@@ -1,0 +1,101 @@
+"""What loaders produce and encoders take: packed uint8 pixels, and their way to transformers' tensors."""
+
+import functools
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from patchline.configs.affine import resolve_affine
+from patchline.configs.model_files import ModelFiles
+from patchline.configs.plan import Patches, Processor
+from patchline.configs.settings import read_settings
+from patchline.devices import upload
+from patchline.errors import PatchlineError
+from patchline.ops._input_norm import InputNorm, Layout
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Batch:
+    """Images as the processor resized and cut them, before normalisation. The batch owns its memory."""
+
+    ids: list[str]
+    pixels: Tensor  # uint8: [images, 3, height, width], or [patches, 3 * patch_size**2] image after image
+    grids: list[tuple[int, int]]  # rows and columns of patches in each image; (1, 1) for a whole image
+    sizes: list[tuple[int, int]]  # width and height of each upright original
+    metadata: list[dict[str, Any]]  # the source's other columns, for each image
+    processor: Processor
+
+    def __post_init__(self) -> None:
+        counts = {name: len(getattr(self, name)) for name in ("ids", "grids", "sizes", "metadata")}
+        if len(set(counts.values())) != 1:
+            raise PatchlineError(f"a batch needs one entry per image in each list, but the lengths are {counts}")
+        patches = self.processor.patches
+        shape = (sum(rows * columns for rows, columns in self.grids), patches.width if patches else 3)
+        if self.pixels.dtype != torch.uint8 or self.pixels.shape[:2] != shape:
+            raise PatchlineError(
+                f"a batch's pixels must be raw uint8 whose shape starts with {list(shape)}, "
+                f"but are {self.pixels.dtype} {list(self.pixels.shape)}"
+            )
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def to_hf(self, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
+        """What the Hugging Face processor returns with `return_tensors="pt"`, on the batch's device."""
+        pixels, patches = self.pixels, self.processor.patches
+        if pixels.is_cuda:
+            pixels.record_stream(torch.cuda.current_stream(pixels.device))
+        norm = _input_norm(self.processor)
+        extras: dict[str, Any] = {}
+        if patches is None:
+            values = norm(pixels, dtype)
+            if self.processor.family == "Gemma3":
+                extras["num_crops"] = np.zeros(len(self), np.int64)
+        elif self.processor.kind == "qwen":
+            copies = pixels.view(len(pixels), 3, 1, -1).expand(-1, -1, patches.frames, -1)
+            values = norm(copies.reshape(len(pixels), -1), dtype)
+            extras["image_grid_thw"] = np.array([(1, *grid) for grid in self.grids], np.int64)
+        else:
+            values, extras = self._padded(norm(pixels, dtype), patches)
+        return {"pixel_values": values} | {k: upload(torch.from_numpy(v), pixels.device) for k, v in extras.items()}
+
+    def _padded(self, values: Tensor, patches: Patches) -> tuple[Tensor, dict[str, Any]]:
+        grids = np.array(self.grids, np.int64)
+        counts = grids.prod(1)
+        index = np.arange(patches.limit or 0)
+        real = index < counts[:, None]
+        padded = values.new_zeros(real.size, patches.width)
+        padded[upload(torch.from_numpy(np.flatnonzero(real)), values.device)] = values
+        padded = padded.view(*real.shape, -1)
+        if self.processor.kind == "naflex":
+            return padded, {"pixel_attention_mask": real.astype(np.int32), "spatial_shapes": grids}
+        y, x = np.divmod(index, grids[:, 1:])
+        positions = np.where(real[..., None], np.stack([x, y], -1), -1)
+        return padded, {"image_position_ids": positions, "num_soft_tokens_per_image": counts // patches.pool**2}
+
+
+@functools.lru_cache(maxsize=32)
+def _input_norm(processor: Processor) -> InputNorm:
+    return InputNorm(*processor.affine, processor.layout)
+
+
+def load_input_norm(
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    layout: Layout | None = None,
+    enabled: bool = True,
+    **overrides: Any,
+) -> InputNorm:
+    """The rescale and normalise of a model's processor, as one op.
+
+    `layout` defaults to that of the processor's `pixel_values`, and to `images` for a class we do not implement.
+    """
+    settings = read_settings(ModelFiles(model, revision), overrides)
+    layouts: dict[str, Layout] = {"images": "images", "qwen": "channels_first"}
+    usual = layouts.get(settings.family.kind if settings.family else "images", "channels_last")
+    return InputNorm(*resolve_affine(settings), layout or usual, enabled=enabled)

@@ -1,0 +1,67 @@
+"""The size rules against transformers' own functions, from 1 x 1 to 20000 on a side."""
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from transformers import image_transforms, image_utils
+from transformers.models.gemma4.image_processing_gemma4 import get_aspect_ratio_preserving_size
+from transformers.models.glm4v.image_processing_glm4v import smart_resize as glm_size
+from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize as qwen_size
+from transformers.models.siglip2.image_processing_siglip2 import get_image_size_for_max_num_patches
+from transformers.models.vit.image_processing_vit import ViTImageProcessor
+
+from patchline.configs import geometry
+
+SIDE = st.integers(1, 64) | st.integers(1, 2000) | st.integers(1, 20000)
+
+
+def shortest_edge(h, w):
+    image = torch.empty(3, h, w, device="meta")
+    return image_transforms.get_resize_output_image_size(image, 224, False, input_data_format="channels_first")
+
+
+RULES = [
+    (geometry.ShortestEdge(224), shortest_edge),
+    (geometry.ShortestEdge(800, 1333), lambda h, w: image_transforms.get_size_with_aspect_ratio((h, w), 800, 1333)),
+    (geometry.FitInside(1024, 768), lambda h, w: image_utils.get_image_size_for_max_height_width((h, w), 1024, 768)),
+    (geometry.PixelRange(28, 3136, 1003520), qwen_size),
+    (geometry.PixelRange(32, 65536, 2**24), lambda h, w: qwen_size(h, w, 32, 65536, 2**24)),
+    (geometry.PixelRange(28, 12544, 9633792, 2, True), lambda h, w: glm_size(2, h, w)),
+    *(
+        (geometry.PatchBudget(16, n), lambda h, w, n=n: get_image_size_for_max_num_patches(h, w, 16, n))
+        for n in (256, 1024)
+    ),
+    *(
+        (geometry.TokenBudget(48, n), lambda h, w, n=n: get_aspect_ratio_preserving_size(h, w, 16, 9 * n, 3))
+        for n in (70, 140, 280, 560, 1120)
+    ),
+]
+
+
+def outcome(rule, height, width):
+    try:
+        return tuple(rule(height, width))
+    except ValueError:
+        return "refused"
+
+
+@pytest.mark.parametrize(("ours", "theirs"), RULES, ids=[str(rule) for rule, _ in RULES])
+@settings(max_examples=300)
+@given(SIDE, SIDE)
+@example(1, 1)
+@example(20000, 20)
+@example(20, 20000)
+@example(20, 4000)
+@example(20, 4001)
+def test_sizes_agree(ours, theirs, height, width):
+    assert outcome(ours, height, width) == outcome(theirs, height, width)
+
+
+@given(st.integers(1, 20), st.lists(st.integers(1, 20), min_size=1, max_size=2))
+def test_centre_crops_agree(size, crops):
+    span, row = geometry.Span.whole(size), torch.arange(1, size + 1).view(1, 1, size)
+    for crop in crops:
+        span, row = span.centred(crop), ViTImageProcessor().center_crop(row, image_utils.SizeDict(height=1, width=crop))
+    kept = list(range(span.start + 1, span.start + span.length + 1))
+    assert [0] * span.offset + kept + [0] * (span.canvas - span.offset - span.length) == row.flatten().tolist()

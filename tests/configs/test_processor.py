@@ -1,0 +1,78 @@
+import json
+
+import pytest
+import transformers
+
+import patchline
+from patchline import PatchlineError
+from patchline.configs.families import FAMILIES
+from patchline.configs.geometry import Exactly, PixelRange, ShortestEdge
+from tests.helpers import processor_folder, write_files
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_class_defaults_are_transformers(tmp_path, family):
+    getattr(transformers, f"{family}ImageProcessor")().save_pretrained(tmp_path / "spelled-out")
+    bare = processor_folder(tmp_path / "bare", family)
+    assert patchline.load_processor(bare) == patchline.load_processor(tmp_path / "spelled-out")
+
+
+@pytest.mark.parametrize(
+    ("settings", "rule"),
+    [
+        ({"feature_extractor_type": "CLIPFeatureExtractor", "size": 300, "crop_size": 200}, ShortestEdge(300)),
+        ({"image_processor_type": "ViTImageProcessorFast", "size": 300}, Exactly(300, 300)),
+        ({"image_processor_type": "ViTFeatureExtractor", "size": [30, 40], "do_pad": None}, Exactly(30, 40)),
+        ({"image_processor_type": "ConvNextImageProcessor", "size": 224}, ShortestEdge(256)),
+        ({"size": 300}, Exactly(300, 300)),
+        ({"image_processor_type": "Qwen2VLImageProcessor", "size": None, "min_pixels": 7}, PixelRange(28, 7, 1003520)),
+        (
+            {"image_processor_type": "Qwen2VLImageProcessor", "size": {"min_pixels": 7, "max_pixels": 9}},
+            PixelRange(28, 7, 9),
+        ),
+    ],
+)
+def test_spellings(tmp_path, settings, rule):
+    write_files(processor_folder(tmp_path, **settings), {"config.json": json.dumps({"model_type": "vit"})})
+    assert patchline.load_processor(tmp_path).size_rule == rule
+
+
+@pytest.mark.parametrize("family", ["Qwen2VL", "Glm4v"])
+@pytest.mark.parametrize("override", [{"max_pixels": 50000}, {"size": {"longest_edge": 50000}}])
+def test_an_override_beats_every_stored_spelling(tmp_path, family, override):
+    processor_folder(tmp_path, family, size={"shortest_edge": 4000, "longest_edge": 10**6}, max_pixels=10**7)
+    rule = patchline.load_processor(tmp_path, **override).size_rule
+    assert (rule.min_pixels, rule.max_pixels) == (4000, 50000)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "message"),
+    [
+        ("LlavaNext", {}, "LlavaNextImageProcessor is not implemented. Supported processors: CLIP, Siglip"),
+        ("CLIP", {"auto_map": {"AutoImageProcessor": "x.Y"}}, "remote code"),
+        (None, {"size": 224}, "override image_processor_type"),
+        ("Gemma3", {"do_pan_and_scan": True}, "do_pan_and_scan is True, which is not implemented"),
+        ("CLIP", {"crop_to_patches": True}, "crop_to_patches"),
+        ("CLIP", {"do_pad": True}, "do_pad"),
+        ("CLIP", {"do_center_crop": False}, "not stack"),
+        ("ViT", {"resample": 5}, "resample is 5"),
+        ("ViT", {"size": {"longest_edge": 5}}, "size is"),
+        ("ViT", {"size": -3}, "size is -3"),
+        ("ViT", {"data_format": "channels_last"}, "data_format"),
+        ("ViT", {"image_mean": [1, 2], "image_std": [1, 2]}, "loaded as RGB"),
+        ("Gemma4", {"max_soft_tokens": 100}, "70, 140, 280, 560, 1120"),
+        ("Qwen2VL", {"do_resize": False}, "do_resize"),
+    ],
+)
+def test_refusals(tmp_path, family, settings, message):
+    with pytest.raises(PatchlineError, match=message):
+        patchline.load_processor(processor_folder(tmp_path, family, **settings))
+
+
+def test_overrides_are_never_ignored(tmp_path):
+    processor_folder(tmp_path, "Gemma3", do_pan_and_scan=True)
+    assert patchline.load_processor(tmp_path, do_pan_and_scan=False).family == "Gemma3"
+    with pytest.raises(PatchlineError, match="max_pixels is not a setting"):
+        patchline.load_processor(tmp_path, max_pixels=1000)
+    with pytest.raises(PatchlineError, match="did you mean resample"):
+        patchline.load_processor(tmp_path, resampel=3)
