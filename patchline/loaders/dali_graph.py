@@ -1,0 +1,142 @@
+"""The DALI graph: decode, resize as Pillow does, crop and patchify. It is the same on the GPU and on the CPU."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from nvidia.dali import Pipeline, fn, types
+
+from patchline.configs.geometry import Exactly, ShortestEdge, Span
+from patchline.configs.plan import Processor
+from patchline.loaders.prepare import Ready
+
+_FILTERS = {
+    "nearest": types.INTERP_NN,
+    "bilinear": types.INTERP_LINEAR,
+    "bicubic": types.INTERP_CUBIC,
+    "lanczos": types.INTERP_LANCZOS3,
+}
+# DALI rounds halves to even and the reference rounds them up. At ratios such as 2 or 3/4, many pixels are halves.
+_ROUND_HALF_UP = 1e-3
+
+
+class DaliError(RuntimeError):
+    """DALI failed on a batch. It does not say on which image."""
+
+
+class DaliGraph:
+    """One batch at a time, so that a failure belongs to that batch alone. Run several graphs to overlap batches."""
+
+    def __init__(self, processor: Processor, device: torch.device, batch_size: int, threads: int) -> None:
+        self._processor, self._device = processor, device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._inputs: list[str] = []
+        self._serial = 0
+        self._pipeline = Pipeline(batch_size, threads, device_id=device.index, prefetch_queue_depth=1)
+        with self._pipeline:
+            self._pipeline.set_outputs(*self._define())
+        self._pipeline.build()
+
+    def _input(self, name: str, dtype: Any = types.FLOAT) -> Any:
+        self._inputs.append(name)
+        return fn.external_source(name=name, ndim=1, dtype=dtype, no_copy=True)
+
+    def _define(self) -> tuple[Any, ...]:
+        processor, encoded = self._processor, self._input("encoded", types.UINT8)
+        if self._stream is None:
+            decoded = fn.decoders.image(encoded, device="cpu")
+        else:
+            # With less than the full load, an image's place in its batch picks its decoder, and so its pixels.
+            decoded = fn.decoders.image(
+                encoded, device="mixed", jpeg_fancy_upsampling=True, hw_decoder_load=1.0, affine=False
+            )
+        # Pillow and torchvision resize the width first, and round to uint8 before the height.
+        image = decoded
+        for step in ("both",) if processor.resizes_in_float else ("width", "height"):
+            region = {key: self._input(f"{step}_{key}") for key in ("size", "roi_start", "roi_end")}
+            smooth = processor.resample != "nearest"
+            image = fn.resize(
+                image, interp_type=_FILTERS[processor.resample], antialias=smooth, dtype=types.FLOAT, **region
+            )
+            image = fn.crop_mirror_normalize(image, shift=_ROUND_HALF_UP, dtype=types.UINT8, output_layout="HWC")
+        if _may_pad(processor):
+            corner, canvas = self._input("corner", types.INT32), self._input("canvas", types.INT32)
+            image = fn.slice(image, start=corner, shape=canvas, axes=[0, 1], out_of_bounds_policy="pad", fill_values=0)
+        if processor.patches is None:
+            image = fn.transpose(image, perm=[2, 0, 1])
+        else:
+            image = fn.reshape(image, shape=self._input("split", types.INT32))
+            image = fn.transpose(image, perm=processor.patches.order)
+        return image, decoded.shape(), self._input("serial", types.INT64)
+
+    def __call__(self, images: Sequence[Ready]) -> torch.Tensor:
+        """The images' bytes, flat and one after the other, complete and in memory that torch owns."""
+        self._serial += 1
+        feeds = self._feeds(images)  # DALI reads these in place, so they must outlive the run.
+        try:
+            for name in self._inputs:
+                self._pipeline.feed_input(name, feeds[name])
+            pixels, shapes, serial = self._pipeline.run()
+        except RuntimeError as error:
+            raise DaliError(str(error)) from error
+        if serial.at(0)[0] != self._serial:
+            raise RuntimeError("DALI returned another batch than the one it was given")
+        if not np.array_equal(shapes.as_array()[:, :2], feeds["decoded"]):
+            raise DaliError("an image decoded to another size than its header states")
+
+        size = sum(3 * math.prod(image.geometry.canvas) for image in images)
+        if self._stream is None:
+            return torch.from_numpy(np.concatenate([np.asarray(sample).ravel() for sample in pixels]))
+        with torch.cuda.stream(self._stream):
+            out = torch.empty(size, dtype=torch.uint8, device=self._device)
+        stream = ctypes.c_void_p(self._stream.cuda_stream)
+        pixels.copy_to_external(ctypes.c_void_p(out.data_ptr()), stream, non_blocking=True, use_copy_kernel=True)
+        self._stream.synchronize()
+        return out
+
+    def _feeds(self, images: Sequence[Ready]) -> dict[str, Any]:
+        encoded, table = [], []
+        for image in images:
+            if isinstance(image.content, bytes):
+                data, (rows, columns), size = image.content, image.geometry, (image.height, image.width)
+            else:  # A finished picture joins as an uncompressed file, which the resize leaves as it is.
+                size = image.geometry.canvas
+                data, (rows, columns) = b"P6 %d %d 255\n" % size[::-1] + image.content.tobytes(), map(Span.whole, size)
+            encoded.append(np.frombuffer(data, np.uint8))
+            table.append((*rows, size[0], *columns, size[1]))
+        # Each of these is [images, 2]: height, then width.
+        resized, start, length, offset, canvas, decoded = np.array(table).reshape(-1, 2, 6).transpose(2, 0, 1)
+        low, high = start * decoded / resized, (start + length) * decoded / resized
+        is_width = np.array([False, True])
+        floats = {
+            "both": (length, low, high),
+            "width": (np.where(is_width, length, decoded), low * is_width, np.where(is_width, high, decoded)),
+            "height": (length, low * ~is_width, np.where(is_width, length, high)),
+        }
+        feeds: dict[str, Any] = {
+            f"{step}_{key}": np.ascontiguousarray(values, np.float32)
+            for step, arrays in floats.items()
+            for key, values in zip(("size", "roi_start", "roi_end"), arrays, strict=True)
+        }
+        feeds |= {"encoded": encoded, "decoded": decoded, "serial": np.full((len(images), 1), self._serial, np.int64)}
+        feeds |= {"corner": np.ascontiguousarray(-offset, np.int32), "canvas": np.ascontiguousarray(canvas, np.int32)}
+        if patches := self._processor.patches:
+            feeds["split"] = np.array([patches.split(*size) for size in canvas.tolist()], np.int32)
+        return feeds
+
+
+def _may_pad(processor: Processor) -> bool:
+    """Whether some image can come out of the resize smaller than a crop."""
+    rule, smallest = processor.size_rule, (0, 0)
+    if isinstance(rule, Exactly):
+        smallest = rule.height, rule.width
+    elif isinstance(rule, ShortestEdge) and rule.longest is None:
+        smallest = rule.shortest, rule.shortest
+    for crop in processor.crops:
+        if crop[0] > smallest[0] or crop[1] > smallest[1]:
+            return True
+        smallest = crop
+    return False

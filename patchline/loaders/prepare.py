@@ -1,0 +1,128 @@
+"""One sample's work on the host: read it, check it, and either leave it encoded for DALI or decode it here."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from patchline.configs.geometry import Geometry
+from patchline.configs.job import LoaderConfig
+from patchline.configs.plan import Processor
+from patchline.errors import BadImageError
+from patchline.loaders import pillow_path
+from patchline.loaders.jpeg import last_markers, probe_jpeg
+from patchline.loaders.sample import Blob, Reject, Sample, check_length
+from patchline.loaders.storage import locate
+
+# DALI repeats edge pixels where Pillow renormalises its filter. Below this size the edge is too much of the image.
+_SMALLEST_SIDE_FOR_DALI = 64
+
+
+@dataclass(slots=True)
+class Ready:
+    """An image that is ready for a batch: an ordinary JPEG, or the finished `[height, width, 3]` picture."""
+
+    id: str
+    metadata: dict[str, Any]
+    height: int
+    width: int
+    geometry: Geometry
+    content: bytes | np.ndarray
+
+    @property
+    def device_pixels(self) -> int:
+        """The size of its largest stage on the device."""
+        rows, columns = self.geometry.canvas
+        return max(rows * columns, self.height * max(self.width, columns) if isinstance(self.content, bytes) else 0)
+
+
+@dataclass(slots=True)
+class Encoded:
+    id: str
+    metadata: dict[str, Any]
+    content: bytes
+
+
+def read_bytes(sample: Sample, limit: int) -> bytes:
+    if isinstance(sample.image, bytes):
+        check_length(len(sample.image), limit)
+        return sample.image
+    return (sample.image if isinstance(sample.image, Blob) else locate(sample.image)).read(limit)
+
+
+class Preparer:
+    """Safe to call from many threads."""
+
+    def __init__(self, processor: Processor, config: LoaderConfig, use_dali: bool) -> None:
+        self._processor, self._config, self._use_dali = processor, config, use_dali
+        self._decoding_pixels = 0
+        self._room = threading.Condition()
+
+    def probe(self, samples: Sequence[Sample | Reject]) -> list[Ready | Encoded | Reject]:
+        """The quick part."""
+        files = [self._read(sample) if isinstance(sample, Sample) else sample for sample in samples]
+        markers = last_markers([file.content if isinstance(file, Encoded) else b"" for file in files])
+        return [self._route(x, last) if isinstance(x, Encoded) else x for x, last in zip(files, markers, strict=True)]
+
+    def _read(self, sample: Sample) -> Encoded | Reject:
+        try:
+            return Encoded(sample.id, dict(sample.metadata), read_bytes(sample, self._config.max_file_bytes))
+        except BadImageError as error:
+            return Reject(sample.id, str(error))
+
+    def _route(self, file: Encoded, last_marker: int) -> Ready | Encoded | Reject:
+        try:
+            jpeg = probe_jpeg(file.content, last_marker) if file.content.startswith(b"\xff\xd8\xff") else None
+            if jpeg is not None and self._use_dali:
+                self._check_pixels(jpeg.height, jpeg.width)
+                geometry = self._processor.geometry(jpeg.height, jpeg.width)
+                if self._dali_resizes_rightly(jpeg.height, jpeg.width, geometry):
+                    return Ready(file.id, file.metadata, jpeg.height, jpeg.width, geometry, jpeg.data)
+        except BadImageError as error:
+            return Reject(file.id, str(error))
+        return file
+
+    def decode(self, item: Encoded) -> Ready | Reject:
+        """The slow part, for what DALI does not get."""
+        try:
+            file = pillow_path.open_image(item.content)
+            self._check_pixels(file.height, file.width)
+            with self._reserve(file.height * file.width), contextlib.closing(file):
+                image = pillow_path.decode(file)
+                geometry = self._processor.geometry(image.height, image.width)
+                picture = pillow_path.resize(image, self._processor)
+                return Ready(item.id, item.metadata, image.height, image.width, geometry, picture)
+        except BadImageError as error:
+            return Reject(item.id, str(error))
+
+    def _check_pixels(self, height: int, width: int) -> None:
+        if height * width > self._config.max_image_pixels:
+            raise BadImageError(
+                f"too large: {width} x {height} is over the limit of {self._config.max_image_pixels:,} pixels "
+                "(loader.max_image_pixels)"
+            )
+
+    def _dali_resizes_rightly(self, height: int, width: int, geometry: Geometry) -> bool:
+        if min(height, width) < _SMALLEST_SIDE_FOR_DALI:
+            return False
+        # A sample falls exactly between two pixels when the old size has more factors of two than the new one,
+        # and there DALI's nearest neighbour and torch's choose differently.
+        sizes = ((height, geometry.rows.resized), (width, geometry.columns.resized))
+        return self._processor.resample != "nearest" or all(old & -old <= new & -new for old, new in sizes)
+
+    @contextlib.contextmanager
+    def _reserve(self, pixels: int) -> Iterator[None]:
+        """Wait until the threads together hold no more decoded pixels than a batch may."""
+        limit = self._config.max_batch_pixels
+        with self._room:
+            self._room.wait_for(lambda: not self._decoding_pixels or self._decoding_pixels + pixels <= limit)
+            self._decoding_pixels += pixels
+        try:
+            yield
+        finally:
+            with self._room:
+                self._decoding_pixels -= pixels
+                self._room.notify_all()

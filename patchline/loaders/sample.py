@@ -1,0 +1,45 @@
+"""The source protocol: a source is an iterable of `Sample`, with a `Reject` for whatever it cannot deliver."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from patchline.errors import BadImageError
+
+
+class Blob:
+    """Bytes that have not been read yet. `read` may be called from any thread."""
+
+    remote = False
+
+    def read(self, limit: int) -> bytes:
+        """Raises BadImageError for a blob that is missing, unreadable or longer than `limit`."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """One input: a unique id, an encoded image (its bytes, its path or its URL), and columns to carry along."""
+
+    id: str
+    image: bytes | str | os.PathLike[str] | Blob = field(repr=False)
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Reject:
+    """An input that gave no image, and why."""
+
+    id: str
+    reason: str
+
+
+def check_length(length: int, limit: int) -> None:
+    if length > limit:
+        raise BadImageError(f"too large: {length:,} bytes is over the limit of {limit:,} (loader.max_file_bytes)")
+
+
+def as_id(name: str) -> str:
+    """A file name as valid Unicode: bytes that are not UTF-8 are spelled `\\xNN`."""
+    return name if name.isascii() else name.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")

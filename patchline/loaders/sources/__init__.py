@@ -1,0 +1,150 @@
+"""From whatever a user passes as a source to an iterable of samples."""
+
+import os
+import posixpath
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from concurrent.futures import ThreadPoolExecutor
+
+from patchline.configs.job import SourceConfig
+from patchline.errors import PatchlineError
+from patchline.loaders.formats import HEAD_BYTES, has_image_extension, is_named_as_image, sniff
+from patchline.loaders.sample import Blob, Reject, Sample, as_id
+from patchline.loaders.sources.base import Chained, Listed, Source, combine
+from patchline.loaders.sources.listing import Listing, is_pattern, list_folder, list_pattern
+from patchline.loaders.sources.lists import open_list
+from patchline.loaders.sources.parquet import open_parquet
+from patchline.loaders.sources.tar import TarShard
+from patchline.loaders.storage import File, is_url, locate, unreadable
+
+Entry = str | os.PathLike[str] | bytes | Sample | Reject
+SourceSpec = str | os.PathLike[str] | Iterable[Entry]
+
+_TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+_PARQUET = (".parquet",)
+_LISTS = (".csv", ".tsv", ".jsonl", ".ndjson", ".txt", ".lst")
+_REMOTE_PROBES = 32
+
+
+def open_source(source: SourceSpec, *, image_column: str | None = None, id_column: str | None = None) -> Source:
+    """List a source's images. `Loader` and `embed` do this themselves; call it to name a table's columns."""
+    if isinstance(source, Source):
+        return source
+    options = SourceConfig(image_column=image_column, id_column=id_column)
+    if isinstance(source, str | os.PathLike):
+        return _open_path(os.fspath(source), options, alone=True)
+    if isinstance(source, bytes | bytearray) or not isinstance(source, Iterable):
+        raise PatchlineError(f"a source is a path, a URL or an iterable of them, not a {type(source).__name__}")
+    if not isinstance(source, list | tuple):
+        return Chained(type(source).__name__, [_UserStream(source)])
+    if not source:
+        raise PatchlineError("the source is an empty list: give at least one path")
+
+    parts: list[Source] = []
+    singles: list[Sample | Reject] = []
+    for index, entry in enumerate(source):
+        if isinstance(entry, str | os.PathLike) and not _is_one_image(os.fspath(entry)):
+            parts += [Listed("the source", singles), _open_path(os.fspath(entry), options, alone=len(source) == 1)]
+            singles = []
+        else:
+            singles.append(_as_item(entry, index))
+    name = parts[-1].name if parts and len(source) == 1 else "the source"
+    return combine(name, [*parts, Listed(name, singles)])
+
+
+class _UserStream(Source):
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        super().__init__(type(entries).__name__, len(entries) if isinstance(entries, Sized) else None)
+        self._entries = entries
+
+    def __iter__(self) -> Iterator[Sample | Reject]:
+        return (_as_item(entry, index) for index, entry in enumerate(self._entries))
+
+
+def _as_item(entry: Entry, index: int) -> Sample | Reject:
+    if isinstance(entry, str | os.PathLike):
+        return Sample(_spelling(os.fspath(entry)), entry)
+    if isinstance(entry, bytes | bytearray | memoryview):
+        return Sample(str(index), bytes(entry))
+    is_sample = isinstance(entry, Sample) and isinstance(entry.image, bytes | str | os.PathLike | Blob)
+    if (is_sample or isinstance(entry, Reject)) and isinstance(entry.id, str):
+        return entry
+    raise PatchlineError(
+        f"entry {index} of the source is {entry!r:.80}, but must be a path, encoded bytes, "
+        "or a patchline.Sample with a text id and one of those as its image"
+    )
+
+
+def _spelling(path: str) -> str:
+    """A path as typed, in the one spelling that ids use."""
+    return as_id(path.rstrip("/") if is_url(path) else posixpath.normpath(path.replace(os.sep, "/")))
+
+
+def _is_one_image(path: str) -> bool:
+    """Decided by name wherever possible, so that a long list costs no look at the disk."""
+    if is_url(path):
+        return has_image_extension(path.partition("?")[0]) and not is_pattern(path.partition("?")[0])
+    return has_image_extension(path) and not is_pattern(path)
+
+
+def _open_path(path: str, options: SourceConfig, *, alone: bool) -> Source:
+    """Among several sources, ids start with the path as typed, which keeps them apart."""
+    path = os.path.expanduser(path) if path.startswith("~") and not os.path.lexists(path) else path
+    file = locate(path)
+    if file.is_folder():
+        return _from_listing(path, list_folder(file), options, alone, (_TARS, _PARQUET))
+    if not file.exists():
+        if is_pattern(path):
+            return _from_listing(path, list_pattern(path), options, alone, (_TARS, _PARQUET, _LISTS))
+        raise PatchlineError(f"{path or repr(path)} does not exist: give a folder, a glob, a shard or a list of images")
+    if path.lower().endswith(_TARS + _PARQUET + _LISTS):
+        name = posixpath.basename(_spelling(path)) if alone else _spelling(path)
+        return combine(path, [_open_container(name, file, options)])
+    if alone and not has_image_extension(path) and _look_inside(file) is False:
+        kinds = ", ".join(_TARS + _PARQUET + _LISTS)
+        raise PatchlineError(f"{path} is not an image, and its name ends in none of {kinds}: unpack or convert it")
+    return Listed(path, [Sample(_spelling(path), file)])
+
+
+def _open_container(name: str, file: File, options: SourceConfig) -> Source:
+    if name.lower().endswith(_TARS):
+        return TarShard(name, file)
+    if name.lower().endswith(_PARQUET):
+        return open_parquet(name, file, options)
+    return open_list(name, file, options, posixpath.dirname(name))
+
+
+def _look_inside(file: File) -> bool | str:
+    """Whether the file starts as an image does, or the reason why that cannot be told."""
+    try:
+        return sniff(file.head(HEAD_BYTES)) is not None
+    except FileNotFoundError:
+        return False
+    except Exception as error:
+        return unreadable(error)
+
+
+def _from_listing(
+    path: str, listing: Listing, options: SourceConfig, alone: bool, container_kinds: Sequence[tuple[str, ...]]
+) -> Source:
+    """The images in a listing. If it has none, its shards."""
+    prefix = "" if alone or _spelling(listing.base) == "." else _spelling(listing.base).rstrip("/") + "/"
+    names, files = listing.names(), listing.files
+    unsure = [name for name in names if not is_named_as_image(name)]
+    if unsure and files[unsure[0]].remote:
+        with ThreadPoolExecutor(_REMOTE_PROBES) as pool:
+            verdicts = dict(zip(unsure, pool.map(_look_inside, map(files.__getitem__, unsure)), strict=True))
+    else:
+        verdicts = {name: _look_inside(files[name]) for name in unsure}
+
+    items: list[Sample | Reject] = [Sample(prefix + as_id(n), files[n]) for n in names if verdicts.get(n, True) is True]
+    unlisted = [Reject(prefix + reject.id, reject.reason) for reject in listing.rejects]
+    for extensions in () if items else container_kinds:
+        if shards := [n for n in names if n.lower().endswith(extensions) and not posixpath.basename(n).startswith(".")]:
+            parts = [_open_container(prefix + as_id(name), files[name], options) for name in shards]
+            return combine(path, [*parts, Listed(path, unlisted)], listing.skipped + len(names) - len(shards))
+    items += [Reject(prefix + as_id(name), verdict) for name, verdict in verdicts.items() if isinstance(verdict, str)]
+    skipped = listing.skipped + len(names) - len(items)
+    if not items and not unlisted:
+        found = f"{skipped} other entries" if skipped else "it is empty"
+        raise PatchlineError(f"{path} holds no images ({found}): give a folder with JPEG, PNG or other image files")
+    return Listed(path, items + unlisted, skipped)

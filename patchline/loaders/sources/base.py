@@ -1,0 +1,84 @@
+"""What the built-in sources share: counts, and the rule that ids are unique."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from patchline.errors import PatchlineError
+from patchline.loaders.sample import Reject, Sample
+
+
+class Source:
+    """An iterable of samples that also knows what a progress bar, a summary and a Parquet schema need."""
+
+    def __init__(self, name: str, count: int | None = None) -> None:
+        self.name = name
+        self.count = count
+        self.skipped = 0
+        self.column_types: dict[str, Any] = {}  # Arrow types, where the source has them
+
+    def __iter__(self) -> Iterator[Sample | Reject]:
+        raise NotImplementedError
+
+
+class Listed(Source):
+    """Inputs that are all known before the first is read."""
+
+    def __init__(self, name: str, items: Sequence[Sample | Reject], skipped: int = 0) -> None:
+        super().__init__(name, len(items))
+        self.items, self.skipped = items, skipped
+        if len({item.id for item in items}) < len(items):
+            raise _duplicates(name, [id_ for id_, count in Counter(item.id for item in items).items() if count > 1])
+
+    def __iter__(self) -> Iterator[Sample | Reject]:
+        return iter(self.items)
+
+
+class Chained(Source):
+    """Sources one after the other. Their ids are checked as they pass."""
+
+    def __init__(self, name: str, parts: Sequence[Source], skipped: int = 0) -> None:
+        counts = [part.count for part in parts if part.count is not None]
+        super().__init__(name, sum(counts) if len(counts) == len(parts) else None)
+        self._parts, self._skipped_at_start = parts, skipped
+        self._count_skipped()
+        for part in parts:
+            self.column_types |= part.column_types
+
+    def _count_skipped(self) -> None:
+        self.skipped = self._skipped_at_start + sum(part.skipped for part in self._parts)
+
+    def __iter__(self) -> Iterator[Sample | Reject]:
+        seen = set()
+        for part in self._parts:
+            for item in part:
+                if item.id in seen:
+                    raise _duplicates(self.name, [item.id])
+                seen.add(item.id)
+                yield item
+        self._count_skipped()
+
+
+def combine(name: str, parts: Sequence[Source], skipped: int = 0) -> Source:
+    listed = [part for part in parts if isinstance(part, Listed)]
+    if len(listed) < len(parts):
+        return Chained(name, parts, skipped)
+    return Listed(name, [item for part in listed for item in part.items], skipped + sum(p.skipped for p in listed))
+
+
+def _duplicates(name: str, ids: list[str]) -> PatchlineError:
+    shown = ", ".join(map(repr, ids[:10])) + (f" and {len(ids) - 10} more" if len(ids) > 10 else "")
+    return PatchlineError(f"{name} has duplicate ids: {shown}. Remove the repeats, or set source.id_column")
+
+
+def pick_column(name: str, columns: Iterable[str], stated: str | None, usual: Sequence[str], key: str) -> str | None:
+    """The column that the user named under `key`, or else the first with a usual name in any letter case."""
+    names = list(columns)
+    if stated is not None and stated not in names:
+        raise PatchlineError(f"{name} has no column {stated!r} (source.{key}): its columns are {names}")
+    by_spelling = {plain_name(column): column for column in reversed(names)}
+    return stated or next((by_spelling[spelling] for spelling in usual if spelling in by_spelling), None)
+
+
+def plain_name(column: str) -> str:
+    return "".join(filter(str.isalnum, column.lower()))

@@ -1,0 +1,139 @@
+"""Which files a folder, a glob or a brace pattern means, in natural order."""
+
+import fnmatch
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from fsspec.utils import glob_translate
+
+from patchline.errors import PatchlineError, first_line
+from patchline.loaders.sample import Reject, as_id
+from patchline.loaders.storage import File, LocalFile, RemoteFile, locate, retrying, unreadable
+
+_GLOB = re.compile(r"[*?\[]")
+_PATTERN = re.compile(r"[*?\[{]")
+_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
+_DIGITS = re.compile(r"([0-9]+)")
+
+
+@dataclass
+class Listing:
+    """Names are relative to `base`, with `/`."""
+
+    base: str
+    files: dict[str, File] = field(default_factory=dict)
+    rejects: list[Reject] = field(default_factory=list)  # folders that could not be listed
+    skipped: int = 0  # hidden folders, link loops and what is not a regular file
+
+    def names(self) -> list[str]:
+        """`2.jpg` comes before `10.jpg`."""
+        return sorted(self.files, key=lambda name: (_DIGITS.sub(lambda run: run[0].zfill(24), name), name))
+
+
+def is_pattern(text: str) -> bool:
+    return bool(_GLOB.search(text) or _BRACES.search(text))
+
+
+def list_folder(folder: File) -> Listing:
+    listing = Listing(folder.location)
+    listing.files.update(_walk(folder, listing, lambda depth, name: not name.startswith(".")))
+    return listing
+
+
+def list_pattern(pattern: str) -> Listing:
+    """A matching folder stands for everything in it, as it would after a shell had expanded the pattern."""
+    pattern = pattern.replace(os.sep, "/")
+    base = pattern[: _PATTERN.split(pattern, maxsplit=1)[0].rfind("/") + 1]
+    listing = Listing(base)
+    for variant in _expand_braces(pattern[len(base) :].rstrip("/")):
+        file = locate(base + variant)
+        if _GLOB.search(variant) or file.is_folder():
+            listing.files.update(_glob(locate(base or "."), variant, listing))
+        elif file.exists():
+            listing.files[variant] = file
+        else:
+            raise PatchlineError(f"{base}{variant} does not exist, but is part of {pattern}: correct the pattern")
+    if not listing.files:
+        raise PatchlineError(f"{pattern} is not a path, and as a pattern matches no file: check the spelling")
+    return listing
+
+
+def _expand_braces(pattern: str) -> Iterator[str]:
+    match = _BRACES.search(pattern)
+    if match is None:
+        yield pattern
+        return
+    first, last, choices = match.groups()
+    if choices is not None:
+        options = iter(choices.split(","))
+    else:
+        options = (str(number).zfill(len(first)) for number in range(int(first), int(last) + 1))
+    for option in options:
+        yield from _expand_braces(pattern[: match.start()] + option + pattern[match.end() :])
+
+
+def _glob(base: File, pattern: str, listing: Listing) -> Iterator[tuple[str, File]]:
+    parts = pattern.split("/")
+    if any("**" in part and part != "**" for part in parts):
+        raise PatchlineError(f"pattern {pattern}: ** must stand alone between slashes, as in photos/**/*.jpg")
+    fixed = parts[: parts.index("**")] if "**" in parts else parts
+    wanted = re.compile(f"{glob_translate(pattern)}|{glob_translate(pattern + '/**')}")
+
+    def enter(depth: int, name: str) -> bool:
+        part = fixed[depth] if depth < len(fixed) else "*"
+        return fnmatch.fnmatchcase(name, part) and (part.startswith(".") or not name.startswith("."))
+
+    skipped = listing.skipped
+    if base.is_folder():
+        yield from ((name, file) for name, file in _walk(base, listing, enter) if wanted.match(name))
+    listing.skipped = skipped  # What the pattern leaves out was never an input.
+
+
+def _walk(folder: File, listing: Listing, enter: Callable[[int, str], bool]) -> Iterator[tuple[str, File]]:
+    if isinstance(folder, RemoteFile):
+        return _walk_remote(folder, listing, enter)
+    return _walk_local(os.path.abspath(folder.location), listing, enter)
+
+
+def _walk_local(root: str, listing: Listing, enter: Callable[[int, str], bool]) -> Iterator[tuple[str, File]]:
+    stack: list[tuple[str, tuple[tuple[int, int], ...]]] = [("", ())]
+    while stack:
+        prefix, ancestors = stack.pop()
+        try:
+            status = os.stat(os.path.join(root, prefix))
+            entries = list(os.scandir(os.path.join(root, prefix)))
+        except OSError as error:
+            listing.rejects.append(Reject(as_id(prefix or "./"), unreadable(error)))
+            continue
+        if (status.st_dev, status.st_ino) in ancestors:
+            listing.skipped += 1
+            continue
+        for entry in entries:
+            # A link to nothing, or to itself, is listed as a file: reading it tells the user so.
+            is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+            if not is_folder:
+                yield prefix + entry.name, LocalFile(entry.path)
+            elif enter(len(ancestors), entry.name):
+                stack.append((f"{prefix}{entry.name}/", (*ancestors, (status.st_dev, status.st_ino))))
+            else:
+                listing.skipped += 1
+
+
+def _walk_remote(folder: RemoteFile, listing: Listing, enter: Callable[[int, str], bool]) -> Iterator[tuple[str, File]]:
+    try:
+        found = retrying(lambda: folder.filesystem.find(folder.path, detail=True))
+    except Exception as error:
+        raise PatchlineError(f"{folder.location} cannot be listed ({first_line(error)}): check your access") from error
+    left_out = set()
+    for path, details in found.items():
+        name = path.removeprefix(folder.path.rstrip("/")).lstrip("/")
+        parents = name.split("/")[:-1]
+        closed = next((depth for depth, parent in enumerate(parents) if not enter(depth, parent)), None)
+        if closed is not None:
+            left_out.add(tuple(parents[: closed + 1]))
+        elif name and not name.endswith("/"):
+            location = f"{folder.location.rstrip('/')}/{name}"
+            yield name, RemoteFile(location, folder.filesystem, path, details.get("size"))
+    listing.skipped += len(left_out)

@@ -1,0 +1,82 @@
+"""Lists of image paths. Relative paths start at the list's folder, and the other columns are carried along."""
+
+import posixpath
+
+from patchline.configs.job import SourceConfig
+from patchline.errors import PatchlineError
+from patchline.loaders.formats import has_image_extension
+from patchline.loaders.sample import Reject, Sample, as_id
+from patchline.loaders.sources import tables
+from patchline.loaders.sources.base import Listed, pick_column, plain_name
+from patchline.loaders.storage import File, is_url, unreadable
+
+PATH_COLUMNS = ("path", "imagepath", "filepath", "filename", "file", "image", "imageurl", "url")
+
+
+def listed_file(owner: File, written: str) -> File:
+    """Backslashes are Windows separators, unless a file has them in its name."""
+    if "\\" in written and not owner.remote and owner.sibling(written).exists():
+        return owner.sibling(written)
+    return owner.sibling(_tidy(written))
+
+
+def _tidy(written: str) -> str:
+    return written if is_url(written) else written.replace("\\", "/").removeprefix("./")
+
+
+def open_list(name: str, file: File, options: SourceConfig, id_prefix: str) -> Listed:
+    """An image's id is its row's `id`, or else its path as written, with `/`."""
+    rows, skipped = _read(file, options)
+    columns = dict.fromkeys(column for _, row in rows for column in row)
+    if not rows:
+        raise PatchlineError(f"{file.location} lists no images: it needs a path on each row")
+    path_column = pick_column(file.location, columns, options.image_column, PATH_COLUMNS, "image_column")
+    if path_column is None:
+        raise PatchlineError(f"{file.location}: which of {list(columns)} holds the paths? Set source.image_column")
+    id_column = pick_column(file.location, columns, options.id_column, ("id",), "id_column")
+
+    items: list[Sample | Reject] = []
+    for line, row in rows:
+        path = row.get(path_column)
+        path = str(path) if type(path) is int else path
+        if not isinstance(path, str) or not path:
+            items.append(Reject(f"{name}:{line}", f"empty: line {line} has no path under {path_column!r}"))
+        elif id_column is not None and row.get(id_column) in (None, ""):
+            items.append(Reject(f"{name}:{line}", f"empty: line {line} ({as_id(path)}) has no {id_column!r}"))
+        else:
+            tidy = _tidy(path)
+            id_ = str(row[id_column]) if id_column else tidy if is_url(tidy) else posixpath.join(id_prefix, tidy)
+            carried = {column: row.get(column) for column in columns if column not in (id_column, path_column)}
+            items.append(
+                Sample(as_id(id_), listed_file(file, path), carried | ({path_column: tidy} if id_column else {}))
+            )
+    return Listed(file.location, items, skipped)
+
+
+def _read(file: File, options: SourceConfig) -> tuple[tables.Rows, int]:
+    try:
+        with file.open() as stream:
+            data = stream.read()
+    except Exception as error:
+        raise PatchlineError(f"{file.location}: {unreadable(error)}. Check the path and your access") from error
+    text, extension = tables.decode_text(file.location, data), file.location.rpartition(".")[2].lower()
+    if extension in ("jsonl", "ndjson"):
+        return tables.read_json_lines(file.location, text), 0
+
+    def names_paths(cell: str) -> bool:
+        if options.image_column:
+            return cell == options.image_column
+        return plain_name(cell) in PATH_COLUMNS and not cell.endswith(tuple(",;|"))
+
+    rows = tables.read_delimited(file.location, text, names_paths)
+    is_table = extension in ("csv", "tsv")
+    if rows is not None and (is_table or (rows and len(rows[0][1]) > 1)):
+        return rows, 0
+    first = text.strip().partition("\n")[0]
+    if is_table and first and (not has_image_extension(first.strip('" ')) or any(mark in first for mark in ",;\t")):
+        wanted = options.image_column or "path"
+        raise PatchlineError(
+            f"{file.location} has no header row with a column {wanted!r}; it starts with {first[:120]!r}. "
+            "Add one, or name the column of paths in source.image_column"
+        )
+    return tables.read_plain(text, lambda line: listed_file(file, line).exists())

@@ -1,0 +1,208 @@
+"""Files on the local disk or behind an fsspec URL, read with a size limit and, when remote, with retries."""
+
+import io
+import os
+import posixpath
+import re
+import stat
+import time
+from collections.abc import Callable
+from typing import IO, Any, TypeVar
+
+import fsspec
+
+from patchline.errors import BadImageError, PatchlineError, first_line
+from patchline.loaders.sample import Blob, check_length
+
+T = TypeVar("T")
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_RETRY_PAUSES = (0.2, 1.0, 3.0)
+# Without O_NONBLOCK, opening a named pipe would wait for ever.
+_OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+
+
+def is_url(location: str) -> bool:
+    return _URL.match(location) is not None
+
+
+def is_remote(image: object) -> bool:
+    return image.remote if isinstance(image, Blob) else isinstance(image, str) and is_url(image)
+
+
+def retrying(action: Callable[[], T]) -> T:
+    for pause in _RETRY_PAUSES:
+        try:
+            return action()
+        except (FileNotFoundError, PermissionError, IsADirectoryError):
+            raise
+        except Exception:  # Every fsspec backend has its own errors for a dropped connection.
+            time.sleep(pause)
+    return action()
+
+
+def unreadable(error: Exception) -> str:
+    """A reject's reason."""
+    if isinstance(error, FileNotFoundError):
+        return "not found: the file is missing, or is a link to nothing"
+    return f"unreadable: {first_line(error)}"
+
+
+class File(Blob):
+    location: str
+
+    def open(self) -> IO[bytes]:
+        """A seekable file."""
+        raise NotImplementedError
+
+    def head(self, count: int) -> bytes:
+        raise NotImplementedError
+
+    def exists(self) -> bool:
+        raise NotImplementedError
+
+    def is_folder(self) -> bool:
+        raise NotImplementedError
+
+    def sibling(self, written: str) -> "File":
+        """The file that a list stored in this one means by `written`."""
+        if is_url(written):
+            return locate(written)
+        return locate(posixpath.join(posixpath.dirname(self.location), written))
+
+
+class LocalFile(File):
+    def __init__(self, location: str) -> None:
+        self.location = location
+
+    def read(self, limit: int) -> bytes:
+        try:
+            descriptor = os.open(self.location, _OPEN_FLAGS)
+            try:
+                status = os.fstat(descriptor)
+                if not stat.S_ISREG(status.st_mode):
+                    raise OSError("it is not a regular file")
+                check_length(status.st_size, limit)
+                data = os.read(descriptor, status.st_size)
+                while len(data) < status.st_size and (more := os.read(descriptor, status.st_size - len(data))):
+                    data += more
+                return data
+            finally:
+                os.close(descriptor)
+        except BadImageError:
+            raise
+        except (OSError, ValueError) as error:
+            raise BadImageError(unreadable(error)) from error
+
+    def open(self) -> IO[bytes]:
+        return open(self.location, "rb")
+
+    def head(self, count: int) -> bytes:
+        if os.path.exists(self.location) and not os.path.isfile(self.location):
+            return b""
+        with self.open() as file:
+            return file.read(count)
+
+    def exists(self) -> bool:
+        return os.path.exists(self.location)
+
+    def is_folder(self) -> bool:
+        return os.path.isdir(self.location)
+
+    def sibling(self, written: str) -> File:
+        if is_url(written):
+            return locate(written)
+        return LocalFile(os.path.join(os.path.dirname(self.location), written))
+
+
+class RemoteFile(File):
+    remote = True
+
+    def __init__(self, location: str, filesystem: Any, path: str, size: int | None = None) -> None:
+        self.location, self.filesystem, self.path, self._size = location, filesystem, path, size
+
+    def size(self) -> int | None:
+        if self._size is None:
+            self._size = retrying(lambda: self.filesystem.size(self.path))
+        return self._size
+
+    def range(self, start: int, end: int) -> bytes:
+        return retrying(lambda: self.filesystem.cat_file(self.path, start=start, end=end)) if end > start else b""
+
+    def read(self, limit: int) -> bytes:
+        try:
+            size = self.size()
+            check_length(size or 0, limit)
+            data = self.head(limit + 1) if size is None else retrying(lambda: self.filesystem.cat_file(self.path))
+            check_length(len(data), limit)
+            return data
+        except BadImageError:
+            raise
+        except Exception as error:
+            raise BadImageError(unreadable(error)) from error
+
+    def open(self) -> IO[bytes]:
+        size = self.size()
+        return self.filesystem.open(self.path) if size is None else io.BufferedReader(_Ranges(self, size))
+
+    def head(self, count: int) -> bytes:
+        size = self.size()
+        if size is not None:
+            return self.range(0, min(count, size))
+        with self.open() as file:
+            return file.read(count)
+
+    def exists(self) -> bool:
+        return self._ask(self.filesystem.exists)
+
+    def is_folder(self) -> bool:
+        return self._ask(self.filesystem.isdir)
+
+    def _ask(self, question: Callable[[str], bool]) -> bool:
+        self.filesystem.invalidate_cache()
+        try:
+            return retrying(lambda: question(self.path))
+        except Exception as error:
+            raise PatchlineError(
+                f"{self.location} cannot be reached ({first_line(error)}): check the URL and your credentials"
+            ) from error
+
+
+class _Ranges(io.RawIOBase):
+    """A remote file in which every read is one retried request."""
+
+    def __init__(self, file: RemoteFile, size: int) -> None:
+        self._file, self._size, self._at = file, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._file.range(self._at, min(self._at + len(buffer), self._size))
+        buffer[: len(data)] = data
+        self._at += len(data)
+        return len(data)
+
+    def readall(self) -> bytes:
+        return self.read(max(self._size - self._at, 0)) or b""
+
+
+def locate(location: str | os.PathLike[str]) -> File:
+    """Only a string that starts with `scheme://` goes to fsspec, so that no local name is read as its syntax."""
+    text = os.fspath(location)
+    if not is_url(text):
+        return LocalFile(text)
+    try:
+        filesystem, path = fsspec.core.url_to_fs(text)
+    except (ImportError, ValueError) as error:
+        raise PatchlineError(
+            f"{text} cannot be opened ({first_line(error)}): check the scheme, and install its fsspec package"
+        ) from error
+    return LocalFile(path) if "local" in filesystem.protocol else RemoteFile(text, filesystem, path)

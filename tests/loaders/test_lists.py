@@ -1,0 +1,84 @@
+import pytest
+
+import patchline
+from patchline import PatchlineError
+from tests.helpers import jpeg, load_all, reasons, write_files
+
+CLEAN = 'path,label,note\ncats/a 1.jpg,3,"red, small"\ndogs/é.jpg,10,007\n'
+ROWS = {"cats/a 1.jpg": {"label": 3, "note": "red, small"}, "dogs/é.jpg": {"label": 10, "note": "007"}}
+
+
+@pytest.fixture
+def read(tmp_path, vit):
+    write_files(tmp_path, dict.fromkeys(ROWS, jpeg()))
+
+    def read_list(name, content, **options):
+        source = patchline.open_source(write_files(tmp_path, {name: content}) / name, **options)
+        _, metadata, loader = load_all(source, vit, backend="pillow")
+        return metadata | reasons(loader)
+
+    return read_list
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", "\n\n,,\n"),
+        CLEAN.replace("\n", ",,\n"),
+        CLEAN.replace("/", "\\"),
+        CLEAN.replace("path,", " File Name , "),
+        "Photos, December\n\n" + CLEAN,
+        "Image\n" + CLEAN,
+        "sep=;\npath;label;note\n./cats/a 1.jpg;3;red, small\ndogs/é.jpg;10;007",
+        "path\tlabel\tnote\ncats/a 1.jpg\t3\tred, small\npath\tlabel\tnote\ndogs/é.jpg\t10\t007",
+    ],
+)
+def test_tables_as_people_save_them(read, content):
+    assert read("list.csv", content) == read("list.TSV", content) == read("list.txt", content) == ROWS
+
+
+def test_json_lines(read):
+    content = '\ufeff{"image": "cats\\\\a 1.jpg", "tags": ["x"]}\r\n\r\n{"image": "dogs/é.jpg", "score": 0.5}'
+    assert list(read("list.jsonl", content).values()) == [{"tags": ["x"], "score": None}, {"tags": None, "score": 0.5}]
+
+
+@pytest.mark.parametrize("name", ["list.txt", "list.csv"])
+def test_bare_paths(read, name):
+    assert read(name, '\ufeff"cats\\a 1.jpg"\r\n\r\n# dogs\r\n dogs/é.jpg \r\n') == {path: {} for path in ROWS}
+
+
+def test_a_title_over_bare_paths(read):
+    assert list(read("list.txt", "My photos\n\ncats/a 1.jpg\n")) == ["cats/a 1.jpg"]
+
+
+def test_named_columns_and_rows_that_give_no_image(read):
+    rows = read("list.csv", "sku,shot\nA,cats/a 1.jpg\nB,\nC,absent.jpg\n", image_column="shot", id_column="sku")
+    assert rows["A"] == {"shot": "cats/a 1.jpg"}
+    assert rows["list.csv:3"].startswith("empty: line 3")
+    assert rows["C"].startswith("not found")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("list.csv", CLEAN.encode("cp1252"), "line 3: the text is not utf-8"),
+        ("list.csv", CLEAN.encode("utf-16-le").replace(b"\xe9", b"e"), "UTF-16 without"),
+        ("list.csv", CLEAN.replace('"', ""), "line 2: 4 cells under 3"),
+        ("list.csv", CLEAN.replace('small"', "small"), "line 2.*quotes"),
+        ("list.csv", CLEAN.replace("note", "label"), r"\['label'\] appear twice"),
+        ("list.csv", CLEAN.replace("path", "shot"), r"no header row.*source\.image_column"),
+        ("list.csv", CLEAN + "cats\\a 1.jpg,1,x\n", "duplicate ids: 'cats/a 1.jpg'"),
+        ("list.csv", "path,label\n", "lists no images"),
+        ("list.jsonl", '{"path": "a.jpg"}\n{"path"\n', "line 2: not JSON"),
+        ("list.jsonl", '{"shot": "a.jpg"}', r"source\.image_column"),
+        ("list.xlsx", b"PK\3\4", "unpack or convert"),
+    ],
+)
+def test_what_is_ambiguous_or_broken_is_named(read, name, content, message):
+    with pytest.raises(PatchlineError, match=f"{name}.*{message}"):
+        read(name, content)

@@ -1,0 +1,97 @@
+"""`batch.to_hf()` against the Hugging Face processor: keys, shapes, dtypes and grids equal, and pixels close."""
+
+import functools
+import statistics
+
+import pytest
+import torch
+import transformers
+from transformers.image_utils import load_image
+
+import patchline
+from patchline import PatchlineError
+from patchline.configs.families import FAMILIES
+from patchline.pipelines.reference import reference_image
+from tests.helpers import PHOTOS, encode, errors_to_transformers, jpeg, picture, processor_folder
+
+VARIANTS = [
+    ("ConvNext", {"size": 224}),
+    ("EfficientNet", {"resample": 0, "size": 456, "rescale_offset": True, "rescale_factor": 1 / 127.5}),
+    ("EfficientNet", {"do_center_crop": True, "include_top": False}),
+    ("MobileNetV2", {"size": {"height": 161, "width": 300}}),
+    ("Sapiens2", {"do_pad": True, "size": {"height": 256, "width": 192}}),
+    ("CLIP", {"do_resize": False, "crop_size": 400}),
+    ("ViT", {"size": 256}),
+    ("Qwen2VL", {"max_pixels": 60000}),
+    ("Glm4v", {"max_pixels": 60000}),
+    ("Siglip2", {"max_num_patches": 576}),
+]
+REFUSED = {
+    "idefics3-smolvlm-512": "Idefics3ImageProcessor",
+    "janus-pro": "VLMImageProcessor",
+    "lfm2-vl": "Lfm2VlImageProcessor",
+    "llama-3.2-vision": "MllamaImageProcessor",
+    "llava-next": "LlavaNextImageProcessor",
+    "minicpm-v-4.6": "MiniCPMV4_6ImageProcessor",
+    "sam-vit-huge": "SamImageProcessor",
+    "xgen-mm-blip3": "remote code",
+}
+upright = functools.cache(load_image)
+
+
+def assert_close_on(paths, model, overrides, route):
+    """Returns the mean error."""
+    errors, rejects = errors_to_transformers(paths, model, upright, overrides, batch_size=4, **route)
+    assert not rejects
+    mean = statistics.fmean(errors.values())
+    assert mean <= (0.5 if patchline.load_processor(model).resizes_in_float else 0.05)
+    return mean
+
+
+@pytest.mark.parametrize(("family", "overrides"), [*((family, {}) for family in FAMILIES), *VARIANTS], ids=str)
+def test_every_family(tmp_path, route, family, overrides):
+    assert_close_on(PHOTOS, processor_folder(tmp_path, family), overrides, route)
+
+
+@pytest.mark.skipif(
+    not transformers.utils.is_torchvision_greater_or_equal("0.27"), reason="needs torchvision's Lanczos"
+)
+def test_lanczos(vit, route):
+    assert_close_on(PHOTOS, vit, {"resample": 1, "size": 300}, route)
+
+
+def test_real_processor_files_on_real_photos(outside_data, tmp_path, route):
+    photos = sorted((outside_data / "photos").iterdir())
+    unstored = [
+        processor_folder(tmp_path / name, name) for name in ("DeiT", "DINOv3ViT", "MobileNetV1", "Sapiens2", "Siglip2")
+    ]
+    for model in [*sorted((outside_data / "processors").iterdir()), *unstored]:
+        if model.name in REFUSED:
+            with pytest.raises(PatchlineError, match=f"{REFUSED[model.name]}.*Supported processors"):
+                patchline.load_processor(model)
+        else:
+            print(f"{model.name}: mean error {assert_close_on(photos, model, {}, route):.4f}")
+
+
+@pytest.mark.parametrize("family", ["CLIP", "Gemma4", "Qwen2VL", "Glm4v", "Siglip2"])
+def test_extreme_shapes_match_or_are_refused_by_both(tmp_path, route, family):
+    files = [jpeg(0, size) for size in [(1, 1), (3, 3), (64, 9000), (5000, 20), (2, 300), (64, 64)]]
+    model = processor_folder(tmp_path, family)
+    errors, rejects = errors_to_transformers(files, model, lambda id_: reference_image(files[int(id_)]), **route)
+    assert max(errors.values()) <= 0.5
+    assert list(rejects) == (["3"] if family in ("Qwen2VL", "Glm4v") else [])
+    assert all("more than 200 times" in reason for reason in rejects.values())
+
+
+def test_the_pillow_path_is_exact(vit):
+    files = [encode(picture(0, (333, 217)), "PNG")]
+    errors, _ = errors_to_transformers(files, vit, lambda _: reference_image(files[0]), backend="pillow", device="cpu")
+    assert errors["0"] < 1e-4
+
+
+def test_the_tensors_drop_into_a_model(vit, device):
+    config = transformers.ViTConfig(image_size=96, hidden_size=16, num_hidden_layers=1, num_attention_heads=1)
+    model = transformers.ViTModel(config).to(device, torch.bfloat16)
+    (batch,) = patchline.Loader(PHOTOS, vit, device=device)
+    assert model(**batch.to_hf(torch.bfloat16)).last_hidden_state.shape == (4, 37, 16)
+    assert torch.equal(patchline.load_input_norm(vit)(batch.pixels), batch.to_hf()["pixel_values"])
