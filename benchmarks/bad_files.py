@@ -1,0 +1,76 @@
+"""What 1% of bad or CPU-decoded files costs the loader, against the same photos with none.
+
+This is the loader alone, at 224 px, where the cost shows most: behind an encoder it is hidden.
+"""
+
+import io
+import json
+import random
+import shutil
+import statistics
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from PIL import Image
+
+import patchline
+from benchmarks.common import arguments, copy_photos, rate, record
+
+Spoil = Callable[[bytes], bytes]
+
+
+def saved_as(file_format: str, mode: str = "RGB") -> Spoil:
+    def convert(data: bytes) -> bytes:
+        buffer = io.BytesIO()
+        Image.open(io.BytesIO(data)).convert(mode).save(buffer, file_format)
+        return buffer.getvalue()
+
+    return convert
+
+
+def overwritten(data: bytes) -> bytes:
+    return data[:-3000] + random.Random(0).randbytes(2000) + data[-1000:]
+
+
+BAD: list[Spoil] = [lambda _: b"", lambda data: data[: len(data) // 2], lambda _: b"<html>404</html>", overwritten]
+ON_CPU: list[Spoil] = [saved_as("PNG"), saved_as("WEBP"), saved_as("JPEG", "CMYK"), saved_as("GIF"), saved_as("TIFF")]
+
+
+def main() -> None:
+    options = arguments(__doc__, images=24000).parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        root = Path(scratch)
+        (root / "preprocessor_config.json").write_text(json.dumps({"image_processor_type": "SiglipImageProcessor"}))
+        clean = copy_photos(options.photos, root / "photos", options.images)
+        chosen = random.Random(0).sample(range(len(clean)), len(clean) // 100)
+        sources = {"clean": clean}
+        for name, kinds in (("bad", BAD), ("cpu_decoded", ON_CPU)):
+            sources[name] = list(clean)
+            for turn, index in enumerate(chosen):
+                path = sources[name][index] = Path(shutil.copyfile(clean[index], root / f"{name}-{index}.jpg"))
+                path.write_bytes(kinds[turn % len(kinds)](path.read_bytes()))
+
+        loaders = {
+            name: patchline.Loader(paths, root, batch_size=256, device="cuda") for name, paths in sources.items()
+        }
+        rates: dict[str, list[float]] = {name: [] for name in loaders}
+        for _ in range(4):  # In turns, so that drift hits all alike. The first round warms up.
+            for name, loader in loaders.items():
+                result = rate(lambda of=loader: sum(len(b.to_hf(torch.bfloat16)["pixel_values"]) for b in of), 1)
+                rates[name].append(result["median"])
+    medians = {name: statistics.median(values[1:]) for name, values in rates.items()}
+    results = {
+        name: {
+            "images_per_s": {"median": medians[name], "min": min(rates[name][1:]), "max": max(rates[name][1:])},
+            "rejects": len(loader.rejects),
+            "ratio_to_clean": round(medians[name] / medians["clean"], 3),
+        }
+        for name, loader in loaders.items()
+    }
+    record({"images": options.images} | results, options.json)
+
+
+if __name__ == "__main__":
+    main()

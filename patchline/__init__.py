@@ -1,0 +1,26 @@
+"""Images to model-ready tensors and features at GPU speed, with the numbers Hugging Face would give."""
+
+from patchline import ops
+from patchline.batch import Batch, load_input_norm
+from patchline.configs.processor import load_processor
+from patchline.encoders.load import load_encoder
+from patchline.errors import PatchlineError
+from patchline.loaders.loader import Loader
+from patchline.loaders.sample import Reject, Sample
+from patchline.loaders.sources import open_source
+from patchline.pipelines.embed import Report, embed
+
+__all__ = [
+    "Batch",
+    "Loader",
+    "PatchlineError",
+    "Reject",
+    "Report",
+    "Sample",
+    "embed",
+    "load_encoder",
+    "load_input_norm",
+    "load_processor",
+    "open_source",
+    "ops",
+]

@@ -1,0 +1,66 @@
+"""A source's other columns as Arrow arrays, with one type for each column across all parts."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+_RESERVED = ("id", "embedding", "width", "height")
+_UNTYPABLE = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError, UnicodeError)
+
+
+def carried_columns(rows: Sequence[Mapping[str, Any]], types: Mapping[str, Any]) -> dict[str, Any]:
+    """A name that clashes with one of ours, in any letter case, gets `source_` in front."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    columns = {}
+    for name in names:
+        stored = str(name)
+        while stored.lower() in _RESERVED or (stored != name and stored in names):
+            stored = f"source_{stored}"
+        columns[stored] = _array([row.get(name) for row in rows], types.get(name))
+    return columns
+
+
+def _array(values: list[Any], kind: Any) -> Any:
+    """Values that share no type, or that Parquet cannot store, become text."""
+    try:
+        array = pa.array(values)
+    except _UNTYPABLE:
+        array = None
+    if kind is not None:
+        try:
+            return pa.array(values, kind) if array is None or pa.types.is_nested(kind) else array.cast(kind)
+        except _UNTYPABLE:
+            pass
+    return _as_text(values) if array is None or "struct<>" in str(array.type) else array
+
+
+def _as_text(values: list[Any]) -> Any:
+    texts = [v if v is None or isinstance(v, str) else json.dumps(v, ensure_ascii=False, default=str) for v in values]
+    return pa.array([text and text.encode(errors="backslashreplace") for text in texts], pa.string())
+
+
+def common_schema(schemas: Sequence[Any]) -> Any:
+    """Readers take the first part's schema for all, so a column that appears later must be added to every part."""
+    fields: dict[str, Any] = {}
+    for schema in schemas:
+        for field in schema:
+            both = [pa.schema([fields.get(field.name, field)]), pa.schema([field])]
+            try:
+                fields[field.name] = pa.unify_schemas(both, promote_options="permissive").field(0)
+            except _UNTYPABLE:
+                fields[field.name] = pa.field(field.name, pa.string())
+    return pa.schema(fields.values())
+
+
+def conform(table: Any, schema: Any) -> Any:
+    def column(field: Any) -> Any:
+        if field.name not in table.column_names:
+            return pa.nulls(len(table), field.type)
+        if table[field.name].type == field.type:
+            return table[field.name]
+        values = table[field.name].to_pylist()
+        return _as_text(values) if field.type == pa.string() else pa.array(values, field.type)
+
+    return pa.table([column(field) for field in schema], schema=schema)

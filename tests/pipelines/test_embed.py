@@ -1,0 +1,158 @@
+import datetime
+import json
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+import patchline
+from patchline import PatchlineError, Sample
+from patchline.encoders.embedding_gemma import EmbeddingGemma2
+from tests.helpers import SAMPLES, bad_files, jpeg, write_files
+
+SMALL_PARTS = {"output.rows_per_part": 3, "loader.batch_size": 2}
+
+
+def embed(source, output, model, device="cpu", **options):
+    return patchline.embed(source, output, model=model, device=device, **options)
+
+
+def manifest(output):
+    return json.loads((output / "_manifest.json").read_text())
+
+
+def test_format_1(tmp_path, tiny_model, device):
+    calls, out = [], tmp_path / "new/out"
+    settings = SMALL_PARTS | {"features.dim": 128}
+    report = embed(SAMPLES, out, tiny_model, device, settings=settings, progress=lambda *call: calls.append(call))
+    assert (report.inputs, report.embedded, report.rejects, report.skipped) == (4, 4, [], 1)
+    assert (calls[0], calls[-1]) == ((0, 4), (4, 4))
+    assert sorted(path.name for path in out.iterdir()) == [
+        "_manifest.json",
+        "_rejects",
+        "part-00000.parquet",
+        "part-00001.parquet",
+    ]
+    assert pq.read_table(out).schema == pa.schema(
+        {"id": pa.string(), "embedding": pa.list_(pa.float32(), 128), "width": pa.int32(), "height": pa.int32()}
+    )
+    frame = pd.read_parquet(out)
+    assert frame[["id", "width", "height"]].to_numpy().tolist()[1] == ["cat.jpg", 451, 300]
+    encoder = patchline.load_encoder(tiny_model, device=device, dim=128)
+    expected = torch.cat(
+        [encoder(batch) for batch in patchline.Loader(SAMPLES, encoder.processor, batch_size=2, device=device)]
+    )
+    assert np.array_equal(np.stack(frame["embedding"]), expected.cpu())
+    assert list(pd.read_parquet(out / "_rejects")) == ["id", "reason"]
+    stored = manifest(out)
+    assert (stored["format_version"], stored["finished"], stored["model"]) == (1, True, str(tiny_model))
+    assert stored["counts"] == {"inputs": 4, "embedded": 4, "rejected": 0, "skipped": 1}
+    assert (stored["config"]["features"], stored["config"]["loader"]["backend"]) == ({"dim": 128}, report.backend)
+
+
+def test_duckdb_reads_the_output(tmp_path, tiny_model):
+    import duckdb
+
+    embed(SAMPLES, tmp_path, tiny_model, settings=SMALL_PARTS)
+    query = "select count(*), min(len(embedding)) from read_parquet(?)"
+    assert duckdb.execute(query, [f"{tmp_path}/*.parquet"]).fetchone() == (4, 768)
+
+
+def test_ten_percent_bad_files_change_nothing_for_the_good(tmp_path, tiny_model, device):
+    bad = {name: data for name, (data, _) in bad_files().items()}
+    good = {
+        f"{name}.{n}.jpg": jpeg(9 * index + n, (120 + 9 * n, 90)) for index, name in enumerate(bad) for n in range(9)
+    }
+    settings = {"loader.batch_size": 16}
+    embed(write_files(tmp_path / "in", good), tmp_path / "clean", tiny_model, device, settings=settings)
+    report = embed(write_files(tmp_path / "in", bad), tmp_path / "mixed", tiny_model, device, settings=settings)
+    assert (report.inputs, report.embedded) == (len(good) + len(bad), len(good))
+    assert set(pd.read_parquet(tmp_path / "mixed/_rejects")["id"]) == set(bad)
+    assert pq.read_table(tmp_path / "mixed").equals(pq.read_table(tmp_path / "clean"))
+
+
+def test_carried_columns_agree_across_parts(tmp_path, tiny_model):
+    rows = [{"Width": "wide", "n": 1, "mixed": 1, "odd": {}}] * 3 + [{"n": 2.5, "mixed": "a", "late": [1]}]
+    embed(
+        [Sample(str(index), jpeg(), row) for index, row in enumerate(rows)], tmp_path, tiny_model, settings=SMALL_PARTS
+    )
+    assert pq.read_table(tmp_path).drop_columns(["id", "embedding", "height"]).to_pylist()[2:] == [
+        {"width": 120, "source_Width": "wide", "n": 1.0, "mixed": "1", "odd": "{}", "late": None},
+        {"width": 120, "source_Width": None, "n": 2.5, "mixed": "a", "odd": None, "late": [1]},
+    ]
+
+
+def test_parquet_columns_keep_their_types(tmp_path, tiny_model):
+    columns = {
+        "small": pa.array([1], pa.int8()),
+        "when": pa.array([datetime.datetime(2026, 1, 2)], pa.timestamp("ms")),
+        "box": pa.array([[0.5]], pa.list_(pa.float32())),
+        "pairs": pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int32())),
+    }
+    pq.write_table(pa.table({"image": [jpeg()], **columns}), tmp_path / "in.parquet")
+    embed(tmp_path / "in.parquet", tmp_path / "out", tiny_model)
+    assert pq.read_table(tmp_path / "out", columns=list(columns)).equals(
+        pq.read_table(tmp_path / "in.parquet", columns=list(columns))
+    )
+
+
+def test_non_finite_features_are_rejects(tmp_path, tiny_model, monkeypatch):
+    encode = EmbeddingGemma2._encode
+    monkeypatch.setattr(
+        EmbeddingGemma2,
+        "_encode",
+        lambda self, pixels, grids: encode(self, pixels, grids) / (grids[0][0] < grids[0][1]),
+    )
+    report = embed([jpeg(0, (90, 200)), jpeg()], tmp_path / "some", tiny_model)
+    assert [reject.id for reject in report.rejects] == ["0"]
+    assert list(pd.read_parquet(tmp_path / "some")["id"]) == ["1"]
+    with pytest.raises(PatchlineError, match="NaN or infinity for every image"):
+        embed([jpeg(0, (90, 200))], tmp_path / "none", tiny_model)
+
+
+def test_a_stopped_run_keeps_its_rows_and_says_that_it_did_not_finish(tmp_path, tiny_model):
+    with pytest.raises(PatchlineError, match="2: empty"):
+        embed([jpeg(), jpeg(), b"", jpeg()], tmp_path, tiny_model, strict=True)
+    assert list(pd.read_parquet(tmp_path)["id"]) == ["0", "1"]
+    assert manifest(tmp_path)["finished"] is False
+
+
+def test_a_run_in_which_nothing_decodes_leaves_nothing(tmp_path, tiny_model):
+    with pytest.raises(PatchlineError, match="no usable image"):
+        embed([b""], tmp_path / "out", tiny_model)
+    assert not (tmp_path / "out").exists()
+
+
+def test_nothing_is_ever_overwritten(tmp_path, tiny_model):
+    embed([jpeg()], tmp_path / "out", tiny_model)
+    before = (tmp_path / "out/part-00000.parquet").read_bytes()
+    for output, message in [("out", "earlier run"), (".", "other files"), ("out/_manifest.json/x", "not a folder")]:
+        with pytest.raises(PatchlineError, match=message):
+            embed([jpeg(1)], tmp_path / output, tiny_model)
+    assert (tmp_path / "out/part-00000.parquet").read_bytes() == before
+
+    def another_run_gets_there_first(done, total):
+        if not done:
+            embed([jpeg(), jpeg()], tmp_path / "raced", tiny_model)
+
+    with pytest.raises(PatchlineError, match="taken by another run"):
+        embed([jpeg()], tmp_path / "raced", tiny_model, progress=another_run_gets_there_first)
+    assert len(pd.read_parquet(tmp_path / "raced")) == 2
+
+
+def test_a_full_disk_leaves_the_earlier_parts_readable(tmp_path, tiny_model, monkeypatch):
+    write = pq.write_table
+
+    def write_one_part(table, file, **options):
+        if (tmp_path / "part-00000.parquet").exists():
+            file.write(b"PAR1")
+            raise OSError(28, "No space left on device")
+        write(table, file, **options)
+
+    monkeypatch.setattr(pq, "write_table", write_one_part)
+    with pytest.raises(PatchlineError, match=r"part-00001\.parquet cannot be written \(No space"):
+        embed([jpeg()] * 7, tmp_path, tiny_model, settings=SMALL_PARTS)
+    assert (len(pd.read_parquet(tmp_path)), manifest(tmp_path)["finished"]) == (3, False)
