@@ -8,6 +8,7 @@ import json
 import random
 import shutil
 import statistics
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -39,7 +40,7 @@ ON_CPU: list[Spoil] = [saved_as("PNG"), saved_as("WEBP"), saved_as("JPEG", "CMYK
 
 
 def main() -> None:
-    options = arguments(__doc__, images=24000).parse_args()
+    options = arguments(__doc__, images=12000).parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
         (root / "preprocessor_config.json").write_text(json.dumps({"image_processor_type": "SiglipImageProcessor"}))
@@ -60,6 +61,7 @@ def main() -> None:
             for name, loader in loaders.items():
                 result = rate(lambda of=loader: sum(len(b.to_hf(torch.bfloat16)["pixel_values"]) for b in of), 1)
                 rates[name].append(result["median"])
+                print(f"{name}: {result['median']:,.0f} images/s", file=sys.stderr)
     medians = {name: statistics.median(values[1:]) for name, values in rates.items()}
     results = {
         name: {

@@ -26,6 +26,12 @@ VARIANTS = [
     ("Glm4v", {"max_pixels": 60000}),
     ("Siglip2", {"max_num_patches": 576}),
 ]
+STORED = [
+    "clip-224", "clip-224-legacy", "clip-scalar-mean-zero123plus", "convnext-resnet", "convnext-resnet-legacy",
+    "dinov2", "efficientnet-b5", "gemma-3", "gemma-4-e2b-it", "glm-4.1v", "internvl3", "mobilenet-v2-finetune",
+    "qwen2-vl", "qwen2.5-vl", "qwen3-vl-4b", "qwen3-vl-embedding-8b", "rmbg-2.0", "siglip-224-finetune",
+    "siglip-384-llava", "untyped-int-size", "vit-224-featureextractor", "vit-untyped",
+]  # fmt: skip
 REFUSED = {
     "idefics3-smolvlm-512": "Idefics3ImageProcessor",
     "janus-pro": "VLMImageProcessor",
@@ -60,17 +66,17 @@ def test_lanczos(vit, route):
     assert_close_on(PHOTOS, vit, {"resample": 1, "size": 300}, route)
 
 
-def test_real_processor_files_on_real_photos(outside_data, tmp_path, route):
-    photos = sorted((outside_data / "photos").iterdir())
-    unstored = [
-        processor_folder(tmp_path / name, name) for name in ("DeiT", "DINOv3ViT", "MobileNetV1", "Sapiens2", "Siglip2")
-    ]
-    for model in [*sorted((outside_data / "processors").iterdir()), *unstored]:
-        if model.name in REFUSED:
-            with pytest.raises(PatchlineError, match=f"{REFUSED[model.name]}.*Supported processors"):
-                patchline.load_processor(model)
-        else:
-            print(f"{model.name}: mean error {assert_close_on(photos, model, {}, route):.4f}")
+@pytest.mark.parametrize("name", [*STORED, "DeiT", "DINOv3ViT", "MobileNetV1", "Sapiens2", "Siglip2"])
+def test_real_processor_files_on_real_photos(outside_data, tmp_path, route, name):
+    model = outside_data / "processors" / name if name in STORED else processor_folder(tmp_path, name)
+    print(f"{name}: mean error {assert_close_on(sorted((outside_data / 'photos').iterdir()), model, {}, route):.4f}")
+
+
+def test_every_other_real_processor_file_is_refused_by_name(outside_data):
+    assert {folder.name for folder in (outside_data / "processors").iterdir()} == {*STORED, *REFUSED}
+    for name, cause in REFUSED.items():
+        with pytest.raises(PatchlineError, match=f"{cause}.*Supported processors"):
+            patchline.load_processor(outside_data / "processors" / name)
 
 
 @pytest.mark.parametrize("family", ["CLIP", "Gemma4", "Qwen2VL", "Glm4v", "Siglip2"])
