@@ -11,6 +11,7 @@ from nvidia.dali import Pipeline, fn, types
 
 from patchline.configs.geometry import Exactly, ShortestEdge, Span
 from patchline.configs.plan import Processor
+from patchline.loaders.edge_weights import edge_factors
 from patchline.loaders.prepare import Ready
 
 _FILTERS = {
@@ -35,14 +36,15 @@ class DaliGraph:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._inputs: list[str] = []
         self._serial = 0
+        self._smooth = processor.resample != "nearest"
         self._pipeline = Pipeline(batch_size, threads, device_id=device.index, prefetch_queue_depth=1)
         with self._pipeline:
             self._pipeline.set_outputs(*self._define())
         self._pipeline.build()
 
-    def _input(self, name: str, dtype: Any = types.FLOAT) -> Any:
+    def _input(self, name: str, dtype: Any = types.FLOAT, ndim: int = 1) -> Any:
         self._inputs.append(name)
-        return fn.external_source(name=name, ndim=1, dtype=dtype, no_copy=True)
+        return fn.external_source(name=name, ndim=ndim, dtype=dtype, no_copy=True)
 
     def _define(self) -> tuple[Any, ...]:
         processor, encoded = self._processor, self._input("encoded", types.UINT8)
@@ -53,24 +55,35 @@ class DaliGraph:
             decoded = fn.decoders.image(
                 encoded, device="mixed", jpeg_fancy_upsampling=True, hw_decoder_load=1.0, affine=False
             )
-        # Pillow and torchvision resize the width first, and round to uint8 before the height.
-        image = decoded
-        for step in ("both",) if processor.resizes_in_float else ("width", "height"):
-            region = {key: self._input(f"{step}_{key}") for key in ("size", "roi_start", "roi_end")}
-            smooth = processor.resample != "nearest"
-            image = fn.resize(
-                image, interp_type=_FILTERS[processor.resample], antialias=smooth, dtype=types.FLOAT, **region
-            )
-            image = fn.crop_mirror_normalize(image, shift=_ROUND_HALF_UP, dtype=types.UINT8, output_layout="HWC")
+        image = self._resize(decoded)
         if _may_pad(processor):
-            corner, canvas = self._input("corner", types.INT32), self._input("canvas", types.INT32)
-            image = fn.slice(image, start=corner, shape=canvas, axes=[0, 1], out_of_bounds_policy="pad", fill_values=0)
+            image = self._window(image, "canvas")
         if processor.patches is None:
             image = fn.transpose(image, perm=[2, 0, 1])
         else:
             image = fn.reshape(image, shape=self._input("split", types.INT32))
             image = fn.transpose(image, perm=processor.patches.order)
         return image, decoded.shape(), self._input("serial", types.INT64)
+
+    def _window(self, image: Any, name: str) -> Any:
+        """A part of the image, black where it reaches outside."""
+        start, shape = self._input(f"{name}_start", types.INT32), self._input(f"{name}_shape", types.INT32)
+        return fn.slice(image, start=start, shape=shape, axes=[0, 1], out_of_bounds_policy="pad", fill_values=0)
+
+    def _resize(self, image: Any) -> Any:
+        """Pillow and torchvision resize the width first, and round to uint8 before the height."""
+        interpolation = {"interp_type": _FILTERS[self._processor.resample], "antialias": self._smooth}
+        steps = {"both": (0, 1)} if self._processor.resizes_in_float else {"width": (1,), "height": (0,)}
+        if self._smooth:
+            image = self._window(image, "frame")
+        for step, axes in steps.items():
+            region = {key: self._input(f"{step}_{key}") for key in ("size", "roi_start", "roi_end")}
+            image = fn.resize(image, dtype=types.FLOAT, **interpolation, **region)
+            for axis in axes if self._smooth else ():
+                factors = self._input(f"edges_{axis}", ndim=3)
+                image = image * (factors if self._stream is None else factors.gpu())
+            image = fn.crop_mirror_normalize(image, shift=_ROUND_HALF_UP, dtype=types.UINT8, output_layout="HWC")
+        return image
 
     def __call__(self, images: Sequence[Ready]) -> torch.Tensor:
         """The images' bytes, flat and one after the other, complete and in memory that torch owns."""
@@ -98,7 +111,7 @@ class DaliGraph:
         return out
 
     def _feeds(self, images: Sequence[Ready]) -> dict[str, Any]:
-        encoded, table = [], []
+        encoded, table, axes = [], [], []
         for image in images:
             if isinstance(image.content, bytes):
                 data, (rows, columns), size = image.content, image.geometry, (image.height, image.width)
@@ -107,13 +120,16 @@ class DaliGraph:
                 data, (rows, columns) = b"P6 %d %d 255\n" % size[::-1] + image.content.tobytes(), map(Span.whole, size)
             encoded.append(np.frombuffer(data, np.uint8))
             table.append((*rows, size[0], *columns, size[1]))
+            axes.append(((size[0], rows), (size[1], columns)))
         # Each of these is [images, 2]: height, then width.
         resized, start, length, offset, canvas, decoded = np.array(table).reshape(-1, 2, 6).transpose(2, 0, 1)
-        low, high = start * decoded / resized, (start + length) * decoded / resized
+        frame = int(self._smooth)  # the black pixels around the image
+        low, high = frame + start * decoded / resized, frame + (start + length) * decoded / resized
+        framed = decoded + 2 * frame
         is_width = np.array([False, True])
         floats = {
             "both": (length, low, high),
-            "width": (np.where(is_width, length, decoded), low * is_width, np.where(is_width, high, decoded)),
+            "width": (np.where(is_width, length, framed), low * is_width, np.where(is_width, high, framed)),
             "height": (length, low * ~is_width, np.where(is_width, length, high)),
         }
         feeds: dict[str, Any] = {
@@ -122,7 +138,11 @@ class DaliGraph:
             for key, values in zip(("size", "roi_start", "roi_end"), arrays, strict=True)
         }
         feeds |= {"encoded": encoded, "decoded": decoded, "serial": np.full((len(images), 1), self._serial, np.int64)}
-        feeds |= {"corner": np.ascontiguousarray(-offset, np.int32), "canvas": np.ascontiguousarray(canvas, np.int32)}
+        windows = {"frame_start": np.full_like(framed, -frame), "frame_shape": framed}
+        windows |= {"canvas_start": -offset, "canvas_shape": canvas}
+        feeds |= {name: np.ascontiguousarray(values, np.int32) for name, values in windows.items()}
+        for axis in (0, 1) if self._smooth else ():
+            feeds[f"edges_{axis}"] = [edge_factors(*both[axis], self._processor.resample, axis) for both in axes]
         if patches := self._processor.patches:
             feeds["split"] = np.array([patches.split(*size) for size in canvas.tolist()], np.int32)
         return feeds

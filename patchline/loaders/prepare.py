@@ -17,7 +17,7 @@ from patchline.loaders.jpeg import last_markers, probe_jpeg
 from patchline.loaders.sample import Blob, Reject, Sample, check_length
 from patchline.loaders.storage import locate
 
-# DALI repeats edge pixels where Pillow renormalises its filter. Below this size the edge is too much of the image.
+# The GPU decoder gets the colours of tiny JPEGs wrong, and they cost the CPU next to nothing.
 _SMALLEST_SIDE_FOR_DALI = 64
 
 

@@ -1,18 +1,21 @@
 """`batch.to_hf()` against the Hugging Face processor: keys, shapes, dtypes and grids equal, and pixels close."""
 
 import functools
+import io
 import statistics
 
+import numpy as np
 import pytest
 import torch
 import transformers
+from PIL import Image, ImageOps
 from transformers.image_utils import load_image
 
 import patchline
 from patchline import PatchlineError
 from patchline.configs.families import FAMILIES
 from patchline.pipelines.reference import reference_image
-from tests.helpers import PHOTOS, encode, errors_to_transformers, jpeg, picture, processor_folder
+from tests.helpers import PHOTOS, encode, errors_to_transformers, jpeg, load_all, picture, processor_folder
 
 VARIANTS = [
     ("ConvNext", {"size": 224}),
@@ -87,6 +90,17 @@ def test_extreme_shapes_match_or_are_refused_by_both(tmp_path, route, family):
     assert max(errors.values()) <= 0.5
     assert list(rejects) == (["3"] if family in ("Qwen2VL", "Glm4v") else [])
     assert all("more than 200 times" in reason for reason in rejects.values())
+
+
+@pytest.mark.parametrize("resample", ["bilinear", "bicubic", "lanczos"])
+@pytest.mark.parametrize("size", [(700, 450), (70, 80)])
+def test_the_edges_are_resized_as_pillow_does(vit, route, resample, size):
+    framed = ImageOps.expand(picture(0, size).convert("L").point(lambda level: level // 2), 1, 255)
+    pixels, *_ = load_all([encode(framed, quality=100)], patchline.load_processor(vit, resample=resample), **route)
+    expected = np.array(
+        Image.open(io.BytesIO(encode(framed, quality=100))).resize((96, 96), Image.Resampling[resample.upper()])
+    )
+    assert np.abs(pixels["0"][0, 0].numpy().astype(int) - expected).max() <= 2
 
 
 def test_the_pillow_path_is_exact(vit):
