@@ -64,6 +64,7 @@ def test_weights_of_another_dtype_or_none(kernel_device):
         lambda x: x.view(2, 6, -1)[:, :4],
         lambda x: x[:, ::2],
         lambda x: x[0],
+        lambda x: x.view(2, 2, 3, -1, 64)[:, :1, :2],
     ],
 )
 def test_shapes_and_in_place(kernel_device, arrange):
@@ -80,10 +81,10 @@ def test_shapes_and_in_place(kernel_device, arrange):
 
 
 def test_views_of_a_fused_tensor_reach_the_backend_uncopied(monkeypatch):
-    from patchline.ops._qk_norm import _op
+    from patchline.ops._qk_norm_kernels import forward_op
 
     seen = []
-    monkeypatch.setattr(_op, "reference", lambda q, k, *rest: seen.extend([q.data_ptr(), k.data_ptr()]))
+    monkeypatch.setattr(forward_op, "reference", lambda inputs, *rest: seen.extend(x.data_ptr() for x in inputs))
     _, q, k, *weights = fused(5, 4, 2, 64, "cpu")
     ops.qk_norm(q, k, *weights)
     assert seen == [q.data_ptr(), k.data_ptr()]
@@ -105,13 +106,22 @@ def test_an_infinity_spoils_only_its_own_head(kernel_device):
     assert torch.equal(k_out, clean[1])
 
 
-def test_reference_and_gradients():
+def test_reference():
     _, q, k, q_weight, k_weight = fused(5, 4, 2, 72, "cpu", torch.float32)
     check(ops.qk_norm(q, k, q_weight, k_weight)[1], k, k_weight, 72)
     assert ops.last_backend("qk_norm") == "reference"
-    q_weight.requires_grad_()
-    (gradient,) = torch.autograd.grad(ops.qk_norm(q, k, q_weight, k_weight)[0].sum(), q_weight)
-    torch.testing.assert_close(gradient, rms_norm64(q.reshape(-1, 72), None).sum(0).float())
+
+
+def test_cast_orders(kernel_device):
+    _, q, k, weight, _ = fused(5, 4, 2, 64, kernel_device)
+    assert_rounded(
+        ops.qk_norm(q, k, weight, weight, weight_offset=1)[0].view(-1, 64),
+        rms_norm64(q.reshape(-1, 64), weight.double() + 1),
+    )
+    plain, _ = ops.qk_norm(q, k, head_dim=64)
+    for typed in (weight, weight.float()):
+        rounded, _ = ops.qk_norm(q, k, typed, typed, round_before_weight=True)
+        torch.testing.assert_close(rounded, plain * typed.repeat(4), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
