@@ -3,6 +3,8 @@
 from patchline import ops
 from patchline.batch import Batch, load_input_norm
 from patchline.configs.processor import load_processor
+from patchline.encoders.base import PatchTokens
+from patchline.encoders.fusion import fuse_qk_norm
 from patchline.encoders.load import load_encoder
 from patchline.errors import PatchlineError
 from patchline.loaders.loader import Loader
@@ -13,11 +15,13 @@ from patchline.pipelines.embed import Report, embed
 __all__ = [
     "Batch",
     "Loader",
+    "PatchTokens",
     "PatchlineError",
     "Reject",
     "Report",
     "Sample",
     "embed",
+    "fuse_qk_norm",
     "load_encoder",
     "load_input_norm",
     "load_processor",

@@ -8,6 +8,7 @@ from huggingface_hub import constants
 from patchline import cli
 from patchline.loaders import pillow_path
 from tests.helpers import SAMPLES, encode, jpeg, picture, write_files
+from tests.seeded_models import SMALL, saved, seeded
 
 
 @pytest.fixture
@@ -64,9 +65,22 @@ def test_info(run, tiny_model, vit):
     code, out, _ = run("info", tiny_model, "--set", "processor.max_soft_tokens=140")
     assert code == 0
     assert all(
-        part in out for part in ("max_tokens=140", "16 x 16 patches, channels last", "0.00392157", "768 features")
+        part in out
+        for part in ("max_tokens=140", "16 x 16 patches, channels last", "0.00392157", "packed EmbeddingGemma 2")
     )
     assert "Exactly(height=96, width=96)" in run("info", vit)[1]
+
+
+@pytest.mark.parametrize(
+    ("class_name", "route"),
+    [("ViTModel", "packed vision transformer (ViT)"), ("DeiTModel", "transformers adapter (deit)")],
+)
+def test_every_command_on_the_other_routes(run, tmp_path, class_name, route):
+    model = saved(tmp_path / "model", seeded(class_name, **SMALL, image_size=64), "ViT", size=64)
+    assert route in run("info", model)[1]
+    assert "Embedded 4 of 4" in run("embed", SAMPLES, "-o", "out", "--model", model)[1]
+    code, out, _ = run("verify", SAMPLES, "--model", model, "--set", "features.pooling=tokens")
+    assert (code, "Embedding cosine" in out) == (0, True)
 
 
 def test_verify(run, tiny_model, device):

@@ -14,8 +14,8 @@ ROOT = Path(__file__).parent.parent
 
 def test_the_public_names():
     assert set(patchline.__all__) >= {
-        *("Batch", "Loader", "PatchlineError", "Reject", "Report", "Sample", "ops"),
-        *("embed", "load_encoder", "load_input_norm", "load_processor", "open_source"),
+        *("Batch", "Loader", "PatchTokens", "PatchlineError", "Reject", "Report", "Sample", "ops"),
+        *("embed", "fuse_qk_norm", "load_encoder", "load_input_norm", "load_processor", "open_source"),
     }
     assert set(patchline.ops.__all__) >= {"InputNorm", "last_backend", "qk_norm", "register_backend"}
 

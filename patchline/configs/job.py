@@ -13,6 +13,7 @@ from patchline.configs.model_files import DEFAULT_MODEL
 from patchline.errors import PatchlineError
 
 Count = Annotated[int, Field(gt=0, strict=True)]
+Pooling = Literal["model", "cls", "mean", "tokens"]
 Backend = Literal["auto", "dali", "pillow"]
 
 MAX_IMAGE_PIXELS = 250_000_000  # A 200 MP phone photo is 16320 x 12240.
@@ -33,6 +34,7 @@ class ModelConfig(_Section):
     name: str = DEFAULT_MODEL
     revision: str | None = None
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    trust_remote_code: bool = False
 
 
 class LoaderConfig(_Section):
@@ -46,7 +48,10 @@ class LoaderConfig(_Section):
 
 
 class FeaturesConfig(_Section):
+    pooling: Pooling = "model"
+    normalize: bool | None = None
     dim: Count | None = None
+    dtype: Literal["float32", "float16"] = "float32"
 
 
 class OutputConfig(_Section):

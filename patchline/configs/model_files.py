@@ -12,6 +12,7 @@ from huggingface_hub import hf_hub_download
 from patchline.errors import PatchlineError, first_line
 
 DEFAULT_MODEL = "google/embeddinggemma-2"
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _REPO_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
@@ -59,6 +60,9 @@ class ModelFiles:
             ) from error
         self.revision = path.parents[len(Path(filename).parts) - 1].name
         return path
+
+    def has_weights(self) -> bool:
+        return any(self.find(name) or self.find(f"{name}.index.json") for name in WEIGHT_FILES)
 
     def missing(self, what: str) -> PatchlineError:
         """The error for a model that lacks `what`."""

@@ -7,9 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from patchline.batch import Batch
+from patchline.configs.job import FeaturesConfig
 from patchline.configs.plan import Processor
 from patchline.devices import upload
-from patchline.encoders.base import Encoder, frozen
+from patchline.encoders.base import Encoder, PatchTokens, TextTower, check_features, frozen, segment_mean
 from patchline.encoders.checkpoint import Checkpoint, Read
 from patchline.encoders.gemma_config import GemmaConfig, TextConfig, VisionConfig
 from patchline.errors import PatchlineError
@@ -140,7 +142,7 @@ class Backbone(nn.Module):
         self.projection = frozen(read("embedding_projection.weight", config.embedding_dim, width))
 
     def forward(self, tokens: Tensor, sequences: Sequences, positions: Tensor) -> Tensor:
-        """Packed tokens to one float32 vector for each sequence."""
+        """The final hidden states, before `project`."""
         config, eps = self.config, self.config.rms_norm_eps
         layers = [layer for layer in self.layers if isinstance(layer, BackboneLayer)]
         ropes = {rope: rope_table(positions[:, None], *rope) for rope in {layer.rope for layer in layers}}
@@ -150,13 +152,23 @@ class Backbone(nn.Module):
             # The model scales by width^-0.5 before this norm, which is the same as an eps `width` times as large.
             own_input = _norm(F.linear(tokens, weight), self.layer_input_norm, eps * config.hidden_size)
             x = layer(stream, x, own_input, ropes[layer.rope], sequences, next_norm)
-        means = torch.segment_reduce(x.float(), "mean", offsets=sequences.bounds, unsafe=True)
-        return F.linear(means, self.projection.float())
+        return x
+
+    def project(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden.float(), self.projection.float())
 
 
 class EmbeddingGemma2(Encoder):
-    def __init__(self, weights: Checkpoint, config: GemmaConfig, processor: Processor, dim: int) -> None:
-        super().__init__(processor, dim)
+    def __init__(
+        self,
+        weights: Checkpoint,
+        config: GemmaConfig,
+        processor: Processor,
+        features: FeaturesConfig,
+        dim: int,
+        text_side: TextTower,
+    ) -> None:
+        super().__init__(processor, features, dim, text_side)
         text = config.text_config
         self.vision = VisionTower(weights, config.vision_config, processor, text.hidden_size)
         self.backbone = Backbone(weights, text)
@@ -166,7 +178,7 @@ class EmbeddingGemma2(Encoder):
         self.frame = frozen(rows * text.hidden_size**0.5)
 
     @staticmethod
-    def check(config: GemmaConfig, processor: Processor, dtype: torch.dtype, dim: int | None) -> int:
+    def check(config: GemmaConfig, processor: Processor, dtype: torch.dtype, features: FeaturesConfig) -> int:
         """Refuse what would give wrong features, before any weights are fetched. Returns the feature width."""
         _refuse_float16(dtype)
         vision, patches, full = config.vision_config, processor.patches, config.text_config.embedding_dim
@@ -175,24 +187,25 @@ class EmbeddingGemma2(Encoder):
             raise PatchlineError(
                 f"this model needs a Gemma4ImageProcessor whose patch_size and pooling_kernel_size are {expected}"
             )
-        dims = [full, *(size for size in _MATRYOSHKA_DIMS if size < full)]
-        if dim is not None and dim not in dims:
-            raise PatchlineError(f"dim is {dim}, but EmbeddingGemma 2 is trained for {', '.join(map(str, dims))}")
-        return dim or full
+        return check_features(features, {"model": full, "mean": full, "tokens": full}, _MATRYOSHKA_DIMS)
 
-    def _encode(self, pixels: Tensor, grids: list[tuple[int, int]]) -> Tensor:
+    def _encode(self, batch: Batch) -> Tensor | PatchTokens:
         _refuse_float16(self.dtype)
-        soft_tokens = self.vision(pixels, grids)
-        lengths = np.array([rows * columns for rows, columns in grids]) // self.vision.config.pooling_kernel_size**2 + 4
+        device, pool = batch.pixels.device, self.vision.config.pooling_kernel_size
+        soft_tokens = self.vision(batch.pixels, batch.grids)
+        grids = [(rows // pool, columns // pool) for rows, columns in batch.grids]
+        lengths = np.array([rows * columns + 4 for rows, columns in grids])
         position = np.concatenate([np.arange(length) for length in lengths])
         remaining = np.repeat(lengths, lengths) - position
         is_soft = (position >= 2) & (remaining > 2)
         # Indices into the four frame rows followed by the soft tokens.
         source = np.where(is_soft, is_soft.cumsum() + 3, np.where(position < 2, position, 4 - remaining))
-        table = upload(torch.from_numpy(np.stack([source, position])), pixels.device)
+        table = upload(torch.from_numpy(np.stack([source, position])), device)
         tokens = F.embedding(table[0], torch.cat([self.frame, soft_tokens]))
-        features = self.backbone(tokens, Sequences.of(lengths.tolist(), pixels.device), table[1])
-        return F.normalize(features[:, : self.dim], dim=1)
+        hidden = self.backbone(tokens, Sequences.of(lengths.tolist(), device), table[1])
+        if self.pooling == "model":
+            return self.backbone.project(segment_mean(hidden, lengths.tolist()))
+        return PatchTokens(self.backbone.project(hidden[upload(torch.from_numpy(is_soft.nonzero()[0]), device)]), grids)
 
 
 def _refuse_float16(dtype: torch.dtype) -> None:

@@ -1,11 +1,8 @@
 """The parts of EmbeddingGemma 2's config.json that the encoder reads. Other arithmetic fails validation."""
 
-from typing import Any, Literal
+from typing import Literal
 
-import pydantic
 from pydantic import BaseModel
-
-from patchline.errors import PatchlineError
 
 
 class _Tower(BaseModel):
@@ -65,14 +62,3 @@ class GemmaConfig(BaseModel):
     text_config: TextConfig
     boi_token_id: int
     eoi_token_id: int
-
-    @classmethod
-    def parse(cls, config: dict[str, Any], model: str) -> "GemmaConfig":
-        try:
-            return cls.model_validate(config)
-        except pydantic.ValidationError as error:
-            problem = error.errors()[0]
-            raise PatchlineError(
-                f"{model}/config.json: {'.'.join(map(str, problem['loc']))} is not what patchline's "
-                f"EmbeddingGemma 2 encoder implements ({problem['msg']})"
-            ) from None

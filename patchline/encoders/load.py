@@ -1,22 +1,27 @@
-"""From a model's name to its encoder."""
+"""From a model's name to its encoder: one of our own where there is one, and otherwise the transformers adapter."""
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
+import pydantic
 import torch
 
+from patchline.configs.job import Job, Pooling, build_job
 from patchline.configs.model_files import DEFAULT_MODEL, ModelFiles
-from patchline.configs.plan import Processor
 from patchline.configs.processor import resolve_processor
 from patchline.devices import resolve_device
+from patchline.encoders.adapter import Adapter
 from patchline.encoders.base import Encoder
 from patchline.encoders.checkpoint import Checkpoint
 from patchline.encoders.embedding_gemma import EmbeddingGemma2
 from patchline.encoders.gemma_config import GemmaConfig
+from patchline.encoders.text import TextSide
+from patchline.encoders.vit import Vit
+from patchline.encoders.vit_variants import VARIANTS, VitConfig, vision_settings
 from patchline.errors import PatchlineError
 
-_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+Config = TypeVar("Config", bound=pydantic.BaseModel)
 
 
 def load_encoder(
@@ -26,49 +31,67 @@ def load_encoder(
     dtype: str | torch.dtype = "auto",
     revision: str | None = None,
     processor: Mapping[str, Any] | None = None,
+    pooling: Pooling = "model",
+    normalize: bool | None = None,
     dim: int | None = None,
+    trust_remote_code: bool = False,
 ) -> Encoder:
-    """The encoder of a Hub model or a local folder.
+    """The encoder of a Hub model or a local folder. docs/models.md has the options.
 
     `dtype="auto"` is bfloat16 on a GPU and float32 on the CPU. `processor` overrides keys of the processor's JSON.
     """
-    return build_encoder(ModelFiles(model, revision), resolve_device(device), dtype, processor or {}, dim)
+    settings = {
+        "model": {"dtype": str(dtype).removeprefix("torch."), "trust_remote_code": trust_remote_code},
+        "processor": processor or {},
+        "features": {"pooling": pooling, "normalize": normalize, "dim": dim},
+    }
+    return build_encoder(ModelFiles(model, revision), resolve_device(device), build_job(settings))
 
 
-def has_encoder(files: ModelFiles) -> bool:
-    return (files.json("config.json") or {}).get("model_type") == "embedding_gemma2"
+def model_type(files: ModelFiles) -> str | None:
+    """None for a folder that holds only a processor."""
+    stored = files.json("config.json")
+    return None if stored is None else str(stored.get("model_type"))
 
 
-def describe_encoder(files: ModelFiles, processor: Processor, dim: int | None) -> str:
-    if not has_encoder(files):
-        return "none: feed transformers from patchline.Loader and batch.to_hf()"
-    config = GemmaConfig.parse(files.json("config.json") or {}, files.name)
-    dim = EmbeddingGemma2.check(config, processor, torch.float32, dim)
-    return f"EmbeddingGemma 2, packed, on the 3D QK-norm path; {dim} features, L2-normalised"
+def describe_route(files: ModelFiles) -> str:
+    kind = model_type(files)
+    if kind is None:
+        return "none: there is no config.json"
+    if kind == "embedding_gemma2":
+        return "patchline's packed EmbeddingGemma 2, on the 3D QK-norm path"
+    if kind in VARIANTS:
+        return f"patchline's packed vision transformer ({VARIANTS[kind].name})"
+    return f"the transformers adapter ({kind})"
 
 
-def build_encoder(
-    files: ModelFiles, device: torch.device, dtype: str | torch.dtype, overrides: Mapping[str, Any], dim: int | None
-) -> Encoder:
-    dtype = _resolve_dtype(dtype, device)
+def build_encoder(files: ModelFiles, device: torch.device, job: Job) -> Encoder:
     stored = files.json("config.json")
     if stored is None:
         raise files.missing("config.json")
-    if not has_encoder(files):
+    kind, processor, features = model_type(files), resolve_processor(files, job.processor), job.features
+    has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    dtype = getattr(torch, job.model.dtype.replace("auto", "bfloat16" if has_bfloat16 else "float32"))
+
+    if kind == "embedding_gemma2":
+        gemma = _parse(GemmaConfig, stored, files)
+        dim = EmbeddingGemma2.check(gemma, processor, dtype, features)
+        weights = Checkpoint(files, device, dtype)
+        return EmbeddingGemma2(weights, gemma, processor, features, dim, TextSide(files)).eval()
+    if kind in VARIANTS:
+        variant, config = VARIANTS[kind], _parse(VitConfig, vision_settings(stored), files)
+        Vit.check(variant, config, processor)
+        text = TextSide(files) if variant.has_text and not kind.endswith("vision_model") else None
+        return Vit(Checkpoint(files, device, dtype), variant, config, processor, features, text).eval()
+    return Adapter(files, processor, features, device, dtype, job.model.trust_remote_code).eval()
+
+
+def _parse(schema: type[Config], stored: Mapping[str, Any], files: ModelFiles) -> Config:
+    try:
+        return schema.model_validate(stored)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
         raise PatchlineError(
-            f"model {files.name} is a {stored.get('model_type')}, and the only encoder is EmbeddingGemma 2 "
-            f"({DEFAULT_MODEL}). For this model, feed transformers from patchline.Loader and batch.to_hf()"
-        )
-    config, processor = GemmaConfig.parse(stored, files.name), resolve_processor(files, overrides)
-    dim = EmbeddingGemma2.check(config, processor, dtype, dim)
-    return EmbeddingGemma2(Checkpoint(files, device, dtype), config, processor, dim).eval()
-
-
-def _resolve_dtype(dtype: str | torch.dtype, device: torch.device) -> torch.dtype:
-    name = str(dtype).removeprefix("torch.")
-    if name == "auto":
-        native = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-        return torch.bfloat16 if native else torch.float32
-    if name not in _DTYPES:
-        raise PatchlineError(f"dtype {name!r} is not known: use auto, {', '.join(_DTYPES)}")
-    return _DTYPES[name]
+            f"{files.name}/config.json: {'.'.join(map(str, problem['loc']))} is not what patchline's encoder "
+            f"implements ({problem['msg']}). Feed transformers from patchline.Loader and batch.to_hf()"
+        ) from None

@@ -6,7 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
-_RESERVED = ("id", "embedding", "width", "height")
+from patchline.pipelines.rows import OWN_COLUMNS
+
 _UNTYPABLE = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError, UnicodeError)
 
 
@@ -16,7 +17,7 @@ def carried_columns(rows: Sequence[Mapping[str, Any]], types: Mapping[str, Any])
     columns = {}
     for name in names:
         stored = str(name)
-        while stored.lower() in _RESERVED or (stored != name and stored in names):
+        while stored.lower() in OWN_COLUMNS or (stored != name and stored in names):
             stored = f"source_{stored}"
         columns[stored] = _array([row.get(name) for row in rows], types.get(name))
     return columns

@@ -1,5 +1,7 @@
 """The main job: a source of images to Parquet features."""
 
+import itertools
+import math
 import os
 import re
 import time
@@ -10,21 +12,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from patchline.batch import Batch
 from patchline.configs.job import Job, build_job
 from patchline.configs.model_files import DEFAULT_MODEL, ModelFiles
 from patchline.devices import resolve_device
-from patchline.encoders.base import Encoder
+from patchline.encoders.base import Encoder, PatchTokens
 from patchline.encoders.load import build_encoder
 from patchline.errors import PatchlineError
 from patchline.loaders.loader import Loader
 from patchline.loaders.sample import Reject
 from patchline.loaders.sources import SourceSpec, open_source
+from patchline.pipelines.rows import feature_rows
 from patchline.pipelines.store import Store, check_output
 
+Grids = list[tuple[int, int]]
 Progress = Callable[[int, int | None], None]
 
 _GPU_BATCH_PATCHES = 164_000  # 65 images at 280 tokens: enough to fill an H100, in under 3 GB of activations
@@ -69,9 +72,9 @@ def embed(
     target, folder = resolve_device(job.run.device), check_output(output)
     images = open_source(source, **job.source.model_dump())
     files = ModelFiles(job.model.name, job.model.revision)
-    encoder = build_encoder(files, target, job.model.dtype, job.processor, job.features.dim)
+    encoder = build_encoder(files, target, job)
     options: dict[str, Any] = job.loader.model_dump() | {
-        "batch_size": job.loader.batch_size or default_batch_size(encoder)
+        "batch_size": job.loader.batch_size or _default_batch_size(encoder)
     }
 
     started = time.perf_counter()
@@ -91,11 +94,13 @@ def embed(
     )
 
 
-def default_batch_size(encoder: Encoder) -> int:
+def _default_batch_size(encoder: Encoder) -> int:
     patches = encoder.processor.patches
     if encoder.device.type == "cpu":
         return _CPU_BATCH_SIZE
-    return max(1, _GPU_BATCH_PATCHES // patches.limit) if patches and patches.limit else 64
+    if patches is None:
+        return max(1, min(_GPU_BATCH_PATCHES * 16**2 // math.prod(encoder.processor.geometry(512, 512).canvas), 256))
+    return max(1, min(_GPU_BATCH_PATCHES // patches.limit, 256)) if patches.limit else 16
 
 
 def _describe(
@@ -104,9 +109,10 @@ def _describe(
     """The manifest's fixed part, with every `auto` resolved."""
     config = job.model_dump()
     name = files.name if files.folder is None else str(files.folder.resolve())
-    config["model"] = {"name": name, "revision": files.revision, "dtype": str(encoder.dtype).removeprefix("torch.")}
+    config["model"] |= {"name": name, "revision": files.revision, "dtype": str(encoder.dtype).removeprefix("torch.")}
     config["loader"] = {**options, "backend": loader.backend}
-    config["features"]["dim"], config["run"]["device"] = encoder.dim, str(loader.device)
+    config["features"] |= {"dim": encoder.dim, "normalize": encoder.normalize}
+    config["run"]["device"] = str(loader.device)
     without_password = re.sub(r"(?<=://)[^/]*@", "", source)
     return {
         "model": name,
@@ -121,18 +127,13 @@ def _extract(loader: Loader, encoder: Encoder, store: Store, job: Job, progress:
     """This thread only queues work for the device; another waits for the features and writes them."""
     non_finite: list[Reject] = []
 
-    def write(batch: Batch, features: torch.Tensor, copied: torch.cuda.Event | None) -> int:
+    def write(batch: Batch, features: torch.Tensor, grids: Grids | None, copied: torch.cuda.Event | None) -> int:
         if copied is not None:
             copied.synchronize()
-        values = features.numpy()
-        finite = np.isfinite(values).all(1)
-        non_finite.extend(
-            Reject(batch.ids[row], "non-finite: the model gave NaN or infinity") for row in (~finite).nonzero()[0]
-        )
-        ids, sizes, metadata = (
-            [items[row] for row in finite.nonzero()[0]] for items in (batch.ids, batch.sizes, batch.metadata)
-        )
-        store.add(ids, values[finite], sizes, metadata)
+        rows, finite = feature_rows(batch, features.numpy(), grids)
+        reason = f"non-finite: the model gave NaN or infinity, or more than {job.features.dtype} holds"
+        non_finite.extend(Reject(id_, reason) for id_ in itertools.compress(batch.ids, ~finite))
+        store.add(rows if finite.all() else rows.filter(finite), list(itertools.compress(batch.metadata, finite)))
         return len(batch)
 
     pending: deque[Future[int]] = deque()
@@ -152,27 +153,31 @@ def _extract(loader: Loader, encoder: Encoder, store: Store, job: Job, progress:
     try:
         with ThreadPoolExecutor(1, "patchline-writer") as writer:
             for batch in loader:
-                pending.append(writer.submit(write, batch, *_to_host(encoder, batch)))
+                pending.append(writer.submit(write, batch, *_to_host(encoder, batch, job)))
                 settle(_BATCHES_IN_FLIGHT if batch.pixels.is_cuda else 0)
             settle(0)
         if len(non_finite) == done:
-            raise PatchlineError(f"model {job.model.name} gave NaN or infinity for every image: check its weights")
+            raise PatchlineError(
+                f"model {job.model.name} gave NaN or infinity for every image: check its weights and dtype"
+            )
         finished = True
     finally:
         store.close(loader.rejects + non_finite, loader.skipped, finished=finished)
     return loader.rejects + non_finite
 
 
-def _to_host(encoder: Encoder, batch: Batch) -> tuple[torch.Tensor, torch.cuda.Event | None]:
-    """The batch's features, and the event after which they are complete."""
+def _to_host(encoder: Encoder, batch: Batch, job: Job) -> tuple[torch.Tensor, Grids | None, torch.cuda.Event | None]:
+    """The batch's features as they are stored, their grids if they are tokens, and the event that completes them."""
     try:
-        features = encoder(batch)
+        result = encoder(batch)
     except torch.OutOfMemoryError as error:
         raise PatchlineError(
             f"the GPU ran out of memory on a batch of {len(batch)}: set a smaller loader.batch_size"
         ) from error
+    features, grids = (result.values, result.grids) if isinstance(result, PatchTokens) else (result, None)
+    features = features.to(getattr(torch, job.features.dtype))
     if not features.is_cuda:
-        return features, None
+        return features, grids, None
     on_host, copied = features.to("cpu", non_blocking=True), torch.cuda.Event(blocking=True)
     copied.record(torch.cuda.current_stream(features.device))
-    return on_host, copied
+    return on_host, grids, copied

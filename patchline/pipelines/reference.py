@@ -1,6 +1,6 @@
 """The transformers side of a comparison. `verify`, the tests and the benchmarks all measure against this."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,8 +9,12 @@ from PIL import Image
 from torch import Tensor
 
 from patchline.batch import Batch
+from patchline.configs.job import FeaturesConfig, Job
 from patchline.configs.model_files import ModelFiles
 from patchline.configs.settings import read_settings
+from patchline.encoders.adapter import Adapter
+from patchline.encoders.base import Encoder, PatchTokens
+from patchline.encoders.embedding_gemma import EmbeddingGemma2
 from patchline.errors import PatchlineError, first_line
 from patchline.loaders import pillow_path
 from patchline.ops import InputNorm
@@ -96,3 +100,17 @@ def reference_features(model: Any, inputs: Mapping[str, Tensor], dim: int | None
     """The mean over each sequence, cut to `dim` and normalised, as sentence-transformers does."""
     tokens = model(**inputs).last_hidden_state.float() * inputs["attention_mask"][..., None]
     return F.normalize(tokens.sum(1)[:, :dim], dim=1)
+
+
+def reference_encoder(files: ModelFiles, job: Job, ours: Encoder) -> Callable[[Mapping[str, Tensor], Batch], Tensor]:
+    """The model's own embedding of one image in float32, from transformers' processor output."""
+    if isinstance(ours, EmbeddingGemma2):
+        model = reference_model(files, ours.device)
+        return lambda processed, batch: reference_features(model, reference_inputs(model, processed), ours.dim)
+    adapter = Adapter(files, ours.processor, FeaturesConfig(), ours.device, torch.float32, job.model.trust_remote_code)
+
+    def encode(processed: Mapping[str, Tensor], batch: Batch) -> Tensor:
+        result = adapter.outputs(processed, batch.grids)["model"]
+        return result.values.mean(0, keepdim=True) if isinstance(result, PatchTokens) else result
+
+    return encode

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -19,6 +18,7 @@ from patchline.pipelines.columns import carried_columns, common_schema, conform
 FORMAT_VERSION = 1
 MANIFEST = "_manifest.json"
 _REJECTS = "_rejects"
+_PART_BYTES = 2**28  # Patch tokens reach this long before the row limit.
 
 
 def check_output(output: str | os.PathLike[str]) -> Path:
@@ -46,26 +46,23 @@ class Store:
         self._folder, self._description = folder, description
         self._rows_per_part, self._column_types = rows_per_part, column_types
         self._schemas: list[Any] = []
-        self._rows: list[tuple[str, tuple[int, int], Mapping[str, Any]]] = []
-        self._embeddings: list[np.ndarray] = []
+        self._rows: list[Any] = []
+        self._metadata: list[Mapping[str, Any]] = []
+        self._bytes = 0
         self._claimed = False
         self.written = 0
 
-    def add(
-        self,
-        ids: Sequence[str],
-        embeddings: np.ndarray,
-        sizes: Sequence[tuple[int, int]],
-        metadata: Sequence[Mapping[str, Any]],
-    ) -> None:
-        self._rows += zip(ids, sizes, metadata, strict=True)
-        self._embeddings.append(embeddings)
-        while len(self._rows) >= self._rows_per_part:
+    def add(self, rows: Any, metadata: Sequence[Mapping[str, Any]]) -> None:
+        """`rows` is a table from `feature_rows`."""
+        self._rows.append(rows)
+        self._metadata += metadata
+        self._bytes += rows.nbytes
+        while len(self._metadata) >= self._rows_per_part or self._bytes >= _PART_BYTES:
             self._write_part()
 
     def close(self, rejects: Sequence[Reject], skipped: int, *, finished: bool) -> None:
         """Keep every row so far, also of a run that failed."""
-        while self._rows:
+        while self._metadata:
             self._write_part()
         if not self._claimed:
             return
@@ -86,19 +83,14 @@ class Store:
 
     def _write_part(self) -> None:
         self._claim()
-        count, embeddings = self._rows_per_part, np.concatenate(self._embeddings)
-        ids, sizes, metadata = zip(*self._rows[:count], strict=True)
-        widths, heights = np.array(sizes, np.int32).T
-        columns = {
-            "id": pa.array(ids, pa.string()),
-            "embedding": pa.FixedSizeListArray.from_arrays(embeddings[:count].ravel(), embeddings.shape[1]),
-            "width": widths,
-            "height": heights,
-        }
-        table = pa.table(columns | carried_columns(metadata, self._column_types))
+        count, waiting = self._rows_per_part, pa.concat_tables(self._rows)
+        table, rest = waiting[:count], waiting[count:]
+        for name, column in carried_columns(self._metadata[:count], self._column_types).items():
+            table = table.append_column(name, column)
         self._commit_table(self._part(len(self._schemas)), table)
         self._schemas.append(table.schema)
-        self._rows, self._embeddings = self._rows[count:], [embeddings[count:]]
+        self._rows, self._metadata = [rest] if len(rest) else [], self._metadata[count:]
+        self._bytes = rest.nbytes if len(rest) else 0
         self.written += len(table)
 
     def _claim(self) -> None:

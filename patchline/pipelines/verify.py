@@ -1,15 +1,18 @@
 """A sample of the user's own images through patchline and through transformers."""
 
+import math
 import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from patchline.configs.job import Job
+import torch
+
+from patchline.configs.job import FeaturesConfig, Job
 from patchline.configs.model_files import ModelFiles
 from patchline.configs.processor import resolve_processor
 from patchline.devices import resolve_device
-from patchline.encoders.load import build_encoder, has_encoder
+from patchline.encoders.load import build_encoder, model_type
 from patchline.errors import BadImageError, first_line
 from patchline.loaders.loader import Loader
 from patchline.loaders.prepare import read_bytes
@@ -49,10 +52,11 @@ def verify(source: SourceSpec, job: Job, count: int, progress: Callable[[int, in
     files = ModelFiles(job.model.name, job.model.revision)
     processor = resolve_processor(files, job.processor)
     their_processor = reference.reference_processor(files, job.processor)
-    encoder = their_model = None
-    if has_encoder(files):
-        encoder = build_encoder(files, device, job.model.dtype, job.processor, job.features.dim)
-        their_model = reference.reference_model(files, device)
+    encoder = None
+    if model_type(files) is not None and files.has_weights():
+        own_embedding = FeaturesConfig(dim=job.features.dim)
+        encoder = build_encoder(files, device, job.model_copy(update={"features": own_embedding}))
+        their_encoder = reference.reference_encoder(files, job, encoder)
 
     chosen = [_in_memory(item, job.loader.max_file_bytes) for item in _choose(images, count)]
     contents = {item.id: item for item in chosen if isinstance(item, Sample)}
@@ -68,11 +72,10 @@ def verify(source: SourceSpec, job: Job, count: int, progress: Callable[[int, in
                 problem = f"transformers refuses it ({first_line(error)})"
                 comparisons.append(Comparison(batch.ids[0], float("inf"), float("inf"), problem=problem))
                 continue
-            cosine = None
-            if encoder is not None:
-                inputs = reference.reference_inputs(their_model, theirs)
-                cosine = float((encoder(batch) * reference.reference_features(their_model, inputs, encoder.dim)).sum())
-            comparisons.append(Comparison(batch.ids[0], *reference.pixel_error(batch, theirs), cosine))
+            errors, cosine = reference.pixel_error(batch, theirs), None
+            if encoder is not None and math.isfinite(errors[0]):
+                cosine = float(torch.cosine_similarity(encoder(batch), their_encoder(theirs, batch)))
+            comparisons.append(Comparison(batch.ids[0], *errors, cosine))
     comparisons.sort(key=lambda comparison: (comparison.passed, -comparison.mean_error))
     return Verdict(comparisons, loader.rejects, str(device), loader.backend)
 

@@ -43,6 +43,17 @@ def test_the_kernels_match_transformers(tiny_model, kernel_device):
     assert relative_error(features, their_features(tiny_model, batch)) < 1e-5
 
 
+def test_tokens_and_their_mean(tiny_model):
+    encoder = patchline.load_encoder(tiny_model, device="cpu", pooling="tokens")
+    batch, model = batch_of(SHAPES, encoder), reference_model(ModelFiles(tiny_model), torch.device("cpu"))
+    inputs, tokens = reference_inputs(model, batch.to_hf()), encoder(batch)
+    expected = model(**inputs).last_hidden_state[inputs["input_ids"] == model.config.image_token_id].detach()
+    assert tokens.grids == [(6, 10), (14, 4), (1, 70)]
+    assert relative_error(tokens.values, expected) < 1e-5
+    means = patchline.load_encoder(tiny_model, device="cpu", pooling="mean", normalize=False)(batch)
+    assert relative_error(means[1], expected[60:116].mean(0)) < 1e-5
+
+
 def test_sharded_weights_and_an_unreadable_audio_shard(tiny_model, tmp_path):
     shutil.copytree(tiny_model, tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors"))
     weights = load_file(tiny_model / "model.safetensors")

@@ -49,3 +49,11 @@ def test_the_sample_photos(theirs):
 @pytest.mark.parametrize(("tokens", "step"), [(70, 1), (280, 4), (1120, 48)])
 def test_photos_of_several_shapes(theirs, outside_data, tokens, step):
     compare(theirs, sorted((outside_data / "photos").iterdir())[::step], tokens)
+
+
+def test_text_queries(theirs):
+    texts = ["A cat", "a rocket on its launch pad at dusk"]
+    ours = patchline.load_encoder(MODEL, device="cpu", dim=256).encode_text(texts)
+    expected = theirs.encode_query(texts, convert_to_tensor=True, truncate_dim=256)
+    assert torch.cosine_similarity(ours, expected).min() >= 0.99999
+    torch.testing.assert_close(ours.norm(dim=1), torch.ones(2))

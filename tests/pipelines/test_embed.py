@@ -50,13 +50,32 @@ def test_format_1(tmp_path, tiny_model, device):
     stored = manifest(out)
     assert (stored["format_version"], stored["finished"], stored["model"]) == (1, True, str(tiny_model))
     assert stored["counts"] == {"inputs": 4, "embedded": 4, "rejected": 0, "skipped": 1}
-    assert (stored["config"]["features"], stored["config"]["loader"]["backend"]) == ({"dim": 128}, report.backend)
+    assert (stored["config"]["features"]["dim"], stored["config"]["loader"]["backend"]) == (128, report.backend)
 
 
-def test_duckdb_reads_the_output(tmp_path, tiny_model):
+def test_patch_tokens_in_float16(tmp_path, tiny_model, device):
+    files, settings = [jpeg(0, (200, 120)), jpeg(1, (90, 260))] * 2, {"features.dim": 128, "features.pooling": "tokens"}
+    embed(files, tmp_path, tiny_model, device, settings=SMALL_PARTS | settings | {"features.dtype": "float16"})
+    assert pq.read_table(tmp_path).schema.field("embedding").type == pa.list_(pa.list_(pa.float16(), 128))
+    encoder = patchline.load_encoder(tiny_model, device=device, pooling="tokens", dim=128)
+    (batch,) = patchline.Loader(files[:2], encoder.processor, device=device)
+    for row, expected in zip(pd.read_parquet(tmp_path).itertuples(), encoder(batch).unpack() * 2, strict=True):
+        assert np.array_equal(
+            np.stack(row.embedding).reshape(row.grid_rows, row.grid_columns, -1), expected.half().cpu()
+        )
+    assert manifest(tmp_path)["config"]["features"] == {
+        "pooling": "tokens",
+        "normalize": False,
+        "dim": 128,
+        "dtype": "float16",
+    }
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_duckdb_reads_the_output(tmp_path, tiny_model, dtype):
     import duckdb
 
-    embed(SAMPLES, tmp_path, tiny_model, settings=SMALL_PARTS)
+    embed(SAMPLES, tmp_path, tiny_model, settings=SMALL_PARTS | {"features.dtype": dtype})
     query = "select count(*), min(len(embedding)) from read_parquet(?)"
     assert duckdb.execute(query, [f"{tmp_path}/*.parquet"]).fetchone() == (4, 768)
 
@@ -104,7 +123,7 @@ def test_non_finite_features_are_rejects(tmp_path, tiny_model, monkeypatch):
     monkeypatch.setattr(
         EmbeddingGemma2,
         "_encode",
-        lambda self, pixels, grids: encode(self, pixels, grids) / (grids[0][0] < grids[0][1]),
+        lambda self, batch: encode(self, batch) / (batch.sizes[0] != (90, 200)),
     )
     report = embed([jpeg(0, (90, 200)), jpeg()], tmp_path / "some", tiny_model)
     assert [reject.id for reject in report.rejects] == ["0"]

@@ -1,0 +1,23 @@
+"""A batch's features as Arrow rows of output format 1."""
+
+import numpy as np
+import pyarrow as pa
+
+from patchline.batch import Batch
+
+OWN_COLUMNS = ("id", "embedding", "width", "height", "grid_rows", "grid_columns")
+
+
+def feature_rows(batch: Batch, values: np.ndarray, grids: list[tuple[int, int]] | None) -> tuple[pa.Table, np.ndarray]:
+    """The rows, and which of them are finite. With `grids`, `values` holds packed tokens."""
+    embedding = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
+    finite, grid_columns = np.isfinite(values).all(1), {}
+    if grids is not None:
+        rows, columns = np.array(grids, np.int32).T
+        offsets = np.concatenate([[0], (rows * columns).cumsum()])
+        embedding = pa.ListArray.from_arrays(offsets.astype(np.int32), embedding)
+        finite = np.logical_and.reduceat(finite, offsets[:-1])
+        grid_columns = {"grid_rows": rows, "grid_columns": columns}
+    widths, heights = np.array(batch.sizes, np.int32).T
+    own = {"id": pa.array(batch.ids, pa.string()), "embedding": embedding, "width": widths, "height": heights}
+    return pa.table(own | grid_columns), finite

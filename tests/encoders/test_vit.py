@@ -1,0 +1,137 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+
+import patchline
+from patchline import PatchlineError, ops
+from tests.helpers import jpeg, relative_error
+from tests.seeded_models import SMALL, TOKENS, saved, seeded
+
+FILES = [jpeg(0, (200, 120)), jpeg(1, (90, 260)), jpeg(2, (100, 100))]
+VISION = SMALL | {"image_size": 64, "patch_size": 16}
+TWO_TOWERS = {"vision_config": VISION, "text_config": SMALL | TOKENS}
+SQUARE = {"size": {"height": 64, "width": 64}, "do_center_crop": False}
+WIDE = SQUARE | {"size": {"height": 40, "width": 96}}
+DINO = {key: value for key, value in VISION.items() if key != "intermediate_size"}
+# model class, its settings, processor, its settings, the tokens before the patches
+MODELS = {
+    "siglip": ("SiglipModel", TWO_TOWERS, "Siglip", SQUARE, 0),
+    "siglip, patch 14": ("SiglipVisionModel", VISION | {"patch_size": 14}, "Siglip", SQUARE, 0),
+    "naflex": (
+        "Siglip2Model",
+        TWO_TOWERS | {"vision_config": SMALL | {"num_patches": 25}},
+        "Siglip2",
+        {"max_num_patches": 40},
+        0,
+    ),
+    "clip": ("CLIPModel", TWO_TOWERS | {"projection_dim": 24}, "CLIP", SQUARE, 1),
+    "clip, vision only": ("CLIPVisionModel", VISION, "CLIP", SQUARE, 1),
+    "clip, vision and projection": (
+        "CLIPVisionModelWithProjection",
+        VISION | {"projection_dim": 24},
+        "CLIP",
+        SQUARE,
+        1,
+    ),
+    "vit": ("ViTModel", VISION | {"qkv_bias": False}, "ViT", SQUARE, 1),
+    "vit classifier": ("ViTForImageClassification", VISION, "ViT", SQUARE, 1),
+    "dinov2": ("Dinov2Model", DINO, "Bit", WIDE, 1),
+    "dinov2, swiglu": ("Dinov2Model", DINO | {"use_swiglu_ffn": True}, "Bit", SQUARE, 1),
+    "dinov2, registers": ("Dinov2WithRegistersModel", DINO, "Bit", WIDE, 5),
+}
+
+
+def build(name, folder):
+    class_name, settings, family, processor, _ = MODELS[name]
+    model = seeded(class_name, **settings)
+    return model, saved(folder, model, family, **processor)
+
+
+def batch_for(encoder):
+    (batch,) = patchline.Loader(FILES, encoder.processor, device=encoder.device, backend="pillow")
+    return batch
+
+
+@torch.no_grad()
+def their_outputs(model, inputs):
+    """The embedding, and the last hidden state."""
+    outputs = (
+        model.get_image_features(**inputs) if hasattr(model, "text_model") else getattr(model, "vit", model)(**inputs)
+    )
+    embedding = getattr(outputs, "image_embeds", getattr(outputs, "pooler_output", None))
+    return outputs.last_hidden_state[:, 0] if embedding is None else embedding, outputs.last_hidden_state
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_pooling_matches_transformers(tmp_path, name):
+    (model, folder), leading = build(name, tmp_path), MODELS[name][-1]
+
+    def ours(pooling, normalize=False):
+        return patchline.load_encoder(folder, device="cpu", pooling=pooling, normalize=normalize)(batch)
+
+    encoder = patchline.load_encoder(folder, device="cpu")
+    batch = batch_for(encoder)
+    embedding, hidden = their_outputs(model, batch.to_hf())
+    assert (type(encoder).__name__, encoder.dim) == ("Vit", embedding.shape[1])
+    assert relative_error(encoder(batch), F.normalize(embedding)) < 1e-5
+    assert relative_error(ours("model"), embedding) < 1e-5
+    tokens = ours("tokens", None)
+    patches = [image[leading:][:count] for image, count in zip(hidden, tokens.counts, strict=True)]
+    assert relative_error(tokens.values, torch.cat(patches)) < 1e-5
+    assert tokens.grids == (batch.grids if name == "naflex" else [(2, 6) if MODELS[name][3] is WIDE else (4, 4)] * 3)
+    assert relative_error(ours("mean"), torch.stack([image.mean(0) for image in patches])) < 1e-5
+    if leading:
+        assert relative_error(ours("cls"), hidden[:, 0]) < 1e-5
+    else:
+        with pytest.raises(PatchlineError, match="offers only model, mean, tokens"):
+            ours("cls")
+
+
+@pytest.mark.parametrize("name", ["siglip", "naflex", "clip", "dinov2, registers"])
+def test_on_the_kernels(tmp_path, kernel_device, name):
+    model, folder = build(name, tmp_path)
+    encoder = patchline.load_encoder(folder, device=kernel_device, normalize=False)
+    batch = batch_for(encoder)
+    features = encoder(batch)
+    assert ops.last_backend("input_norm") == ops.last_backend("attention") == "triton"
+    exact, _ = their_outputs(model.to(kernel_device).double(), batch.to_hf(torch.float64))
+    theirs, _ = their_outputs(model.to(encoder.dtype), batch.to_hf(encoder.dtype))
+    assert relative_error(features, exact) < max(1.5 * relative_error(theirs, exact), 1e-5)
+
+
+def test_weights_in_a_pickle(tmp_path):
+    _, folder = build("clip", tmp_path)
+    encoder = patchline.load_encoder(folder, device="cpu")
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    assert torch.equal(patchline.load_encoder(folder, device="cpu")(batch_for(encoder)), encoder(batch_for(encoder)))
+
+
+def test_refusals(tmp_path):
+    _, siglip = build("siglip", tmp_path / "siglip")
+    with pytest.raises(PatchlineError, match=r"96 x 96 images.*trained for 64 x 64"):
+        patchline.load_encoder(siglip, device="cpu", processor={"size": [96, 96]})
+    with pytest.raises(PatchlineError, match="dim is 16, but this model is trained for 32"):
+        patchline.load_encoder(siglip, device="cpu", dim=16)
+    with pytest.raises(PatchlineError, match="has no tokenizer"):
+        patchline.load_encoder(siglip, device="cpu").encode_text("a cat")
+    with pytest.raises(PatchlineError, match="only with the model's own embedding"):
+        patchline.load_encoder(siglip, device="cpu", pooling="mean").encode_text("a cat")
+    with pytest.raises(PatchlineError, match="no text side"):
+        patchline.load_encoder(build("vit", tmp_path / "vit")[1], device="cpu").encode_text("a cat")
+
+
+def test_clip_text(tmp_path):
+    import transformers
+
+    model, folder = build("clip", tmp_path)
+    words = ["!", "<|startoftext|>", "<|endoftext|>", *"abc", *(f"{letter}</w>" for letter in "abc")]
+    tokenizer = transformers.CLIPTokenizer(vocab={word: index for index, word in enumerate(words)}, merges=[])
+    tokenizer.save_pretrained(folder)
+    encoder, texts = patchline.load_encoder(folder, device="cpu"), ["a b", "cab ba c"]
+    expected = model.get_text_features(**tokenizer(texts, padding=True, return_tensors="pt")).pooler_output
+    assert relative_error(encoder.encode_text(texts), F.normalize(expected.detach())) < 1e-5
+    assert encoder._text._model.vision_model is None
+    with pytest.raises(PatchlineError, match="this model reads 77"):
+        encoder.encode_text("a " * 80)
