@@ -10,7 +10,9 @@ from patchline.errors import PatchlineError
 from patchline.loaders.loader import Loader
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources import open_source
-from patchline.pipelines.embed import Report, embed
+from patchline.pipelines.embed import embed, run
+from patchline.pipelines.report import Report
+from patchline.pipelines.search import search
 
 __all__ = [
     "Batch",
@@ -27,4 +29,6 @@ __all__ = [
     "load_processor",
     "open_source",
     "ops",
+    "run",
+    "search",
 ]

@@ -1,7 +1,10 @@
 """What loaders produce and encoders take: packed uint8 pixels, and their way to transformers' tensors."""
 
+import dataclasses
 import functools
+import numbers
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +31,8 @@ class Batch:
     sizes: list[tuple[int, int]]  # width and height of each upright original
     metadata: list[dict[str, Any]]  # the source's other columns, for each image
     processor: Processor
+    labels: Tensor | list[Any] | None = None  # with the loader's `labels`
+    repeats: int = 0  # how many of the last images are stand-ins, which the epoch also has elsewhere
 
     def __post_init__(self) -> None:
         counts = {name: len(getattr(self, name)) for name in ("ids", "grids", "sizes", "metadata")}
@@ -43,6 +48,29 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def cu_seqlens(self) -> Tensor:
+        """int32 `[images + 1]`, on the device: where each image starts in `pixels`, then where the last ends."""
+        starts = np.cumsum([0, *(rows * columns for rows, columns in self.grids)], dtype=np.int32)
+        return upload(torch.from_numpy(starts), self.pixels.device)
+
+    @property
+    def max_seqlen(self) -> int:
+        return max(rows * columns for rows, columns in self.grids)
+
+    def column(self, name: str) -> Tensor | list[Any]:
+        """A column of the source: numbers as a tensor on the device, anything else as a list."""
+        if not any(name in row for row in self.metadata):
+            names = list(dict.fromkeys(column for row in self.metadata for column in row))
+            raise PatchlineError(f"the batch has no column {name!r}: its columns are {names}")
+        values = as_column([row.get(name) for row in self.metadata])
+        return upload(values, self.pixels.device) if isinstance(values, Tensor) else values
+
+    def to(self, device: str | torch.device, non_blocking: bool = False) -> "Batch":
+        pixels, labels = self.pixels.to(device, non_blocking=non_blocking), self.labels
+        labels = labels.to(device, non_blocking=non_blocking) if isinstance(labels, Tensor) else labels
+        return dataclasses.replace(self, pixels=pixels, labels=labels)
 
     def to_hf(self, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
         """What the Hugging Face processor returns with `return_tensors="pt"`, on the batch's device."""
@@ -76,6 +104,26 @@ class Batch:
         y, x = np.divmod(index, grids[:, 1:])
         positions = np.where(real[..., None], np.stack([x, y], -1), -1)
         return padded, {"image_position_ids": positions, "num_soft_tokens_per_image": counts // patches.pool**2}
+
+
+def as_column(values: Sequence[Any]) -> Tensor | list[Any]:
+    """int64 for whole numbers and flags, float32 for other numbers, and otherwise a list."""
+    if all(isinstance(value, numbers.Integral | np.bool_) for value in values):
+        return torch.tensor([int(value) for value in values], dtype=torch.int64)
+    if all(isinstance(value, numbers.Real) for value in values):
+        return torch.tensor([float(value) for value in values], dtype=torch.float32)
+    return list(values)
+
+
+def split_batch(batch: Batch, count: int) -> list[Batch]:
+    """Views of at most `count` images each, without labels."""
+    parts, row = [], 0
+    for start in range(0, len(batch), count):
+        lists = {name: getattr(batch, name)[start : start + count] for name in ("ids", "grids", "sizes", "metadata")}
+        end = row + sum(rows * columns for rows, columns in lists["grids"])
+        parts.append(Batch(pixels=batch.pixels[row:end], processor=batch.processor, **lists))
+        row = end
+    return parts
 
 
 @functools.lru_cache(maxsize=32)

@@ -7,11 +7,15 @@ from typing import Annotated, Any
 import typer
 
 from patchline import display
-from patchline.configs.job import build_job, parse_assignment
+from patchline.configs.build import build_job, parse_assignment
+from patchline.configs.job import Job, json_schema
+from patchline.configs.job_file import load_job
 from patchline.configs.model_files import DEFAULT_MODEL
 from patchline.errors import PatchlineError
-from patchline.pipelines.embed import embed
-from patchline.pipelines.info import describe_model
+from patchline.pipelines.embed import run_job
+from patchline.pipelines.info import describe_job, describe_model, describe_output, is_output
+from patchline.pipelines.page import check_page_path, write_page
+from patchline.pipelines.search import search
 from patchline.pipelines.verify import verify
 
 app = typer.Typer(
@@ -31,27 +35,98 @@ Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Any setting, such as processor.max_soft_tokens=70. Repeatable."),
 ]
+Refresh = Annotated[
+    bool, typer.Option("--refresh", help="Redo changed files and rejects, and drop the rows of removed files.")
+]
+Shard = Annotated[
+    str | None, typer.Option(metavar="I/N|auto", help="Do only this process's share, under SLURM or torchrun.")
+]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan, the images and the output's size, and stop.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 def _settings(assignments: list[str] | None) -> dict[str, Any]:
     return dict(map(parse_assignment, assignments or ()))
 
 
+def _switches(refresh: bool, shard: str | None) -> dict[str, Any]:
+    return {
+        key: value for key, value in {"run.refresh": refresh, "run.shard": shard}.items() if value not in (False, None)
+    }
+
+
+def _extract(job: Job, dry_run: bool, as_json: bool) -> None:
+    if dry_run:
+        (display.show_json if as_json else display.show_facts)(describe_job(job))
+        return
+    with display.progress_bar() as progress:
+        report = run_job(job, None, progress)
+    if as_json:
+        display.show_json(display.report_facts(report))
+    else:
+        display.show_report(report)
+    if report.failed or not (report.finished or job.run.shard):
+        raise typer.Exit(1)
+
+
 @app.command("embed")
 def embed_command(
     sources: Sources,
-    output: Annotated[str, typer.Option("--output", "-o", metavar="OUT", help="A new or empty folder.")],
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="OUT", help="A new folder or URL, or an earlier run's.")
+    ],
     model: Model = DEFAULT_MODEL,
     device: Device = "auto",
     strict: Annotated[bool, typer.Option("--strict", help="Stop at the first bad file.")] = False,
+    refresh: Refresh = False,
+    shard: Shard = None,
+    dry_run: DryRun = False,
+    as_json: Json = False,
     assignments: Assignments = None,
 ) -> None:
-    """Write each image's features to Parquet."""
-    settings = _settings(assignments)
-    with display.progress_bar() as progress:
-        source = sources[0] if len(sources) == 1 else sources
-        report = embed(source, output, model=model, device=device, strict=strict, settings=settings, progress=progress)
-    display.show_report(report)
+    """Write each image's features to Parquet. Run again, it does only what is missing."""
+    flags = {"source": sources, "output": output, "model": model, "run.device": device, "loader.strict": strict}
+    _extract(build_job(flags, _switches(refresh, shard), _settings(assignments)), dry_run, as_json)
+
+
+@app.command("run")
+def run_command(
+    config: Annotated[str, typer.Argument(metavar="CONFIG.yaml", help="A file with source, model and output.")],
+    refresh: Refresh = False,
+    shard: Shard = None,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+    assignments: Assignments = None,
+) -> None:
+    """Do the job in a YAML file."""
+    _extract(load_job(config, _switches(refresh, shard) | _settings(assignments)), dry_run, as_json)
+
+
+@app.command("search")
+def search_command(
+    output: Annotated[str, typer.Argument(metavar="OUT", help="The output of embed or run.")],
+    text: Annotated[str | None, typer.Argument(metavar="[TEXT]", help="What to look for.")] = None,
+    image: Annotated[str | None, typer.Option(metavar="FILE", help="Look for images like this one.")] = None,
+    top: Annotated[int, typer.Option(metavar="K", min=1, help="How many to show.")] = 10,
+    html: Annotated[str | None, typer.Option(metavar="FILE", help="Also write a page with thumbnails.")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Where the output's model is, if it has moved.")
+    ] = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Print the stored images that are nearest to a text or an image."""
+    if html is not None:
+        check_page_path(html)
+    matches = search(output, text, image=image, top=top, model=model, device=device)
+    if as_json:
+        display.show_json([{"id": match.id, "score": match.score} for match in matches])
+    else:
+        display.show_matches(matches)
+    if html is not None:
+        missing = write_page(html, output, matches, text, image)
+        without = f", without {missing} thumbnails: the source has moved or changed" if missing else ""
+        display.say(f"Wrote {html}{without}", error=True)
 
 
 @app.command("verify")
@@ -63,9 +138,9 @@ def verify_command(
     assignments: Assignments = None,
 ) -> None:
     """Compare a sample of your images with transformers. Exits with 1 past the tolerance."""
-    job = build_job({"model.name": model, "run.device": device, **_settings(assignments)})
+    job = build_job({"source": sources, "model": model, "run.device": device}, _settings(assignments))
     with display.progress_bar() as progress:
-        verdict = verify(sources[0] if len(sources) == 1 else sources, job, samples, progress)
+        verdict = verify(job, samples, progress)
     display.show_verdict(verdict)
     if not all(comparison.passed for comparison in verdict.comparisons):
         raise typer.Exit(1)
@@ -73,11 +148,21 @@ def verify_command(
 
 @app.command("info")
 def info_command(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face model id, or a local folder.")],
+    name: Annotated[str, typer.Argument(metavar="MODEL_OR_OUT", help="A model's id or folder, or an output.")],
+    as_json: Json = False,
     assignments: Assignments = None,
 ) -> None:
-    """Print the plan that a model's processor resolves to."""
-    display.show_pairs(describe_model(build_job({"model.name": model, **_settings(assignments)})))
+    """Print the plan that a model resolves to, or what an output holds."""
+    job = build_job({"model": name}, _settings(assignments))
+    (display.show_json if as_json else display.show_facts)(
+        describe_output(name) if is_output(name) else describe_model(job)
+    )
+
+
+@app.command("schema")
+def schema_command() -> None:
+    """Print the JSON Schema of the YAML files, for editors."""
+    display.show_json(json_schema())
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Choosing a device, and moving small host tensors to it."""
+"""Where this process runs: its device, its rank and its cores."""
 
 import os
 import re
@@ -7,11 +7,13 @@ import torch
 
 from patchline.errors import PatchlineError
 
+DEVICE_NAME = re.compile(r"auto|cpu|cuda(:(0|[1-9]\d?))?")
+
 
 def resolve_device(device: str | torch.device) -> torch.device:
     """`auto`, `cpu`, `cuda` or `cuda:N` as a device that exists, with its index filled in."""
     name = str(device)
-    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", name):
+    if not DEVICE_NAME.fullmatch(name):
         raise PatchlineError(f"device {name!r} is not known: use auto, cpu, cuda or cuda:N")
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
@@ -23,6 +25,20 @@ def resolve_device(device: str | torch.device) -> torch.device:
     if index >= torch.cuda.device_count():
         raise PatchlineError(f"device {name!r} does not exist: the last GPU is cuda:{torch.cuda.device_count() - 1}")
     return torch.device("cuda", index)
+
+
+def resolve_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """As given, or else torch.distributed's as they are now."""
+    if rank is None and world_size is None:
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        return (torch.distributed.get_rank(), torch.distributed.get_world_size()) if distributed else (0, 1)
+    rank = 0 if rank is None and world_size == 1 else rank
+    if not (isinstance(rank, int) and isinstance(world_size, int) and 0 <= rank < world_size):
+        raise PatchlineError(
+            f"rank is {rank!r} and world_size is {world_size!r}: give both, with rank from 0 to world_size - 1, "
+            "or neither for torch.distributed's"
+        )
+    return rank, world_size
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -1,17 +1,23 @@
 """What the command prints. File names and reasons are shown as text, never as markup or control codes."""
 
 import contextlib
+import dataclasses
+import json
 import statistics
 import sys
 import time
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from rich.console import Console
+from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from patchline.configs.build import flatten
 from patchline.pipelines.embed import Progress as ProgressCallback
-from patchline.pipelines.embed import Report
+from patchline.pipelines.info import causes
+from patchline.pipelines.report import Report
+from patchline.pipelines.search import Match
 from patchline.pipelines.verify import MAX_PIXEL_ERROR, MIN_COSINE, Verdict
 
 _SHOWN = 5
@@ -60,25 +66,86 @@ def _rate(count: int, seconds: float) -> str:
     return f"{rate:,.0f}" if rate >= 10 else f"{rate:.2f}"
 
 
-def show_pairs(pairs: Mapping[str, str]) -> None:
-    width = max(map(len, pairs))
-    for key, value in pairs.items():
+def show_json(facts: object) -> None:
+    print(json.dumps(facts, indent=2), flush=True)
+
+
+def show_facts(facts: Mapping[str, Any]) -> None:
+    """One line for each value that there is."""
+    lines = {key.removeprefix("config."): _in_words(value) for key, value in _pairs(facts) if value not in (None, [])}
+    width = max(map(len, lines))
+    for key, value in lines.items():
         say(f"{key:<{width}}  {value}")
 
 
+def _pairs(facts: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in facts.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{key}.")
+        elif key == "output_bytes":
+            yield "output size", f"about {decimal(value)}"
+        elif key == "images" and facts["images_are_estimated"]:
+            yield key, f"about {value:,}, judging by a few shards"
+        elif key != "images_are_estimated":
+            yield key.replace("_", " "), value
+
+
+def _in_words(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def report_facts(report: Report) -> dict[str, Any]:
+    """For scripts. The rejects themselves are in the output."""
+    facts = {field.name: getattr(report, field.name) for field in dataclasses.fields(report) if field.name != "rejects"}
+    rejects = {"rejected": len(report.rejects), "rejects_by_cause": causes(report.rejects)}
+    return facts | rejects | {"inputs": report.inputs, "limited_by": report.limited_by, "advice": report.advice}
+
+
 def show_report(report: Report) -> None:
-    say(
-        f"Embedded {report.embedded:,} of {report.inputs:,} images in {report.seconds:.1f} s "
-        f"({_rate(report.embedded, report.seconds)} images/s; {report.device}, {report.backend}) to {report.output}"
+    how = (
+        f"{report.seconds:.1f} s ({_rate(report.written, report.seconds)} images/s; {report.device}, {report.backend})"
     )
+    holds = f"{report.embedded:,} of {report.inputs:,} images"
+    if report.written == report.embedded:
+        say(f"Embedded {holds} in {how} to {report.output}")
+    elif report.written:
+        say(f"Embedded {report.written:,} in {how}; {report.output} now holds {holds}")
+    else:
+        say(f"Nothing new to embed: {report.output} holds {holds}")
     if report.skipped:
         say(f"Passed over {report.skipped:,} (not images, or hidden folders)")
     if report.rejects:
-        causes = Counter(reject.reason.partition(":")[0] for reject in report.rejects)
-        listed = ", ".join(f"{count:,} {cause}" for cause, count in causes.most_common(_SHOWN))
-        say(f"Rejected {len(report.rejects):,} ({listed}); all are in {report.output / '_rejects'}")
+        listed = ", ".join(f"{count:,} {cause}" for cause, count in list(causes(report.rejects).items())[:_SHOWN])
+        say(f"Rejected {len(report.rejects):,} ({listed}); all are in {report.output.rstrip('/')}/_rejects")
         for reject in report.rejects[:_SHOWN]:
             say(f"  {reject.id}: {reject.reason}")
+    for names, what, done, to_do in (
+        (report.changed, "changed", "redone", "redoes them"),
+        (report.removed, "removed", "dropped", "drops them"),
+    ):
+        if names:
+            shown = ", ".join(names[:_SHOWN]) + (", ..." if len(names) > _SHOWN else "")
+            say(f"{len(names):,} {what} since ({shown}): {done if report.refreshed else f'--refresh {to_do}'}")
+    if report.shrunk_batches:
+        say("The GPU ran out of memory, so batches were split: a smaller loader.batch_size avoids that")
+    if report.limited_by:
+        share = report.stage_seconds[report.limited_by] / sum(report.stage_seconds.values())
+        stage = "the encoder" if report.limited_by == "encoder" else report.limited_by
+        say(f"Limited by {stage} ({share:.0%} of the time): {report.advice}")
+    for failure in report.failed:
+        say(f"FAILED: {failure}")
+    if not report.finished:
+        again = "run the same command again" + (" with --refresh" if report.changed or report.removed else "")
+        say(f"The output is not finished: if no other shard or run is at work on it, {again}")
+
+
+def show_matches(matches: Sequence[Match]) -> None:
+    for match in matches:
+        say(f"{match.score:7.4f}  {match.id}")
 
 
 def show_verdict(verdict: Verdict) -> None:

@@ -37,6 +37,17 @@ def _backend(request, monkeypatch):
         monkeypatch.setenv("PATCHLINE_FORCE_REFERENCE", "1")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    """Shard counts go to a folder of the test run. The Hub's cache stays where it is."""
+    from huggingface_hub import constants
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
@@ -74,8 +85,48 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_vit(tmp_path_factory):
+    """A model that embeds hundreds of images in a second."""
+    from tests.seeded_models import SMALL, saved, seeded
+
+    return saved(tmp_path_factory.mktemp("tiny-vit"), seeded("ViTModel", **SMALL, image_size=32), "ViT", size=32)
+
+
+@pytest.fixture(scope="session")
 def vit(tmp_path_factory):
     """A model folder whose processor resizes to 96 x 96."""
     from tests.helpers import processor_folder
 
     return processor_folder(tmp_path_factory.mktemp("vit"), "ViT", size=96, resample=3)
+
+
+@pytest.fixture(scope="session")
+def s3_mock():
+    """What `s3://` means during the tests: moto, on the loopback address."""
+    import fsspec
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+        patch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint, "key": "test", "secret": "test"})
+        yield fsspec.filesystem("s3")
+    server.stop()
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """The command, in a folder of its own: its exit status, output and errors."""
+    from patchline import cli
+
+    monkeypatch.chdir(tmp_path)
+
+    def run_command(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            cli.main([str(argument) for argument in arguments])
+        return stop.value.code, *capsys.readouterr()
+
+    return run_command

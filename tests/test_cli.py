@@ -1,26 +1,15 @@
+import json
 import re
+from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
 from huggingface_hub import constants
 
-from patchline import cli
 from patchline.loaders import pillow_path
-from tests.helpers import SAMPLES, encode, jpeg, picture, write_files
+from tests.helpers import SAMPLES, encode, jpeg, picture, tar_of, write_files
 from tests.seeded_models import SMALL, saved, seeded
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run_command(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            cli.main([str(argument) for argument in arguments])
-        return stop.value.code, *capsys.readouterr()
-
-    return run_command
 
 
 def test_embed(run, tmp_path, tiny_model, device):
@@ -33,6 +22,54 @@ def test_embed(run, tmp_path, tiny_model, device):
     assert "[red]\\x1b[2J.jpg: empty" in out
     assert len(pd.read_parquet("out")["embedding"][0]) == 256
     assert run("embed", "in", "-o", "strict", "--model", tiny_model, "--strict")[0] == 2
+
+
+def test_run_again_refresh_info_and_json(run, tmp_path, tiny_vit):
+    job = f"source: in\nmodel: {tiny_vit}\noutput: out\n"
+    write_files(tmp_path / "job", {"job.yaml": job, "in/a.jpg": jpeg(), "in/b.jpg": jpeg(1), "in/c.jpg": b""})
+    assert re.search(r"Embedded 2 of 3(.|\n)*\nLimited by .* \(\d+% of the time\): \w", run("run", "job/job.yaml")[1])
+    write_files(tmp_path / "job", {"in/a.jpg": jpeg(2)})
+    code, out, _ = run("run", "job/job.yaml")
+    assert (code, out.startswith("Nothing new"), "1 changed since (a.jpg): --refresh" in out) == (0, True, True)
+    facts = json.loads(run("run", "job/job.yaml", "--refresh", "--json")[1])
+    expected = {"inputs": 3, "written": 1, "changed": ["a.jpg"], "rejects_by_cause": {"empty": 1}, "finished": True}
+    assert {key: facts[key] for key in expected} == expected
+    assert facts["limited_by"] in facts["stage_seconds"]
+    out = run("info", "job/out")[1]
+    for line in ("finished +yes", "embedded +2", r"rejects_by_cause\.empty +1", r"features\.pooling +model"):
+        assert re.search(f"^{line}$", out, re.MULTILINE)
+    assert json.loads(run("info", "job/out", "--json")[1])["config"]["source"]["paths"] == ["in"]
+
+
+def test_shards_share_a_job(run, tiny_vit, monkeypatch):
+    command = ("embed", SAMPLES, "-o", "out", "--model", tiny_vit, "--set", "output.rows_per_part=1", "--shard")
+    assert "neither torchrun nor srun" in run(*command, "auto")[2]
+    code, out, _ = run(*command, "0/3")
+    assert (code, "Embedded 2 of 2" in out, "not finished" in out) == (0, True, True)
+    assert re.search(r"finished +no\nunits left +2", run("info", "out")[1])
+    monkeypatch.setenv("SLURM_PROCID", "1")
+    monkeypatch.setenv("SLURM_NTASKS", "3")
+    assert "now holds 3 of 3" in run(*command, "auto")[1]
+    assert "not finished" not in run(*command, "0/1")[1]
+
+
+@pytest.mark.parametrize("pooling", ["model", "tokens"])
+def test_a_dry_run_writes_nothing_and_estimates_the_output(run, tmp_path, tiny_model, pooling):
+    write_files(tmp_path / "in", {f"{n}.tar": tar_of({f"{i}.jpg": jpeg(i) for i in range(10)}) for n in range(3)})
+    command = ("embed", "in", "-o", "out", "--model", tiny_model, "--set", f"features.pooling={pooling}")
+    out = run(*command, "--dry-run", "--set", "loader.shuffle=true")[1]
+    assert re.search(r"max_tokens=70(.|\n)*images +30\n(.|\n)*output size +about (.|\n)*only +loader.shuffle", out)
+    estimate = json.loads(run(*command, "--dry-run", "--json")[1])["output_bytes"]
+    assert not Path("out").exists()
+    run(*command)
+    assert estimate == pytest.approx(sum(path.stat().st_size for path in Path("out").glob("part-*")), rel=0.1)
+
+
+def test_names_that_are_not_utf_8_can_be_typed(run, tmp_path, tiny_vit):
+    write_files(tmp_path, {"caf\udce9/a.jpg": jpeg()})
+    assert "Embedded 1 of 1" in run("embed", "caf\udce9", "-o", "f\udce9e", "--model", tiny_vit)[1]
+    assert run("search", "f\udce9e", "--image", "caf\udce9/a.jpg", "--html", "page.html")[:2] == (0, " 1.0000  a.jpg\n")
+    assert "not found" not in Path("page.html").read_text()
 
 
 def test_the_progress_bar_shows_rate_and_time_left(run, tiny_model, monkeypatch):

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from patchline.configs.families import FAMILIES
-from patchline.configs.job import Job, _fields
+from patchline.configs.job import keys
 from tests.helpers import SAMPLES
 
 ROOT = Path(__file__).parent.parent
@@ -23,5 +23,5 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 
 
 def test_every_setting_and_processor_is_listed():
-    assert [key for key in _fields(Job) if key.partition(".")[2] not in PAGES["extraction.md"]] == []
+    assert [key for key in keys() if key.partition(".")[2] not in PAGES["extraction.md"]] == []
     assert [name for name in FAMILIES if name not in PAGES["models.md"]] == []

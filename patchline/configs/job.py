@@ -1,16 +1,12 @@
-"""The schema of an extraction job. Flags, `--set` and Python arguments all build this one object."""
+"""The schema of a job. Flags, `--set`, YAML files and Python arguments all build this one object."""
 
-import difflib
-import os
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-import pydantic
-import yaml
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from patchline.configs.model_files import DEFAULT_MODEL
-from patchline.errors import PatchlineError
+from patchline.devices import DEVICE_NAME
 
 Count = Annotated[int, Field(gt=0, strict=True)]
 Pooling = Literal["model", "cls", "mean", "tokens"]
@@ -19,114 +15,201 @@ Backend = Literal["auto", "dali", "pillow"]
 MAX_IMAGE_PIXELS = 250_000_000  # A 200 MP phone photo is 16320 x 12240.
 MAX_FILE_BYTES = 2**30
 MAX_BATCH_PIXELS = 250_000_000
+SHUFFLE_BUFFER = 2048
 
 
-class _Section(BaseModel):
+def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] > pair[1]:
+        raise ValueError("the lower bound must come first")
+    return pair
+
+
+def _about(description: str, default: Any = None, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+_Share = Annotated[float, Field(gt=0, le=1)]
+_Ratio = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
+    main_key: ClassVar[str | None] = None  # what a plain value in the section's place means
 
 
-class SourceConfig(_Section):
-    image_column: str | None = None
-    id_column: str | None = None
+class SourceConfig(Section):
+    main_key = "paths"
+    paths: list[str] = _about("Folders, globs, tar shards, Parquet files or lists of paths; or URLs of them.", [])
+    root: str | None = _about("Where relative paths start. By default the YAML file's folder.")
+    image_column: str | None = _about("The column of a list or Parquet file that holds the images.")
+    id_column: str | None = _about("The column that holds the ids.")
+
+    @field_validator("paths", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
 
 
-class ModelConfig(_Section):
-    name: str = DEFAULT_MODEL
-    revision: str | None = None
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    trust_remote_code: bool = False
+class ModelConfig(Section):
+    main_key = "name"
+    name: str = _about("A Hugging Face model id, or a folder.", DEFAULT_MODEL)
+    revision: str | None = _about("A branch, tag or commit on the Hub.")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = _about("What the model computes in.", "auto")
+    trust_remote_code: bool = _about("Lets the adapter run code from the model's repository.", False)
 
 
-class LoaderConfig(_Section):
-    batch_size: Count | None = None
-    backend: Backend = "auto"
-    strict: bool = False
-    threads: Count | None = None
-    max_image_pixels: Count = MAX_IMAGE_PIXELS
-    max_file_bytes: Count = MAX_FILE_BYTES
-    max_batch_pixels: Count = MAX_BATCH_PIXELS
+class AugmentConfig(Section):
+    crop: bool = _about("A random resized crop, in place of the processor's resize and crop.", False)
+    crop_scale: Annotated[tuple[_Share, _Share], AfterValidator(_ascending)] = _about(
+        "The crop's share of the image's area.", (0.08, 1.0)
+    )
+    crop_ratio: Annotated[tuple[_Ratio, _Ratio], AfterValidator(_ascending)] = _about(
+        "The crop's aspect ratio, over that of the output.", (3 / 4, 4 / 3)
+    )
+    flip: bool = _about("Mirrors half of the images.", False)
+    brightness: float = _about("The factor is within this of 1.", 0.0, ge=0, le=1)
+    contrast: float = _about("The factor is within this of 1.", 0.0, ge=0, le=1)
+    saturation: float = _about("The factor is within this of 1.", 0.0, ge=0, le=1)
+    hue: float = _about("The largest turn, as a share of the colour circle.", 0.0, ge=0, le=0.5)
+    policy: Literal["randaugment", "trivialaugment"] | None = _about("An automatic policy.")
+    policy_ops: Count = _about("How many operations RandAugment applies.", 2, le=8)
+    policy_magnitude: int = _about("RandAugment's magnitude, of 30.", 9, ge=0, le=30, strict=True)
+
+    @property
+    def jitters(self) -> bool:
+        return any((self.brightness, self.contrast, self.saturation, self.hue))
+
+    @model_validator(mode="after")
+    def _nothing_without_effect(self) -> Self:
+        switches = {
+            "crop_": (self.crop, "crop: true"),
+            "policy_": (self.policy == "randaugment", "policy: randaugment"),
+        }
+        for name, field in type(self).model_fields.items():
+            for prefix, (is_on, switch) in switches.items():
+                if name.startswith(prefix) and not is_on and getattr(self, name) != field.default:
+                    raise ValueError(f"{name} has no effect without {switch}")
+        return self
 
 
-class FeaturesConfig(_Section):
-    pooling: Pooling = "model"
-    normalize: bool | None = None
-    dim: Count | None = None
-    dtype: Literal["float32", "float16"] = "float32"
+class DecodeConfig(Section):
+    """The loader's keys that apply to extraction too."""
+
+    batch_size: Count | None = _about("Images in a batch, on each rank.")
+    backend: Backend = _about("What decodes and resizes.", "auto")
+    strict: bool = _about("Stops at the first bad file.", False)
+    threads: Count | None = _about("Threads for decoding on the CPU.")
+    max_image_pixels: Count = _about("A larger image is a reject.", MAX_IMAGE_PIXELS)
+    max_file_bytes: Count = _about("A larger file is a reject.", MAX_FILE_BYTES)
+    max_batch_pixels: Count = _about("How many pixels are decoded at a time.", MAX_BATCH_PIXELS)
 
 
-class OutputConfig(_Section):
-    rows_per_part: Count = 8192
+class LoaderConfig(DecodeConfig):
+    labels: str | None = _about("Training: `folders`, or a column of the source.")
+    shuffle: bool = _about("Training: a new order in each epoch.", False)
+    seed: int = _about("Training: decides the order and the augmentations.", 0, ge=0, lt=2**64, strict=True)
+    shuffle_buffer: Count = _about("Training: how many images of a stream are mixed.", SHUFFLE_BUFFER)
+    drop_last: bool = _about("Training: leaves out the last step if it is not full.", False)
+    even_steps: bool | None = _about("Training: the same number of steps on every rank. On with shuffle or drop_last.")
+    max_patches: Count | None = _about("Training: fills batches by patches.")
+    augment: AugmentConfig = AugmentConfig()
+
+    @property
+    def is_even(self) -> bool:
+        return self.shuffle or self.drop_last if self.even_steps is None else self.even_steps
+
+    def for_extraction(self) -> "LoaderConfig":
+        return LoaderConfig(**self.model_dump(include=set(DecodeConfig.model_fields)))
 
 
-class RunConfig(_Section):
-    device: str = "auto"
+class FeaturesConfig(Section):
+    pooling: Pooling = _about("What to extract.", "model")
+    normalize: bool | None = _about("L2-normalises. On by default, except for tokens.")
+    dim: Count | None = _about("A shorter width that the model is trained for.")
+    dtype: Literal["float32", "float16"] = _about("As stored.", "float32")
 
 
-class Job(_Section):
+class OutputConfig(Section):
+    main_key = "path"
+    path: str | None = _about("A folder or an fsspec URL.")
+    rows_per_part: Count | None = _about("Inputs in a work unit. By default 1,024 to 8,192, by the size of the job.")
+
+
+class RunConfig(Section):
+    device: str = _about("auto, cpu, cuda or cuda:N.", "auto")
+    refresh: bool = _about("Redoes changed inputs and rejects, and drops the rows of removed inputs.", False)
+    shard: str | None = _about("I/N, with I from 0, or auto under torchrun or SLURM: this process's share.")
+    ray: str | None = _about("local for all GPUs of this machine; auto or HOST:PORT for a running cluster.")
+    workers: Count | None = _about("How many Ray workers. By default one for each GPU.")
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, value: str) -> str:
+        if not DEVICE_NAME.fullmatch(value):
+            raise ValueError("use auto, cpu, cuda or cuda:N")
+        return value
+
+    @field_validator("shard")
+    @classmethod
+    def _share(cls, value: str | None) -> str | None:
+        match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", value or "")
+        if value not in (None, "auto") and not (match and int(match[1]) < int(match[2])):
+            raise ValueError("use I/N with I from 0 to N - 1, such as 0/8, or auto")
+        return value
+
+    @field_validator("ray")
+    @classmethod
+    def _address(cls, value: str | None) -> str | None:
+        if value is not None and not re.fullmatch(r"local|auto|\S+:[0-9]+", value):
+            raise ValueError("use local, auto, or a cluster's HOST:PORT")
+        return value
+
+    @model_validator(mode="after")
+    def _workers_need_ray(self) -> Self:
+        if self.ray is None and (self.workers or 1) > 1:
+            raise ValueError("several workers need run.ray, such as local")
+        if self.ray is not None and ":" in self.device:
+            raise ValueError("Ray gives each worker its GPU: use the device auto, cuda or cpu")
+        return self
+
+
+class Job(Section):
+    """A patchline job."""
+
     source: SourceConfig = SourceConfig()
     model: ModelConfig = ModelConfig()
-    processor: dict[str, Any] = {}
+    processor: dict[str, Any] = _about("Overrides of the keys in the model's processor JSON.", {})
     loader: LoaderConfig = LoaderConfig()
     features: FeaturesConfig = FeaturesConfig()
     output: OutputConfig = OutputConfig()
     run: RunConfig = RunConfig()
 
 
-def parse_assignment(text: str) -> tuple[str, Any]:
-    """`KEY=VALUE`, with the value read as YAML, except where the key takes text."""
-    key, equals, value = text.partition("=")
-    if not (equals and key):
-        raise PatchlineError(f"--set {text!r} must be KEY=VALUE, such as processor.max_soft_tokens=70")
-    if _fields(Job).get(key) in (str, str | None):
-        return key, value
-    try:
-        return key, yaml.safe_load(value)
-    except yaml.YAMLError as error:
-        raise PatchlineError(f"--set {key}: {value!r} is not a YAML value, such as 70, true or [1, 2]") from error
-
-
-def build_job(settings: Mapping[str, Any]) -> Job:
-    """A job from dotted keys. Later keys win."""
-    tree: dict[str, Any] = {}
-    for key, value in settings.items():
-        _assign(tree, key.split("."), os.fspath(value) if isinstance(value, os.PathLike) else value)
-    try:
-        return Job.model_validate(tree)
-    except pydantic.ValidationError as error:
-        raise PatchlineError("; ".join(_explain(problem, settings) for problem in error.errors())) from None
-
-
-def _assign(tree: dict[str, Any], path: list[str], value: Any) -> None:
-    if len(path) > 1:
-        value = {".".join(path[1:]): value}
-    if isinstance(value, Mapping):
-        if not isinstance(tree.get(path[0]), dict):
-            tree[path[0]] = {}
-        for key, inner in value.items():
-            _assign(tree[path[0]], str(key).split("."), inner)
-    else:
-        tree[path[0]] = value
-
-
-def _fields(section: type[BaseModel], prefix: str = "") -> dict[str, Any]:
-    """Every dotted key, with its type."""
-    found: dict[str, Any] = {}
+def sections(section: type[Section] = Job, prefix: str = "") -> dict[str, type[Section]]:
+    """Every section by its dotted name, the outermost first."""
+    found: dict[str, type[Section]] = {}
     for name, field in section.model_fields.items():
-        if isinstance(field.default, BaseModel):
-            found |= _fields(type(field.default), f"{prefix}{name}.")
-        else:
-            found[prefix + name] = field.annotation
+        if isinstance(field.default, Section):
+            found |= {prefix + name: type(field.default)} | sections(type(field.default), f"{prefix}{name}.")
     return found
 
 
-def _explain(problem: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
-    key = ".".join(map(str, problem["loc"]))
-    if problem["type"] == "model_type":
-        return f"{key} is a section: set one of {', '.join(k for k in _fields(Job) if k.startswith(f'{key}.'))}"
-    if problem["type"] != "extra_forbidden":
-        return f"setting {key} is {problem['input']!r}: {problem['msg']}"
-    key = next((given for given in settings if given.startswith(f"{key}.")), key)
-    valid = [*(name for name in _fields(Job) if name != "processor"), f"processor.{key.rpartition('.')[2]}"]
-    same_ending = [name for name in valid[:-1] if name.endswith(f".{key}")]
-    near = same_ending or difflib.get_close_matches(key, valid[:-1], 1) or valid[-1:]
-    return f"there is no setting {key} (did you mean {near[0]}?)"
+def keys() -> dict[str, Any]:
+    """Every dotted key that holds a value, with its type. The processor's keys depend on the model."""
+    return {
+        f"{prefix}.{name}": field.annotation
+        for prefix, section in sections().items()
+        for name, field in section.model_fields.items()
+        if not isinstance(field.default, Section)
+    }
+
+
+def json_schema() -> dict[str, Any]:
+    """The schema of a YAML file, with the short forms."""
+    schema = Job.model_json_schema()
+    text, properties = {"type": "string"}, schema["properties"]
+    paths = schema["$defs"]["SourceConfig"]["properties"]["paths"]
+    paths["type"] = ["string", "array"]
+    for name, short in {"source": paths, "model": text, "output": text}.items():
+        properties[name] = {"anyOf": [short, properties[name]]}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

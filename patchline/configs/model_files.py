@@ -1,5 +1,6 @@
 """A model's files, from a local folder or from the Hugging Face Hub and its cache."""
 
+import hashlib
 import json
 import os
 import re
@@ -60,6 +61,21 @@ class ModelFiles:
             ) from error
         self.revision = path.parents[len(Path(filename).parts) - 1].name
         return path
+
+    def version(self) -> str | None:
+        """The commit on the Hub, or a hash of a folder's config and weights."""
+        if self.folder is None:
+            self.find("config.json")
+            return self.revision
+        names = ("config.json", "model*.safetensors", "pytorch_model*.bin", "*.py")
+        digest = hashlib.sha256()
+        for path in sorted(path for name in names for path in self.folder.glob(name)):
+            try:
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+            except OSError as error:
+                raise PatchlineError(f"{path} cannot be read ({first_line(error)}): check your access") from error
+        return f"sha256:{digest.hexdigest()[:32]}"
 
     def has_weights(self) -> bool:
         return any(self.find(name) or self.find(f"{name}.index.json") for name in WEIGHT_FILES)

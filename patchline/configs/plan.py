@@ -76,6 +76,10 @@ class Processor:
                 self._geometries[height, width] = geometry
         return geometry
 
+    def patch_count(self, geometry: Geometry) -> int:
+        """An image's rows in `Batch.pixels`."""
+        return geometry.rows.canvas * geometry.columns.canvas // self.patches.size**2 if self.patches else 1
+
     def describe(self) -> dict[str, str]:
         """The plan in words."""
         steps = [str(self.size_rule), *(f"centre crop to {width} x {height}" for height, width in self.crops)]

@@ -12,7 +12,7 @@ from patchline.configs.model_files import ModelFiles
 from patchline.errors import PatchlineError
 
 _IMAGE_KEYS = {"image_processor_type", "image_mean", "image_std", "size", "do_resize", "do_rescale", "rescale_factor"}
-_NORM_KEYS = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
+NORM_KEYS = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
 _AREA_KEYS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 
 
@@ -67,7 +67,7 @@ def read_settings(files: ModelFiles, overrides: Mapping[str, Any]) -> Settings:
     class_name = overrides.get("image_processor_type") or _class_name(files, stored)
     family = FAMILIES.get(re.sub(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", str(class_name)))
     defaults = family.defaults if family else {}
-    valid = sorted({*defaults, *_NORM_KEYS, "image_processor_type"})
+    valid = sorted({*defaults, *NORM_KEYS, "image_processor_type"})
     for key, value in overrides.items():
         # A stored option that we do not implement can be switched off.
         if key not in valid and (value or key not in stored):

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import pydantic
 import torch
 
-from patchline.configs.job import Job, Pooling, build_job
+from patchline.configs.build import build_job
+from patchline.configs.job import Job, Pooling
 from patchline.configs.model_files import DEFAULT_MODEL, ModelFiles
 from patchline.configs.processor import resolve_processor
 from patchline.devices import resolve_device
@@ -74,19 +75,19 @@ def build_encoder(files: ModelFiles, device: torch.device, job: Job) -> Encoder:
     dtype = getattr(torch, job.model.dtype.replace("auto", "bfloat16" if has_bfloat16 else "float32"))
 
     if kind == "embedding_gemma2":
-        gemma = _parse(GemmaConfig, stored, files)
+        gemma = parse_config(GemmaConfig, stored, files)
         dim = EmbeddingGemma2.check(gemma, processor, dtype, features)
         weights = Checkpoint(files, device, dtype)
         return EmbeddingGemma2(weights, gemma, processor, features, dim, TextSide(files)).eval()
     if kind in VARIANTS:
-        variant, config = VARIANTS[kind], _parse(VitConfig, vision_settings(stored), files)
+        variant, config = VARIANTS[kind], parse_config(VitConfig, vision_settings(stored), files)
         Vit.check(variant, config, processor)
         text = TextSide(files) if variant.has_text and not kind.endswith("vision_model") else None
         return Vit(Checkpoint(files, device, dtype), variant, config, processor, features, text).eval()
     return Adapter(files, processor, features, device, dtype, job.model.trust_remote_code).eval()
 
 
-def _parse(schema: type[Config], stored: Mapping[str, Any], files: ModelFiles) -> Config:
+def parse_config(schema: type[Config], stored: Mapping[str, Any], files: ModelFiles) -> Config:
     try:
         return schema.model_validate(stored)
     except pydantic.ValidationError as error:

@@ -1,73 +1,85 @@
 """Ready images to a `Batch` on the device, through DALI or, without it, through NumPy."""
 
-import importlib
 import queue
-import warnings
-from collections.abc import Callable, Sequence
-from typing import Literal
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 
-from patchline.batch import Batch
-from patchline.configs.job import Backend
+from patchline.batch import Batch, as_column
 from patchline.configs.plan import Processor
-from patchline.errors import PatchlineError, first_line
 from patchline.loaders import pillow_path
+from patchline.loaders.labels import Labels
 from patchline.loaders.prepare import Encoded, Preparer, Ready
 from patchline.loaders.sample import Reject
 
 Graph = Callable[[Sequence[Ready]], torch.Tensor]
-
-
-def choose_backend(backend: Backend, device: torch.device) -> Literal["dali", "pillow"]:
-    if backend == "pillow":
-        return backend
-    try:
-        importlib.import_module("nvidia.dali")
-    except ImportError as error:
-        problem = f"DALI cannot be imported ({first_line(error)})"
-        if backend == "dali":
-            raise PatchlineError(f"{problem}: install nvidia-dali-cuda130, or use the backend pillow") from error
-        if device.type == "cuda":
-            warnings.warn(f"{problem}, so Pillow decodes on the CPU, which is slower", stacklevel=3)
-        return "pillow"
-    return "dali"
+Piece = tuple[list[Ready], torch.Tensor]  # images, and their finished bytes on the device
 
 
 class Assembler:
     """Safe to call from many threads: each call borrows a graph of its own."""
 
     def __init__(
-        self, processor: Processor, device: torch.device, preparer: Preparer, new_graph: Callable[[], Graph] | None
+        self,
+        processor: Processor,
+        device: torch.device,
+        new_graph: Callable[[], Graph] | None,
+        max_images: int,
+        max_pixels: int,
     ) -> None:
-        self._processor, self._device, self._preparer, self._new_graph = processor, device, preparer, new_graph
+        self._processor, self._device, self._new_graph = processor, device, new_graph
+        self._max_images, self._max_pixels = max_images, max_pixels
         self._idle: queue.SimpleQueue[Graph] = queue.SimpleQueue()
 
-    def __call__(self, images: list[Ready]) -> tuple[Batch | None, list[Reject]]:
-        rejects: list[Reject] = []
+    def pieces(self, images: list[Ready], preparer: Preparer, rejects: list[Reject]) -> list[Piece]:
+        """Adds to `rejects` the images whose damage shows only now."""
         if not images:
-            return None, rejects
+            return []
         if self._new_graph is None:
-            return self._batch(images, self._without_dali(images)), rejects
+            return [(images, self._without_dali(images))]
         try:
             graph = self._idle.get_nowait()
         except queue.Empty:
             graph = self._new_graph()
-        parts = self._through(graph, images, rejects)
+        pieces = [piece for run in self._runs(images) for piece in self._through(graph, run, preparer, rejects)]
         self._idle.put(graph)
-        if len(parts) <= 1:
-            return self._batch(*parts[0]) if parts else None, rejects
-        kept = [image for part, _ in parts for image in part]
-        return self._batch(kept, self._completed(lambda: torch.cat([pixels for _, pixels in parts]))), rejects
+        return pieces
 
-    def release(self) -> None:
-        """Drop the graphs, with their threads and memory."""
-        self._idle = queue.SimpleQueue()
+    def batch(self, pieces: list[Piece], labels: Labels | None, repeats: int) -> Batch:
+        images = [image for part, _ in pieces for image in part]
+        pixels = pieces[0][1] if len(pieces) == 1 else self._completed(lambda: torch.cat([p for _, p in pieces]))
+        values = None if labels is None else as_column([labels.of(image.id, image.metadata) for image in images])
+        patches, canvases = self._processor.patches, [image.geometry.canvas for image in images]
+        return Batch(
+            ids=[image.id for image in images],
+            pixels=pixels.view(-1, patches.width) if patches else pixels.view(len(images), 3, *canvases[0]),
+            grids=[(h // patches.size, w // patches.size) for h, w in canvases] if patches else [(1, 1)] * len(images),
+            sizes=[(image.width, image.height) for image in images],
+            metadata=[image.metadata for image in images],
+            processor=self._processor,
+            labels=self._completed(lambda: values.to(self._device)) if isinstance(values, torch.Tensor) else values,
+            repeats=repeats,
+        )
 
-    def _through(
-        self, graph: Graph, images: list[Ready], rejects: list[Reject]
-    ) -> list[tuple[list[Ready], torch.Tensor]]:
+    def release(self) -> bool:
+        """Drop the graphs, with their threads and memory. False if there were none."""
+        had_graphs, self._idle = not self._idle.empty(), queue.SimpleQueue()
+        return had_graphs
+
+    def _runs(self, images: list[Ready]) -> Iterator[list[Ready]]:
+        """What a graph decodes at once."""
+        run: list[Ready] = []
+        pixels = 0
+        for image in images:
+            pixels += image.device_pixels
+            if run and (pixels > self._max_pixels or len(run) == self._max_images):
+                yield run
+                run, pixels = [], image.device_pixels
+            run.append(image)
+        yield run
+
+    def _through(self, graph: Graph, images: list[Ready], preparer: Preparer, rejects: list[Reject]) -> list[Piece]:
         """Halve a failing batch until the culprit is alone, then let Pillow decode it or name its damage."""
         from patchline.loaders.dali_graph import DaliError
 
@@ -78,16 +90,17 @@ class Assembler:
             if len(images) == 1 and not isinstance(first.content, bytes):
                 raise  # No file is to blame when a finished picture fails.
         if len(images) > 1:
-            half = len(images) // 2
-            return self._through(graph, images[:half], rejects) + self._through(graph, images[half:], rejects)
-        result = self._preparer.decode(Encoded(first.id, first.metadata, bytes(first.content)))
+            halves = images[: len(images) // 2], images[len(images) // 2 :]
+            return [piece for half in halves for piece in self._through(graph, half, preparer, rejects)]
+        result = preparer.decode(Encoded(first.id, first.metadata, bytes(first.content)))
         if isinstance(result, Ready):
-            return self._through(graph, [result], rejects)
+            return self._through(graph, [result], preparer, rejects)
         rejects.append(result)
         return []
 
     def _without_dali(self, images: list[Ready]) -> torch.Tensor:
-        rows = [pillow_path.cut(np.asarray(image.content), self._processor.patches).ravel() for image in images]
+        pictures = (np.asarray(image.content)[:, :: -1 if image.draw and image.draw.flip else 1] for image in images)
+        rows = [pillow_path.cut(picture, self._processor.patches).ravel() for picture in pictures]
         return self._completed(lambda: torch.from_numpy(np.concatenate(rows)).to(self._device))
 
     def _completed(self, work: Callable[[], torch.Tensor]) -> torch.Tensor:
@@ -99,14 +112,3 @@ class Assembler:
             result = work()
         stream.synchronize()
         return result
-
-    def _batch(self, images: list[Ready], pixels: torch.Tensor) -> Batch:
-        patches, canvases = self._processor.patches, [image.geometry.canvas for image in images]
-        return Batch(
-            ids=[image.id for image in images],
-            pixels=pixels.view(-1, patches.width) if patches else pixels.view(len(images), 3, *canvases[0]),
-            grids=[(h // patches.size, w // patches.size) for h, w in canvases] if patches else [(1, 1)] * len(images),
-            sizes=[(image.width, image.height) for image in images],
-            metadata=[image.metadata for image in images],
-            processor=self._processor,
-        )

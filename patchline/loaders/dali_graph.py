@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from nvidia.dali import Pipeline, fn, types
+from nvidia.dali import Pipeline, backend, fn, types
 
 from patchline.configs.geometry import Exactly, ShortestEdge, Span
 from patchline.configs.plan import Processor
+from patchline.errors import PatchlineError
+from patchline.loaders.dali_augment import Augmenter
 from patchline.loaders.edge_weights import edge_factors
 from patchline.loaders.prepare import Ready
 
@@ -22,6 +24,7 @@ _FILTERS = {
 }
 # DALI rounds halves to even and the reference rounds them up. At ratios such as 2 or 3/4, many pixels are halves.
 _ROUND_HALF_UP = 1e-3
+_CROP_MARGIN = 4  # Chroma upsampling reads a pixel's neighbours, so they are decoded with the crop.
 
 
 class DaliError(RuntimeError):
@@ -31,15 +34,27 @@ class DaliError(RuntimeError):
 class DaliGraph:
     """One batch at a time, so that a failure belongs to that batch alone. Run several graphs to overlap batches."""
 
-    def __init__(self, processor: Processor, device: torch.device, batch_size: int, threads: int) -> None:
-        self._processor, self._device = processor, device
+    def __init__(
+        self, processor: Processor, device: torch.device, batch_size: int, threads: int, augmenter: Augmenter | None
+    ) -> None:
+        self._processor, self._device, self._augmenter = processor, device, augmenter
+        self._crops = augmenter is not None and augmenter.config.crop
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._inputs: list[str] = []
         self._serial = 0
         self._smooth = processor.resample != "nearest"
-        self._pipeline = Pipeline(batch_size, threads, device_id=device.index, prefetch_queue_depth=1)
-        with self._pipeline:
-            self._pipeline.set_outputs(*self._define())
+        options = {
+            "batch_size": batch_size,
+            "num_threads": threads,
+            "device_id": device.index,
+            "prefetch_queue_depth": 1,
+        }
+        if augmenter is None:
+            self._pipeline = Pipeline(**options)
+            with self._pipeline:
+                self._pipeline.set_outputs(*self._define())
+        else:
+            self._pipeline = augmenter.pipeline(self._define, options)
         self._pipeline.build()
 
     def _input(self, name: str, dtype: Any = types.FLOAT, ndim: int = 1) -> Any:
@@ -47,23 +62,31 @@ class DaliGraph:
         return fn.external_source(name=name, ndim=ndim, dtype=dtype, no_copy=True)
 
     def _define(self) -> tuple[Any, ...]:
-        processor, encoded = self._processor, self._input("encoded", types.UINT8)
-        if self._stream is None:
-            decoded = fn.decoders.image(encoded, device="cpu")
-        else:
-            # With less than the full load, an image's place in its batch picks its decoder, and so its pixels.
-            decoded = fn.decoders.image(
-                encoded, device="mixed", jpeg_fancy_upsampling=True, hw_decoder_load=1.0, affine=False
-            )
-        image = self._resize(decoded)
+        processor, decoded = self._processor, self._decode()
+        image = self._resize(self._window(decoded, "crop") if self._crops else decoded)
         if _may_pad(processor):
             image = self._window(image, "canvas")
+        checks = [decoded.shape(), self._input("serial", types.INT64)]
+        if self._augmenter is not None:
+            image, *kept = self._augmenter.define(image, self._input)
+            checks += [image.shape(), *kept]
         if processor.patches is None:
             image = fn.transpose(image, perm=[2, 0, 1])
         else:
             image = fn.reshape(image, shape=self._input("split", types.INT32))
             image = fn.transpose(image, perm=processor.patches.order)
-        return image, decoded.shape(), self._input("serial", types.INT64)
+        return image, *checks
+
+    def _decode(self) -> Any:
+        encoded = self._input("encoded", types.UINT8)
+        options: dict[str, Any] = {"device": "cpu"}
+        if self._stream is not None:
+            # With less than the full load, an image's place in its batch picks its decoder, and so its pixels.
+            options = {"device": "mixed", "jpeg_fancy_upsampling": True, "hw_decoder_load": 1.0, "affine": False}
+        if not self._crops:
+            return fn.decoders.image(encoded, **options)
+        start, end = self._input("region_start", types.INT32), self._input("region_end", types.INT32)
+        return fn.decoders.image_slice(encoded, start=start, end=end, axes=[0, 1], **options)
 
     def _window(self, image: Any, name: str) -> Any:
         """A part of the image, black where it reaches outside."""
@@ -92,13 +115,15 @@ class DaliGraph:
         try:
             for name in self._inputs:
                 self._pipeline.feed_input(name, feeds[name])
-            pixels, shapes, serial = self._pipeline.run()
+            pixels, shapes, serial, *augmented = self._pipeline.run()
         except RuntimeError as error:
             raise DaliError(str(error)) from error
         if serial.at(0)[0] != self._serial:
             raise RuntimeError("DALI returned another batch than the one it was given")
         if not np.array_equal(shapes.as_array()[:, :2], feeds["decoded"]):
             raise DaliError("an image decoded to another size than its header states")
+        if augmented and (pixels.dtype != types.UINT8 or not np.array_equal(augmented[0].as_array(), feeds["canvas"])):
+            raise PatchlineError("dali_ops must return uint8 images of the shape that it was given, channels last")
 
         size = sum(3 * math.prod(image.geometry.canvas) for image in images)
         if self._stream is None:
@@ -111,13 +136,18 @@ class DaliGraph:
         return out
 
     def _feeds(self, images: Sequence[Ready]) -> dict[str, Any]:
-        encoded, table, axes = [], [], []
+        encoded, table, axes, regions = [], [], [], []
         for image in images:
             if isinstance(image.content, bytes):
                 data, (rows, columns), size = image.content, image.geometry, (image.height, image.width)
             else:  # A finished picture joins as an uncompressed file, which the resize leaves as it is.
                 size = image.geometry.canvas
                 data, (rows, columns) = b"P6 %d %d 255\n" % size[::-1] + image.content.tobytes(), map(Span.whole, size)
+            if self._crops:
+                box = image.draw.box if image.draw and image.draw.box and data is image.content else (0, 0, *size)
+                # nvImageCodec checks a turned photo's region against its stored size, so all of it is decoded.
+                regions.append((*box[:2], *size, *[max(size) if image.turned else _CROP_MARGIN] * 2))
+                size = box[2:]
             encoded.append(np.frombuffer(data, np.uint8))
             table.append((*rows, size[0], *columns, size[1]))
             axes.append(((size[0], rows), (size[1], columns)))
@@ -140,12 +170,25 @@ class DaliGraph:
         feeds |= {"encoded": encoded, "decoded": decoded, "serial": np.full((len(images), 1), self._serial, np.int64)}
         windows = {"frame_start": np.full_like(framed, -frame), "frame_shape": framed}
         windows |= {"canvas_start": -offset, "canvas_shape": canvas}
+        if self._crops:
+            corner, whole, margin = np.array(regions).reshape(-1, 3, 2).transpose(1, 0, 2)
+            first, last = np.maximum(corner - margin, 0), np.minimum(corner + decoded + margin, whole)
+            windows |= {"region_start": first, "region_end": last, "crop_start": corner - first, "crop_shape": decoded}
+            feeds["decoded"] = last - first
+        if self._augmenter is not None:
+            feeds |= self._augmenter.feeds([image.draw for image in images if image.draw])
+            feeds["canvas"] = np.pad(canvas, ((0, 0), (0, 1)), constant_values=3)
         feeds |= {name: np.ascontiguousarray(values, np.int32) for name, values in windows.items()}
         for axis in (0, 1) if self._smooth else ():
             feeds[f"edges_{axis}"] = [edge_factors(*both[axis], self._processor.resample, axis) for both in axes]
         if patches := self._processor.patches:
             feeds["split"] = np.array([patches.split(*size) for size in canvas.tolist()], np.int32)
         return feeds
+
+
+def release_unused_memory() -> None:
+    """DALI's pool keeps the GPU memory of dropped graphs until it is asked for it."""
+    backend.ReleaseUnusedMemory()
 
 
 def _may_pad(processor: Processor) -> bool:

@@ -32,6 +32,7 @@ class OrdinaryJpeg(NamedTuple):
     height: int  # once upright
     width: int
     data: bytes  # with no metadata but the orientation, so that DALI cannot read it differently
+    turned: bool = False
 
 
 @dataclass(slots=True)
@@ -106,7 +107,8 @@ def probe_jpeg(data: bytes, last_marker: int) -> OrdinaryJpeg | None:
     edges = [2, *(edge for span in header.app1 for edge in span), len(data)]
     kept = (memoryview(data)[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
     plain = b"".join((b"\xff\xd8", _exif_segment(orientation), *kept))
-    return OrdinaryJpeg(width, height, plain) if orientation >= 5 else OrdinaryJpeg(height, width, plain)
+    upright = (width, height) if orientation >= 5 else (height, width)
+    return OrdinaryJpeg(*upright, plain, orientation != 1)
 
 
 def _read_header(data: bytes) -> _Header | None:

@@ -1,28 +1,49 @@
 """The public iterator over batches."""
 
+import atexit
+import functools
 import os
-from collections.abc import Iterator
-from typing import Self
+import time
+import weakref
+from collections import Counter
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any, Self
 
 import torch
 
 from patchline.batch import Batch
-from patchline.configs.job import MAX_BATCH_PIXELS, MAX_FILE_BYTES, MAX_IMAGE_PIXELS, Backend, build_job
+from patchline.configs.build import build_job
+from patchline.configs.job import MAX_BATCH_PIXELS, MAX_FILE_BYTES, MAX_IMAGE_PIXELS, SHUFFLE_BUFFER, Backend
+from patchline.configs.job_file import load_job
 from patchline.configs.plan import Processor
 from patchline.configs.processor import load_processor
-from patchline.devices import resolve_device, usable_cores
+from patchline.devices import resolve_device, resolve_ranks
 from patchline.errors import PatchlineError
-from patchline.loaders.assemble import Assembler, Graph, choose_backend
-from patchline.loaders.prefetch import Prefetcher
-from patchline.loaders.prepare import Preparer
-from patchline.loaders.sample import Reject
-from patchline.loaders.sources import SourceSpec, open_source
+from patchline.loaders.engine import DaliOps, Engine
+from patchline.loaders.labels import Labels
+from patchline.loaders.order import Order, Position
+from patchline.loaders.prefetch import STAGES, Prefetcher
+from patchline.loaders.sample import Reject, strict_error
+from patchline.loaders.sources import SourceSpec, open_configured, open_source
+from patchline.loaders.state import DataSet, State, read_state
+
+_BATCH_SIZE = 64
+_OPEN_PASSES: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_open_passes() -> None:
+    """Any later, their threads could no longer be stopped."""
+    for batches in list(_OPEN_PASSES):
+        if not batches.gi_running:  # type: ignore[attr-defined]
+            batches.close()
 
 
 class Loader:
-    """Iterates over a source in its order, as uint8 batches on `device`. Each iteration is one full pass.
+    """Iterates over a source as uint8 batches on `device`. Each iteration is this rank's share of one epoch.
 
-    A file that gives no image goes to `rejects`, or raises with `strict=True`. docs/loading.md has the options.
+    A file that gives no image goes to `rejects`, or raises with `strict=True`. docs/loading.md and docs/training.md
+    have the options.
     """
 
     def __init__(
@@ -30,8 +51,19 @@ class Loader:
         source: SourceSpec,
         processor: str | os.PathLike[str] | Processor,
         *,
-        batch_size: int = 64,
+        batch_size: int | None = None,
         device: str | torch.device = "auto",
+        labels: str | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        augment: Mapping[str, Any] | None = None,
+        dali_ops: DaliOps | None = None,
+        max_patches: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        even_steps: bool | None = None,
+        shuffle_buffer: int = SHUFFLE_BUFFER,
         backend: Backend = "auto",
         strict: bool = False,
         threads: int | None = None,
@@ -39,65 +71,173 @@ class Loader:
         max_file_bytes: int = MAX_FILE_BYTES,
         max_batch_pixels: int = MAX_BATCH_PIXELS,
     ) -> None:
-        if batch_size is None:
-            raise PatchlineError("batch_size is None, but must be a whole number above zero")
-        threads = min(usable_cores(), 32) if threads is None else threads
-        options = {"batch_size": batch_size, "backend": backend, "strict": strict, "threads": threads}
+        batch_size = _BATCH_SIZE if batch_size is None and max_patches is None else batch_size
+        batching = {"batch_size": batch_size, "max_patches": max_patches, "drop_last": drop_last, "labels": labels}
+        order = {"shuffle": shuffle, "seed": seed, "even_steps": even_steps, "shuffle_buffer": shuffle_buffer}
+        decoding = {"backend": backend, "strict": strict, "threads": threads, "augment": augment}
         limits = {"image_pixels": max_image_pixels, "file_bytes": max_file_bytes, "batch_pixels": max_batch_pixels}
-        self._config = build_job({"loader": options | {f"max_{name}": value for name, value in limits.items()}}).loader
-        self.device = target = resolve_device(device)
+        options = batching | order | decoding | {f"max_{name}": value for name, value in limits.items()}
+        self._config = config = build_job({"loader": options}).loader
+        self._ranks = functools.partial(resolve_ranks, rank, world_size)
+        self._ranks()
+        self.device = resolve_device(device)
         self._source = open_source(source)
-        self.processor = plan = processor if isinstance(processor, Processor) else load_processor(processor)
-        self.backend = choose_backend(backend, self.device)
+        self.processor = processor if isinstance(processor, Processor) else load_processor(processor)
+        if max_patches and self.processor.patches is None:
+            raise PatchlineError(
+                f"max_patches is for native-resolution processors, and {self.processor.family} gives whole images "
+                "of one size: use batch_size"
+            )
+        self._labels = None if labels is None else Labels(labels, self._source)
+        self._order = Order(self._source, self.processor, config)
+        self._engine = Engine(self.processor, config, self.device, dali_ops)
+        self.backend = self._engine.backend
         self.rejects: list[Reject] = []
-
-        def new_graph() -> Graph:
-            from patchline.loaders.dali_graph import DaliGraph
-
-            return DaliGraph(plan, target, batch_size, max(1, threads // 2))
-
-        use_dali = self.backend == "dali"
-        self._preparer = Preparer(plan, self._config, use_dali)
-        self._assembler = Assembler(plan, target, self._preparer, new_graph if use_dali else None)
+        self._epoch, self._position, self._resuming = 0, Position(), False
         self._passes: set[Prefetcher] = set()
+        self._latest: Prefetcher | None = None  # the pass that moves the state
+        self._counts: Counter[str] = Counter()
+        self._seconds = dict.fromkeys(("consumer", *STAGES), 0.0)
+
+    @classmethod
+    def from_config(
+        cls, path: str | os.PathLike[str], settings: Mapping[str, Any] | None = None, **options: Any
+    ) -> Self:
+        """The loader of a job's YAML file. `settings` are dotted keys, and `options` are the constructor's."""
+        job = load_job(path, settings or {})
+        source = open_configured(job.source.paths, job.source)
+        processor = load_processor(job.model.name, revision=job.model.revision, **job.processor)
+        from_file: dict[str, Any] = {"processor": processor, "device": job.run.device, **job.loader.model_dump()}
+        return cls(source, **from_file | options)
 
     @property
     def skipped(self) -> int:
         """How many entries of the source were passed over as not being images."""
         return self._source.skipped
 
+    @property
+    def classes(self) -> list[str] | None:
+        """With `labels="folders"`, each label's folder."""
+        return self._labels.classes if self._labels else None
+
+    @property
+    def epoch(self) -> int:
+        """The epoch under way, or else the one that comes next."""
+        left_early = self._position.consumed and not (self._resuming or self._latest in self._passes)
+        return self._epoch + bool(left_early)
+
+    @property
+    def sampler(self) -> Self:
+        """Where Lightning, and loops written for `DistributedSampler`, look for `set_epoch`."""
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        """The next pass is this epoch: from the start, unless a state within it has just been loaded."""
+        if not isinstance(epoch, int) or epoch < 0:
+            raise PatchlineError(f"epoch is {epoch!r}, but must be a whole number from 0")
+        if not (self._resuming and epoch == self._epoch):
+            self._epoch, self._position, self._resuming, self._latest = epoch, Position(), False, None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the last batch that was handed out ended. It is small, and JSON."""
+        terms, (consumed, last_id, _) = self._order.terms(self._ranks()[1]), self._position
+        return State(
+            format_version=1,
+            data_set=self._data_set,
+            order=terms,
+            epoch=self._epoch,
+            consumed=consumed,
+            last_id=last_id,
+        ).model_dump()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The next pass goes on from there."""
+        saved = read_state(state, self._source.name, self._data_set, self._order.terms(self._ranks()[1]))
+        self._epoch, self._position = saved.epoch, Position(saved.consumed, saved.last_id)
+        self._resuming, self._latest = True, None
+
+    @functools.cached_property
+    def _data_set(self) -> DataSet:
+        return DataSet.of(self._source, self._config.max_file_bytes)
+
+    def stats(self) -> dict[str, Any]:
+        """Counts over all passes, and their time: spent by the consumer, or waiting for one of the stages."""
+        seconds = dict(self._seconds)
+        for running in self._passes:
+            seconds |= {stage: seconds[stage] + waited for stage, waited in running.waited.items()}
+        counts = {name: self._counts[name] for name in ("batches", "images", "rejects", "repeats")}
+        return {**counts, "seconds": seconds, "limited_by": max(seconds, key=seconds.__getitem__)}
+
+    def __len__(self) -> int:
+        length = self._order.length(self.epoch, *self._ranks())
+        if length is None:
+            raise TypeError(f"{self._source.name} is a stream whose number of batches is not known")
+        return length
+
+    def __bool__(self) -> bool:
+        return True
+
     def __iter__(self) -> Iterator[Batch]:
+        _OPEN_PASSES.add(batches := self._one_pass())
+        return batches
+
+    def _one_pass(self) -> Generator[Batch, None, None]:
+        if not self._resuming:
+            self.set_epoch(self._epoch + bool(self._position.consumed))
+        epoch, start, ranks, self._resuming = self._epoch, self._position, self._ranks(), False
         self.rejects = rejects = []
-        delivered = False
-        steps = Prefetcher(self._source, self._preparer, self._assembler, self._config)
-        self._passes.add(steps)
+        delivered, completed = 0, False
+        self._latest = run = self._engine.run(self._order.steps(epoch, start, *ranks), epoch, self._labels)
+        self._passes.add(run)
         try:
-            for batch, new_rejects in steps:
+            for step, batch, new_rejects in run:
                 rejects += new_rejects
+                self._counts["rejects"] += len(new_rejects)
                 if rejects and self._config.strict:
-                    raise PatchlineError(f"{rejects[0].id}: {rejects[0].reason}. Without strict, it would be a reject")
+                    raise strict_error(rejects[0])
+                if self._latest is run:
+                    self._position = step.tag
+                completed = step.tag.is_last
                 if batch is not None:
-                    delivered = True
-                    if batch.pixels.is_cuda:  # Its memory is reused only after this stream's work on it.
-                        batch.pixels.record_stream(torch.cuda.current_stream(self.device))
-                    yield batch
+                    delivered += 1
+                    handed_out = self._hand_out(batch)
+                    try:
+                        yield batch
+                    finally:
+                        self._seconds["consumer"] += time.perf_counter() - handed_out
+            if run.closed:
+                raise PatchlineError("the loader was closed in the middle of this pass: start a new one")
+            completed = True
         finally:
-            steps.close()
-            interrupted = steps not in self._passes
-            self._passes.discard(steps)
-        if interrupted:
-            raise PatchlineError("the loader was closed in the middle of this pass: start a new one")
-        if not delivered:
-            first = (
-                f": all {len(rejects)} were rejected, such as {rejects[0].id} ({rejects[0].reason})" if rejects else ""
-            )
+            batch = None
+            self._stop(run)
+            if not (completed or self._passes):
+                self._engine.release()
+        if self._latest is run:
+            self.set_epoch(epoch + 1)
+        if not (delivered or start.consumed) and ranks[1] == 1 and (rejects or not self._config.drop_last):
+            first = "".join(f": all {len(rejects)} were rejected, such as {r.id} ({r.reason})" for r in rejects[:1])
             raise PatchlineError(f"{self._source.name} gave no usable image{first}")
 
+    def _hand_out(self, batch: Batch) -> float:
+        self._counts.update(batches=1, images=len(batch), repeats=batch.repeats)
+        for tensor in (batch.pixels, batch.labels):
+            if isinstance(tensor, torch.Tensor) and tensor.is_cuda:  # It is reused only after this stream's work.
+                tensor.record_stream(torch.cuda.current_stream(self.device))
+        return time.perf_counter()
+
+    def _stop(self, run: Prefetcher) -> None:
+        if run in self._passes:
+            run.close()
+            self._passes.discard(run)
+            for stage, waited in run.waited.items():
+                self._seconds[stage] += waited
+
     def close(self) -> None:
-        """Stop all threads and free the decoders. It can be repeated, and a later pass starts afresh."""
-        while self._passes:
-            self._passes.pop().close()
-        self._assembler.release()
+        """Stop all threads and free the decoders. It can be repeated, and a later pass starts them again."""
+        for run in list(self._passes):
+            self._stop(run)
+        self._engine.release()
 
     def __enter__(self) -> Self:
         return self

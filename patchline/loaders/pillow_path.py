@@ -45,7 +45,7 @@ def _blame_the_file(format_name: str | None) -> Iterator[None]:
         raise BadImageError(f"{cause}: this {format_name} does not decode ({first_line(error)})") from error
 
 
-def open_image(data: bytes) -> ImageFile.ImageFile:
+def open_image(data: bytes, *, verify: bool = True) -> ImageFile.ImageFile:
     """Read the header only. `Image.open` is bypassed: its global limit refuses 200 MP photos, and we have our own."""
     name = sniff(data)
     if name is None:
@@ -62,7 +62,7 @@ def open_image(data: bytes) -> ImageFile.ImageFile:
     if name not in Image.OPEN:
         raise BadImageError(f"unsupported: this Pillow has no {name} decoder. Convert the file to JPEG or PNG")
     with _blame_the_file(name):
-        if name == "PNG":  # Loading alone skips the checksums of the pixel data.
+        if name == "PNG" and verify:  # Loading alone skips the checksums of the pixel data.
             Image.OPEN[name][0](io.BytesIO(data), "").verify()
         return Image.OPEN[name][0](io.BytesIO(data), "")
 
@@ -91,9 +91,9 @@ def _deep_grey_to_8_bits(file: Image.Image) -> Image.Image:
     return Image.fromarray(((np.asarray(file).astype(np.uint32) * 255 + white // 2) // white).astype(np.uint8))
 
 
-def resize(image: Image.Image, processor: Processor) -> np.ndarray:
+def resize(image: Image.Image, processor: Processor, geometry: Geometry) -> np.ndarray:
     """The processor's uint8 `[height, width, 3]` picture."""
-    geometry = rows, columns = processor.geometry(image.height, image.width)
+    rows, columns = geometry
     mostly_cropped = rows.resized * columns.resized > _MAX_WASTE * rows.length * columns.length
     if processor.resample == "nearest":
         kept = np.asarray(image)[_nearest(rows, image.height)][:, _nearest(columns, image.width)]

@@ -1,22 +1,23 @@
-"""The threads of one pass over a source: reading, CPU decoding and batch assembly, all ahead of the consumer."""
+"""The threads of one pass: reading, CPU decoding and batch assembly, all ahead of the consumer."""
 
 import contextlib
-import itertools
 import queue
 import threading
+import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from patchline.batch import Batch
-from patchline.configs.job import LoaderConfig
-from patchline.loaders.assemble import Assembler
+from patchline.loaders.fill import Filler
 from patchline.loaders.prepare import Encoded, Preparer, Ready
 from patchline.loaders.sample import Reject, Sample
+from patchline.loaders.steps import Step
 from patchline.loaders.storage import is_remote
 
-Step = tuple[Batch | None, list[Reject]]
+STAGES = ("reading", "cpu_decoding", "batching")
 _Chunk = Future[list[Ready | Reject | Future[Ready | Reject]]]
+_Queued = tuple[Step, Future[tuple[Batch | None, list[Reject]]], float]  # with the share of its time spent decoding
 
 _ASSEMBLERS = 2
 _LOCAL_READERS = 2  # Local reads are short, so more threads would only queue for the interpreter lock.
@@ -27,100 +28,108 @@ _AHEAD_SAMPLES = 1024
 
 
 class Prefetcher:
-    """Steps come in the source's order, and an error in any thread is raised at its place in that order."""
+    """Steps come out in the order they went in, and an error in any thread is raised at its place in that order."""
 
-    def __init__(
-        self, samples: Iterable[Sample | Reject], preparer: Preparer, assembler: Assembler, config: LoaderConfig
-    ) -> None:
-        self._samples, self._preparer, self._assembler, self._config = samples, preparer, assembler, config
+    def __init__(self, steps: Iterable[Step], preparer: Preparer, filler: Filler, threads: int) -> None:
+        self._steps, self._preparer, self._filler = steps, preparer, filler
+        self.waited = dict.fromkeys(STAGES, 0.0)  # the seconds for which each stage kept the consumer waiting
         self._local, self._remote, self._decoders, self._assemblers = (
-            ThreadPoolExecutor(count, "patchline")
-            for count in (_LOCAL_READERS, _REMOTE_READERS, config.threads, _ASSEMBLERS)
+            ThreadPoolExecutor(count, "patchline") for count in (_LOCAL_READERS, _REMOTE_READERS, threads, _ASSEMBLERS)
         )
-        self._steps: queue.Queue[Future[Step] | BaseException | None] = queue.Queue(_ASSEMBLERS)
-        self._closed = threading.Event()
+        self._queue: queue.Queue[_Queued | BaseException | None] = queue.Queue(_ASSEMBLERS)
+        self.closed = False
         self._feeder = threading.Thread(target=self._feed, name="patchline-feeder", daemon=True)
         self._feeder.start()
 
-    def __iter__(self) -> Iterator[Step]:
-        while not self._closed.is_set() and (step := self._steps.get()) is not None:
-            if isinstance(step, BaseException):
-                raise step
-            yield step.result()
+    def __iter__(self) -> Iterator[tuple[Step, Batch | None, list[Reject]]]:
+        while not self.closed:
+            asked, entry, dequeued = time.perf_counter(), self._queue.get(), time.perf_counter()
+            if entry is None:
+                return
+            if isinstance(entry, BaseException):
+                raise entry
+            step, assembly, decoding = entry
+            batch, rejects = assembly.result()
+            waits = ((1 - decoding) * (dequeued - asked), decoding * (dequeued - asked), time.perf_counter() - dequeued)
+            for stage, seconds in zip(STAGES, waits, strict=True):
+                self.waited[stage] += seconds
+            yield step, batch, rejects
 
     def close(self) -> None:
-        self._closed.set()
+        self.closed = True
         pools = (self._local, self._remote, self._decoders, self._assemblers)
         for pool in pools:
             pool.shutdown(wait=False, cancel_futures=True)
+        # The garbage collector can get here in one of our own threads, which cannot wait for itself.
+        if threading.current_thread().name.startswith(("patchline_", self._feeder.name)):
+            self._drain()
+            return
         while self._feeder.is_alive():
             self._drain()
             self._feeder.join(0.01)
         for pool in pools:
             pool.shutdown()
         self._drain()
-        self._steps.put(None)
+        self._queue.put(None)
 
     def _drain(self) -> None:
         with contextlib.suppress(queue.Empty):
             while True:
-                self._steps.get_nowait()
+                self._queue.get_nowait()
 
     def _feed(self) -> None:
         try:
             with contextlib.closing(self._prepared()) as prepared:
-                for images, rejects in self._groups(prepared):
-                    self._steps.put(self._assemblers.submit(self._assemble, images, rejects))
-            self._steps.put(None)
+                for step, items, decoding in prepared:
+                    self._queue.put((step, self._assemblers.submit(self._filler, step, items), decoding))
+            self._queue.put(None)
         except BaseException as error:
-            self._steps.put(error)
+            self._queue.put(error)
 
-    def _assemble(self, images: list[Ready], rejects: list[Reject]) -> Step:
-        batch, late = self._assembler(images)
-        return batch, late + rejects
+    def _started(self) -> Iterator[tuple[_Chunk | Step | Exception, int]]:
+        """Each step's chunks as their reading starts, with their lengths, and then the step itself."""
+        try:
+            for step in self._steps:
+                remote = any(isinstance(item, Sample) and is_remote(item.image) for item in step.items)
+                pool, size = (self._remote, 1) if remote else (self._local, _LOCAL_CHUNK)
+                for start in range(0, len(step.items), size):
+                    chunk = step.items[start : start + size]
+                    yield pool.submit(self._probe, chunk), len(chunk)
+                yield step, 0 if step.items else 1
+        except Exception as error:
+            yield error, 0
 
-    def _groups(self, prepared: Iterator[Ready | Reject]) -> Iterator[tuple[list[Ready], list[Reject]]]:
-        """Batches, full in spite of rejects, and bounded by their pixels."""
-        config = self._config
-        images: list[Ready] = []
-        rejects: list[Reject] = []
-        pixels = 0
-        for item in prepared:
-            if isinstance(item, Reject):
-                rejects.append(item)
-            else:
-                pixels += item.device_pixels
-                if images and pixels > config.max_batch_pixels:
-                    yield images, rejects
-                    images, rejects, pixels = [], [], item.device_pixels
-                images.append(item)
-            if len(images) == config.batch_size or (rejects and config.strict):
-                yield images, rejects
-                images, rejects, pixels = [], [], 0
-        yield images, rejects
-
-    def _prepared(self) -> Generator[Ready | Reject, None, None]:
+    def _prepared(self) -> Generator[tuple[Step, list[Ready | Reject], float], None, None]:
         """Read ahead by as many samples as, at the size of the latest ones, fit into `_AHEAD_BYTES`."""
-        samples = iter(self._samples)
-        pending: deque[_Chunk] = deque()
+        started = self._started()
+        pending: deque[tuple[_Chunk | Step | Exception, int]] = deque()
+        items: list[Ready | Reject] = []
         ahead, allowed, typical_bytes = 0, _LOCAL_CHUNK, _AHEAD_BYTES / _LOCAL_CHUNK
+        since, decoding = time.perf_counter(), 0.0
         while True:
-            while ahead < allowed and (first := next(samples, None)) is not None:
-                remote = isinstance(first, Sample) and is_remote(first.image)
-                chunk = [first, *itertools.islice(samples, 0 if remote else _LOCAL_CHUNK - 1)]
-                pending.append((self._remote if remote else self._local).submit(self._probe, chunk))
-                ahead += len(chunk)
+            while ahead < allowed and (new := next(started, None)):
+                pending.append(new)
+                ahead += new[1]
             if not pending:
                 return
-            for entry in pending.popleft().result():
-                item = entry.result() if isinstance(entry, Future) else entry
-                ahead -= 1
+            head, length = pending.popleft()
+            ahead -= length
+            if isinstance(head, Exception):
+                raise head
+            if isinstance(head, Step):
+                yield head, items, decoding / (time.perf_counter() - since + 1e-9)
+                items, since, decoding = [], time.perf_counter(), 0.0
+                continue
+            for item in head.result():
+                if isinstance(item, Future):
+                    asked, item = time.perf_counter(), item.result()
+                    decoding += time.perf_counter() - asked
                 if isinstance(item, Ready):
                     size = len(item.content) if isinstance(item.content, bytes) else item.content.nbytes
                     typical_bytes += (size - typical_bytes) / 8
-                yield item
+                items.append(item)
             allowed = min(max(int(_AHEAD_BYTES / typical_bytes), _LOCAL_CHUNK), _AHEAD_SAMPLES)
 
-    def _probe(self, chunk: list[Sample | Reject]) -> list[Ready | Reject | Future[Ready | Reject]]:
-        items = self._preparer.probe(chunk)
+    def _probe(self, chunk: Sequence[Sample | Reject]) -> list[Ready | Reject | Future[Ready | Reject]]:
+        items = self._preparer.probe(self._filler.labelled(chunk))
         return [self._decoders.submit(self._preparer.decode, x) if isinstance(x, Encoded) else x for x in items]

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from patchline.configs.geometry import Geometry
+from patchline.configs.geometry import Geometry, Span
 from patchline.configs.job import LoaderConfig
 from patchline.configs.plan import Processor
 from patchline.errors import BadImageError
 from patchline.loaders import pillow_path
+from patchline.loaders.draws import Box, Draw, draw
 from patchline.loaders.jpeg import last_markers, probe_jpeg
 from patchline.loaders.sample import Blob, Reject, Sample, check_length
 from patchline.loaders.storage import locate
@@ -31,6 +32,8 @@ class Ready:
     width: int
     geometry: Geometry
     content: bytes | np.ndarray
+    draw: Draw | None = None  # its augmentation. A finished picture is already cropped.
+    turned: bool = False  # a JPEG with an orientation
 
     @property
     def device_pixels(self) -> int:
@@ -53,11 +56,16 @@ def read_bytes(sample: Sample, limit: int) -> bytes:
     return (sample.image if isinstance(sample.image, Blob) else locate(sample.image)).read(limit)
 
 
+def _corners(box: Box) -> tuple[int, int, int, int]:
+    return box.left, box.top, box.left + box.width, box.top + box.height
+
+
 class Preparer:
     """Safe to call from many threads."""
 
-    def __init__(self, processor: Processor, config: LoaderConfig, use_dali: bool) -> None:
-        self._processor, self._config, self._use_dali = processor, config, use_dali
+    def __init__(self, processor: Processor, config: LoaderConfig, use_dali: bool, epoch: int | None) -> None:
+        """Without an epoch, nothing is drawn for augmentation."""
+        self._processor, self._config, self._use_dali, self._epoch = processor, config, use_dali, epoch
         self._decoding_pixels = 0
         self._room = threading.Condition()
 
@@ -78,9 +86,14 @@ class Preparer:
             jpeg = probe_jpeg(file.content, last_marker) if file.content.startswith(b"\xff\xd8\xff") else None
             if jpeg is not None and self._use_dali:
                 self._check_pixels(jpeg.height, jpeg.width)
-                geometry = self._processor.geometry(jpeg.height, jpeg.width)
-                if self._dali_resizes_rightly(jpeg.height, jpeg.width, geometry):
-                    return Ready(file.id, file.metadata, jpeg.height, jpeg.width, geometry, jpeg.data)
+                geometry, drawn = self._plan(file.id, jpeg.height, jpeg.width)
+                size = drawn.box[2:] if drawn and drawn.box else (jpeg.height, jpeg.width)
+                if min(jpeg.height, jpeg.width) >= _SMALLEST_SIDE_FOR_DALI and self._dali_resizes_rightly(
+                    size, geometry
+                ):
+                    return Ready(
+                        file.id, file.metadata, jpeg.height, jpeg.width, geometry, jpeg.data, drawn, jpeg.turned
+                    )
         except BadImageError as error:
             return Reject(file.id, str(error))
         return file
@@ -92,11 +105,24 @@ class Preparer:
             self._check_pixels(file.height, file.width)
             with self._reserve(file.height * file.width), contextlib.closing(file):
                 image = pillow_path.decode(file)
-                geometry = self._processor.geometry(image.height, image.width)
-                picture = pillow_path.resize(image, self._processor)
-                return Ready(item.id, item.metadata, image.height, image.width, geometry, picture)
+                geometry, drawn = self._plan(item.id, image.height, image.width)
+                part = image.crop(_corners(drawn.box)) if drawn and drawn.box else image
+                picture = pillow_path.resize(part, self._processor, geometry)
+                return Ready(item.id, item.metadata, image.height, image.width, geometry, picture, drawn)
         except BadImageError as error:
             return Reject(item.id, str(error))
+
+    def _plan(self, id_: str, height: int, width: int) -> tuple[Geometry, Draw | None]:
+        config, geometry = self._config, self._processor.geometry(height, width)
+        if config.max_patches and (patches := self._processor.patch_count(geometry)) > config.max_patches:
+            raise BadImageError(
+                f"too large: its {patches:,} patches are more than a batch holds (max_patches is "
+                f"{config.max_patches:,}). Raise that, or lower the processor's resolution"
+            )
+        if self._epoch is None:
+            return geometry, None
+        drawn = draw(config.augment, f"{config.seed}/{self._epoch}/{id_}", (height, width), geometry.canvas)
+        return Geometry(*map(Span.whole, geometry.canvas)) if drawn.box else geometry, drawn
 
     def _check_pixels(self, height: int, width: int) -> None:
         if height * width > self._config.max_image_pixels:
@@ -105,12 +131,10 @@ class Preparer:
                 "(loader.max_image_pixels)"
             )
 
-    def _dali_resizes_rightly(self, height: int, width: int, geometry: Geometry) -> bool:
-        if min(height, width) < _SMALLEST_SIDE_FOR_DALI:
-            return False
+    def _dali_resizes_rightly(self, size: tuple[int, int], geometry: Geometry) -> bool:
         # A sample falls exactly between two pixels when the old size has more factors of two than the new one,
         # and there DALI's nearest neighbour and torch's choose differently.
-        sizes = ((height, geometry.rows.resized), (width, geometry.columns.resized))
+        sizes = ((size[0], geometry.rows.resized), (size[1], geometry.columns.resized))
         return self._processor.resample != "nearest" or all(old & -old <= new & -new for old, new in sizes)
 
     @contextlib.contextmanager

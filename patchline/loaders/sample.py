@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from patchline.errors import BadImageError
+from patchline.errors import BadImageError, PatchlineError
 
 
 class Blob:
@@ -33,6 +33,10 @@ class Reject:
 
     id: str
     reason: str
+
+
+def strict_error(reject: Reject) -> PatchlineError:
+    return PatchlineError(f"{reject.id}: {reject.reason}. Without strict, it would be a reject")
 
 
 def check_length(length: int, limit: int) -> None:

@@ -3,27 +3,24 @@
 import io
 import os
 import posixpath
-import re
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import IO, Any, TypeVar
 
 import fsspec
 
 from patchline.errors import BadImageError, PatchlineError, first_line
 from patchline.loaders.sample import Blob, check_length
+from patchline.text import is_url
 
 T = TypeVar("T")
 
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+MISSING = "missing"
+_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "last_modified", "created")
 _RETRY_PAUSES = (0.2, 1.0, 3.0)
 # Without O_NONBLOCK, opening a named pipe would wait for ever.
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
-
-
-def is_url(location: str) -> bool:
-    return _URL.match(location) is not None
 
 
 def is_remote(image: object) -> bool:
@@ -34,7 +31,7 @@ def retrying(action: Callable[[], T]) -> T:
     for pause in _RETRY_PAUSES:
         try:
             return action()
-        except (FileNotFoundError, PermissionError, IsADirectoryError):
+        except (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError):
             raise
         except Exception:  # Every fsspec backend has its own errors for a dropped connection.
             time.sleep(pause)
@@ -56,6 +53,13 @@ class File(Blob):
         raise NotImplementedError
 
     def head(self, count: int) -> bytes:
+        raise NotImplementedError
+
+    def size(self) -> int | None:
+        raise NotImplementedError
+
+    def stamp(self) -> str:
+        """Text that changes when the file does, as far as that can be told without reading it."""
         raise NotImplementedError
 
     def exists(self) -> bool:
@@ -103,6 +107,16 @@ class LocalFile(File):
         with self.open() as file:
             return file.read(count)
 
+    def size(self) -> int | None:
+        return os.path.getsize(self.location)
+
+    def stamp(self) -> str:
+        try:
+            status = os.stat(self.location)
+        except (OSError, ValueError):
+            return MISSING
+        return f"{status.st_size}:{status.st_mtime_ns}"
+
     def exists(self) -> bool:
         return os.path.exists(self.location)
 
@@ -118,13 +132,33 @@ class LocalFile(File):
 class RemoteFile(File):
     remote = True
 
-    def __init__(self, location: str, filesystem: Any, path: str, size: int | None = None) -> None:
-        self.location, self.filesystem, self.path, self._size = location, filesystem, path, size
+    def __init__(self, location: str, filesystem: Any, path: str, details: Mapping[str, Any] | None = None) -> None:
+        self.location, self.filesystem, self.path = location, filesystem, path
+        self._size: int | None = None
+        self._stamp: str | None = None
+        if details is not None:
+            self._remember(details)
+
+    def _remember(self, details: Mapping[str, Any]) -> None:
+        self._size = details.get("size")
+        self._stamp = f"{self._size}:{next((details[key] for key in _VERSION_KEYS if key in details), '')}"
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether `size` and `stamp` cost no request."""
+        return self._stamp is not None
 
     def size(self) -> int | None:
-        if self._size is None:
-            self._size = retrying(lambda: self.filesystem.size(self.path))
+        if not self.is_listed:
+            self._remember(retrying(lambda: self.filesystem.info(self.path)))
         return self._size
+
+    def stamp(self) -> str:
+        try:
+            self.size()
+        except Exception as error:
+            raise PatchlineError(f"{self.location}: {unreadable(error)}. Check the URL and your access") from error
+        return self._stamp or MISSING
 
     def range(self, start: int, end: int) -> bytes:
         return retrying(lambda: self.filesystem.cat_file(self.path, start=start, end=end)) if end > start else b""
@@ -192,6 +226,13 @@ class _Ranges(io.RawIOBase):
 
     def readall(self) -> bytes:
         return self.read(max(self._size - self._at, 0)) or b""
+
+
+def within(root: str | None, path: str) -> str:
+    """Where `path` is, if relative paths start at `root`."""
+    if root is None or not path or is_url(path):
+        return path
+    return posixpath.join(root, path) if is_url(root) else os.path.join(root, path)
 
 
 def locate(location: str | os.PathLike[str]) -> File:

@@ -1,55 +1,38 @@
-"""The main job: a source of images to Parquet features."""
+"""The main job: a source of images to Parquet features, doing only what the output lacks."""
 
+import contextlib
 import itertools
-import math
 import os
-import re
 import time
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 
-from patchline.batch import Batch
-from patchline.configs.job import Job, build_job
-from patchline.configs.model_files import DEFAULT_MODEL, ModelFiles
-from patchline.devices import resolve_device
-from patchline.encoders.base import Encoder, PatchTokens
-from patchline.encoders.load import build_encoder
+from patchline.configs.build import build_job
+from patchline.configs.job import Job
+from patchline.configs.job_file import load_job
+from patchline.configs.model_files import DEFAULT_MODEL
 from patchline.errors import PatchlineError
-from patchline.loaders.loader import Loader
-from patchline.loaders.sample import Reject
-from patchline.loaders.sources import SourceSpec, open_source
-from patchline.pipelines.rows import feature_rows
-from patchline.pipelines.store import Store, check_output
+from patchline.loaders.sample import strict_error
+from patchline.loaders.sources import SourceSpec, open_configured
+from patchline.loaders.sources.base import check_unique
+from patchline.pipelines.description import describe, pin_model
+from patchline.pipelines.launch import own_device, own_share
+from patchline.pipelines.planning import Difference, Inputs
+from patchline.pipelines.ray_workers import RayWorkers, import_ray
+from patchline.pipelines.report import Report
+from patchline.pipelines.store.folder import Folder
+from patchline.pipelines.store.ledger import Ledger
+from patchline.pipelines.store.manifest import check_output, check_same_features, require_manifest, write_manifest
+from patchline.pipelines.store.settle import counts, settle
+from patchline.pipelines.worker import Tally, Worker
 
-Grids = list[tuple[int, int]]
 Progress = Callable[[int, int | None], None]
-
-_GPU_BATCH_PATCHES = 164_000  # 65 images at 280 tokens: enough to fill an H100, in under 3 GB of activations
-_CPU_BATCH_SIZE = 1  # A larger batch gains nothing there, and the progress bar would stand still.
-_BATCHES_IN_FLIGHT = 2
-
-
-@dataclass(frozen=True, kw_only=True)
-class Report:
-    """What `embed` did. `inputs == embedded + len(rejects)`."""
-
-    output: Path
-    embedded: int
-    rejects: list[Reject]
-    skipped: int  # entries of the source that are not images
-    seconds: float  # from the first read to the last write; loading the model is not in it
-    device: str
-    backend: str
-
-    @property
-    def inputs(self) -> int:
-        return self.embedded + len(self.rejects)
+_ATTEMPTS = 3
 
 
 def embed(
@@ -59,125 +42,178 @@ def embed(
     model: str | os.PathLike[str] = DEFAULT_MODEL,
     device: str | torch.device = "auto",
     strict: bool = False,
+    refresh: bool = False,
     settings: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> Report:
-    """Write the features of every image in `source` to the new folder `output`.
+    """Write the features of every image in `source` that `output` lacks.
 
     `settings` takes the keys of `--set`, such as `{"processor.max_soft_tokens": 70}`. `progress` is called with the
-    number of inputs done, and their total where it is known.
+    number of inputs that this run has done, and with how many it has to do, where that is known.
     """
-    job = build_job({"model.name": model, "run.device": str(device), "loader.strict": strict, **(settings or {})})
-    # The quick checks come first: a typo should not wait for a download.
-    target, folder = resolve_device(job.run.device), check_output(output)
-    images = open_source(source, **job.source.model_dump())
-    files = ModelFiles(job.model.name, job.model.revision)
-    encoder = build_encoder(files, target, job)
-    options: dict[str, Any] = job.loader.model_dump() | {
-        "batch_size": job.loader.batch_size or _default_batch_size(encoder)
+    entries = source if isinstance(source, list | tuple) else [source]
+    are_paths = bool(entries) and all(isinstance(entry, str | os.PathLike) for entry in entries)
+    flags = {
+        "model": model,
+        "output": output,
+        "run.device": str(device),
+        "run.refresh": refresh,
+        "loader.strict": strict,
     }
-
-    started = time.perf_counter()
-    with Loader(images, encoder.processor, device=target, **options) as loader:
-        description = _describe(images.name, job, files, encoder, loader, options)
-        store = Store(folder, description, job.output.rows_per_part, images.column_types)
-        report = progress or (lambda done, total: None)
-        rejects = _extract(loader, encoder, store, job, lambda done: report(done, images.count))
-    return Report(
-        output=folder,
-        embedded=store.written,
-        rejects=rejects,
-        skipped=loader.skipped,
-        seconds=time.perf_counter() - started,
-        device=str(target),
-        backend=loader.backend,
-    )
+    paths = {"source": [os.fspath(entry) for entry in entries]} if are_paths else {}  # type: ignore[arg-type]
+    return run_job(build_job(flags | paths, settings or {}), None if are_paths else source, progress)
 
 
-def _default_batch_size(encoder: Encoder) -> int:
-    patches = encoder.processor.patches
-    if encoder.device.type == "cpu":
-        return _CPU_BATCH_SIZE
-    if patches is None:
-        return max(1, min(_GPU_BATCH_PATCHES * 16**2 // math.prod(encoder.processor.geometry(512, 512).canvas), 256))
-    return max(1, min(_GPU_BATCH_PATCHES // patches.limit, 256)) if patches.limit else 16
+def run(
+    config: str | os.PathLike[str], settings: Mapping[str, Any] | None = None, *, progress: Progress | None = None
+) -> Report:
+    """Do the job in a YAML file. `settings` are dotted keys, and win over the file."""
+    return run_job(load_job(config, settings or {}), None, progress)
 
 
-def _describe(
-    source: str, job: Job, files: ModelFiles, encoder: Encoder, loader: Loader, options: Mapping[str, Any]
-) -> dict[str, Any]:
-    """The manifest's fixed part, with every `auto` resolved."""
-    config = job.model_dump()
-    name = files.name if files.folder is None else str(files.folder.resolve())
-    config["model"] |= {"name": name, "revision": files.revision, "dtype": str(encoder.dtype).removeprefix("torch.")}
-    config["loader"] = {**options, "backend": loader.backend}
-    config["features"] |= {"dim": encoder.dim, "normalize": encoder.normalize}
-    config["run"]["device"] = str(loader.device)
-    without_password = re.sub(r"(?<=://)[^/]*@", "", source)
-    return {
-        "model": name,
-        "revision": files.revision,
-        "source": without_password.partition("?")[0] if source.startswith("http") else without_password,
-        "config": config,
-        "plan": encoder.processor.describe(),
-    }
-
-
-def _extract(loader: Loader, encoder: Encoder, store: Store, job: Job, progress: Callable[[int], None]) -> list[Reject]:
-    """This thread only queues work for the device; another waits for the features and writes them."""
-    non_finite: list[Reject] = []
-
-    def write(batch: Batch, features: torch.Tensor, grids: Grids | None, copied: torch.cuda.Event | None) -> int:
-        if copied is not None:
-            copied.synchronize()
-        rows, finite = feature_rows(batch, features.numpy(), grids)
-        reason = f"non-finite: the model gave NaN or infinity, or more than {job.features.dtype} holds"
-        non_finite.extend(Reject(id_, reason) for id_ in itertools.compress(batch.ids, ~finite))
-        store.add(rows if finite.all() else rows.filter(finite), list(itertools.compress(batch.metadata, finite)))
-        return len(batch)
-
-    pending: deque[Future[int]] = deque()
-    done, finished = 0, False
-
-    def settle(leave: int) -> None:
-        nonlocal done
-        while len(pending) > leave:
-            done += pending.popleft().result()
-            if non_finite and job.loader.strict:
-                raise PatchlineError(
-                    f"{non_finite[0].id}: {non_finite[0].reason}. Without strict, it would be a reject"
-                )
-        progress(done + len(loader.rejects))
-
-    progress(0)
+def run_job(job: Job, source: SourceSpec | None, progress: Progress | None) -> Report:
+    extraction = Extraction(job, source)
     try:
-        with ThreadPoolExecutor(1, "patchline-writer") as writer:
-            for batch in loader:
-                pending.append(writer.submit(write, batch, *_to_host(encoder, batch, job)))
-                settle(_BATCHES_IN_FLIGHT if batch.pixels.is_cuda else 0)
-            settle(0)
-        if len(non_finite) == done:
-            raise PatchlineError(
-                f"model {job.model.name} gave NaN or infinity for every image: check its weights and dtype"
-            )
-        finished = True
+        return extraction.run(progress or (lambda done, total: None))
     finally:
-        store.close(loader.rejects + non_finite, loader.skipped, finished=finished)
-    return loader.rejects + non_finite
+        extraction.close()
 
 
-def _to_host(encoder: Encoder, batch: Batch, job: Job) -> tuple[torch.Tensor, Grids | None, torch.cuda.Event | None]:
-    """The batch's features as they are stored, their grids if they are tokens, and the event that completes them."""
-    try:
-        result = encoder(batch)
-    except torch.OutOfMemoryError as error:
-        raise PatchlineError(
-            f"the GPU ran out of memory on a batch of {len(batch)}: set a smaller loader.batch_size"
-        ) from error
-    features, grids = (result.values, result.grids) if isinstance(result, PatchTokens) else (result, None)
-    features = features.to(getattr(torch, job.features.dtype))
-    if not features.is_cuda:
-        return features, grids, None
-    on_host, copied = features.to("cpu", non_blocking=True), torch.cuda.Event(blocking=True)
-    copied.record(torch.cuda.current_stream(features.device))
-    return on_host, grids, copied
+class Extraction:
+    def __init__(self, job: Job, source: SourceSpec | None) -> None:
+        """Writes nothing. The quick checks come first: a typo should not wait for a download."""
+        if job.output.path is None:
+            raise PatchlineError("the job has no output: add a line such as `output: features/`")
+        self._share = own_share(job.run)
+        self._device = None if job.run.ray else own_device(job.run)
+        if job.run.ray:
+            import_ray()
+            job = job.model_copy(
+                update={"source": job.source.model_copy(update={"root": job.source.root or os.getcwd()})}
+            )
+        self.folder = Folder(job.output.path or "")
+        self.stored = check_output(self.folder)
+        self.source = open_configured(job.source.paths if source is None else source, job.source)
+        self.inputs = Inputs(self.source)
+        if job.run.ray and self.inputs.is_stream:
+            raise PatchlineError("a Python stream cannot be sent to Ray's workers: pass a list, or drop run.ray")
+        self.job, self._model = pin_model(job)
+        self._workers: Worker | RayWorkers | None = None
+        self._loading_seconds = 0.0
+        if self.stored is not None:
+            check_same_features(self.folder, self.stored, self._description())
+
+    def run(self, progress: Progress) -> Report:
+        started = time.perf_counter()
+        self._claim()
+        ledger = Ledger(self.folder)
+        difference, own_units = self._plan(ledger)
+        try:
+            tally = self._work(ledger, own_units, progress)
+        except BaseException:
+            with contextlib.suppress(PatchlineError):  # The first error is the one to show.
+                settle(ledger)
+            raise
+        self.folder.sweep()
+        self._check_result(ledger)
+        last_run = require_manifest(self.folder)["config"]
+        in_shards = sum(part.skipped for unit, part in ledger.parts() if not (unit.is_dropped or unit.is_retried))
+        return Report(
+            output=self.folder.name,
+            embedded=ledger.rows,
+            rejects=ledger.rejects,
+            written=tally.rows,
+            finished=ledger.is_finished and self.inputs.are_planned(ledger),
+            failed=[f"{task}: {cause}" for task, cause in tally.failures],
+            changed=difference.changed,
+            removed=difference.removed,
+            refreshed=self.job.run.refresh,
+            skipped=self.source.skipped + in_shards,
+            seconds=time.perf_counter() - started - self._loading_seconds,
+            stage_seconds=tally.seconds,
+            shrunk_batches=tally.shrunk,
+            device=self._workers.setup.device if self._workers else last_run["run"]["device"],
+            backend=self._workers.setup.backend if self._workers else last_run["loader"]["backend"],
+        )
+
+    def close(self) -> None:
+        if self._workers is not None:
+            self._workers.close()
+
+    def _description(self) -> dict[str, Any]:
+        return describe(self.job, self._model, self.source, self.stored, self._workers.setup if self._workers else None)
+
+    def _start_workers(self) -> Worker | RayWorkers:
+        if self._workers is None:
+            started, job = time.perf_counter(), self.job
+            self._workers = (
+                RayWorkers(job, self.folder) if self._device is None else Worker(job, self._device, self.folder)
+            )
+            self._loading_seconds = time.perf_counter() - started
+        return self._workers
+
+    def _claim(self) -> None:
+        """Only a model that loads may claim a folder, and only the model knows its full width."""
+        if self.stored is None or (self.job.features.dim is None and self.stored["config"]["features"]["dim"]):
+            self._start_workers()
+        if self.stored is not None or not write_manifest(self.folder, self._description(), replace=False):
+            check_same_features(self.folder, require_manifest(self.folder), self._description())
+
+    def _plan(self, ledger: Ledger) -> tuple[Difference, set[int | None]]:
+        """Also returns the units that are ours whatever our share: other shards may be done before we retry rejects."""
+        while True:
+            difference = self.inputs.compare(ledger, self.job.output.rows_per_part, refresh=self.job.run.refresh)
+            if self.job.run.refresh:
+                self.inputs.check_overlap(ledger, difference)
+            if not difference.plan or ledger.add_plan(difference.plan):
+                own_units = {row.unit for row in difference.plan} if difference.only_retries else set()
+                difference.plan = []
+                return difference, own_units
+            ledger.reload()
+
+    def _work(self, ledger: Ledger, own_units: set[int | None], progress: Progress) -> Tally:
+        """In rounds, until no unit of ours is pending: one may have failed, or been left to a run that then died."""
+        (index, shares), tally, done, total = self._share, Tally(), 0, None
+        failures: Counter[int] = Counter()
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            progress(done if total is None else min(done, total), total)
+
+        for round_ in itertools.count():
+            settle(ledger)
+            tasks = [
+                task
+                for task in self.inputs.tasks(ledger, stream_again=not round_)
+                if (task.target.unit % shares == index or task.target.unit in own_units)
+                and failures[task.target.unit] < _ATTEMPTS
+            ]
+            if not tasks:
+                break
+            workers = self._start_workers()
+            if not round_:
+                write_manifest(self.folder, self._description() | {"counts": counts(ledger)}, replace=True)
+                total = None if any(task.count is None for task in tasks) else sum(task.count or 0 for task in tasks)
+                advance(0)
+            result = workers.run(tasks, advance)
+            if result.overtaken and self.inputs.is_stream:
+                raise PatchlineError(f"another run is writing to {self.folder.name}: run again when it has ended")
+            failures.update(task.target.unit for task, _ in result.failures)
+            result.failures = [failure for failure in result.failures if failures[failure[0].target.unit] >= _ATTEMPTS]
+            tally.add(result)
+        return tally
+
+    def _check_result(self, ledger: Ledger) -> None:
+        rejects = ledger.rejects
+        if self.inputs.shards:  # Ids in different shards meet only here.
+            columns = [part.table(["id"])["id"] for _, part in ledger.parts() if part.rows]
+            chunks = [chunk.cast(pa.large_string()) for column in columns for chunk in column.chunks]
+            found = pc.value_counts(pa.chunked_array([*chunks, pa.array([r.id for r in rejects], pa.large_string())]))
+            repeated = found.filter(pc.greater(found.field("counts"), 1)).field("values").to_pylist()
+            check_unique(self.source.name, repeated * 2)
+        if rejects and self.job.loader.strict:
+            raise strict_error(rejects[0])
+        if ledger.is_finished and not ledger.rows:
+            first = "".join(f": all {len(rejects)} were rejected, such as {r.id} ({r.reason})" for r in rejects[:1])
+            raise PatchlineError(f"{self.source.name} gave no usable image{first}. Mend that, then run with --refresh")

@@ -17,7 +17,7 @@ from patchline.errors import BadImageError, first_line
 from patchline.loaders.loader import Loader
 from patchline.loaders.prepare import read_bytes
 from patchline.loaders.sample import Reject, Sample
-from patchline.loaders.sources import SourceSpec, open_source
+from patchline.loaders.sources import open_configured
 from patchline.loaders.sources.base import Listed
 from patchline.pipelines import reference
 
@@ -46,9 +46,9 @@ class Verdict:
     backend: str
 
 
-def verify(source: SourceSpec, job: Job, count: int, progress: Callable[[int, int | None], None]) -> Verdict:
+def verify(job: Job, count: int, progress: Callable[[int, int | None], None]) -> Verdict:
     device = resolve_device(job.run.device)
-    images = open_source(source, **job.source.model_dump())
+    images = open_configured(job.source.paths, job.source)
     files = ModelFiles(job.model.name, job.model.revision)
     processor = resolve_processor(files, job.processor)
     their_processor = reference.reference_processor(files, job.processor)
@@ -61,7 +61,7 @@ def verify(source: SourceSpec, job: Job, count: int, progress: Callable[[int, in
     chosen = [_in_memory(item, job.loader.max_file_bytes) for item in _choose(images, count)]
     contents = {item.id: item for item in chosen if isinstance(item, Sample)}
     comparisons: list[Comparison] = []
-    options: dict[str, Any] = job.loader.model_dump() | {"batch_size": 1}
+    options: dict[str, Any] = job.loader.for_extraction().model_dump() | {"batch_size": 1, "rank": 0, "world_size": 1}
     with Loader(Listed(images.name, chosen), processor, device=device, **options) as loader:
         for batch in loader:
             progress(len(comparisons) + len(loader.rejects), len(chosen))

@@ -1,7 +1,7 @@
 import pytest
 
 from patchline import PatchlineError
-from patchline.configs.job import build_job, parse_assignment
+from patchline.configs.build import build_job, parse_assignment
 
 
 def job(*assignments):
@@ -24,7 +24,12 @@ def test_values_are_yaml_except_where_the_key_takes_text():
         ("dim=128", r"did you mean features\.dim"),
         ("max_soft_tokens=70", r"did you mean processor\.max_soft_tokens"),
         ("loader.batch_size=0", r"loader\.batch_size is 0"),
-        ("model=x", r"model is a section.*model\.name"),
+        ("loader=x", r"loader is a section.*loader\.batch_size"),
+        ("processor.max_soft_token=70", r"did you mean processor\.max_soft_tokens"),
+        ("features.pooling=clss", "did you mean cls"),
+        ("run.shard=2/2", "I from 0 to N - 1"),
+        ("run.workers=2", r"need run\.ray"),
+        ("loader.augment.crop_scale=[0.5, 1]", "no effect without crop"),
         ("loader.batch_size", "KEY=VALUE"),
         ("processor.size={", "not a YAML value"),
     ],

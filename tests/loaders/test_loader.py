@@ -1,12 +1,17 @@
+import gc
+import os
+import signal
+import subprocess
 import sys
 import threading
+import time
 
 import pytest
 import torch
 
 import patchline
 from patchline import PatchlineError
-from tests.helpers import encode, jpeg, picture, processor_folder
+from tests.helpers import SAMPLES, encode, jpeg, picture, processor_folder
 
 FILES = [jpeg(seed) for seed in range(30)]
 
@@ -15,10 +20,10 @@ def our_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("patchline")]
 
 
-def test_batches_are_packed_and_full_in_spite_of_rejects(tmp_path, route):
+def test_batches_are_packed(tmp_path, route):
     files = [jpeg(0, (200, 100)), b"", encode(picture(1, (70, 140)), "PNG"), jpeg(2)]
     model = processor_folder(tmp_path, "Gemma4", max_soft_tokens=70)
-    first, last = patchline.Loader(files, model, batch_size=2, **route)
+    first, last = patchline.Loader(files, model, batch_size=3, **route)
     assert (first.ids, last.ids) == (["0", "2"], ["3"])
     assert (first.sizes, first.grids) == ([(200, 100), (70, 140)], [(15, 33), (33, 15)])
     assert (first.pixels.shape, first.pixels.dtype, first.pixels.device.type) == (
@@ -48,15 +53,14 @@ def test_a_batch_outlives_its_last_reference_while_the_gpu_is_behind(vit):
     assert torch.equal(torch.cat(late).cpu(), torch.cat(expected))
 
 
-def test_batches_are_bounded_by_pixels(vit):
-    pytest.importorskip("nvidia.dali")
-    files = [jpeg(0, (400, 300))] * 3 + [jpeg(0, (900, 900))] + FILES[:4]
-    assert [len(batch) for batch in patchline.Loader(files, vit, device="cpu", max_batch_pixels=250_000)] == [
-        2,
-        1,
-        1,
-        4,
-    ]
+def test_decoding_is_bounded_by_pixels(vit, monkeypatch):
+    graph = pytest.importorskip("patchline.loaders.dali_graph").DaliGraph
+    files, runs, decode = [jpeg(0, (400, 300))] * 3 + [jpeg(0, (900, 900))] + FILES[:4], [], graph.__call__
+    (expected,) = patchline.Loader(files, vit, device="cpu")
+    monkeypatch.setattr(graph, "__call__", lambda self, images: runs.append(len(images)) or decode(self, images))
+    (batch,) = patchline.Loader(files, vit, device="cpu", max_batch_pixels=250_000)
+    assert runs == [2, 1, 1, 4]
+    assert torch.equal(batch.pixels, expected.pixels)
 
 
 def test_it_works_ahead_of_the_consumer(vit):
@@ -87,6 +91,68 @@ def test_leaving_early_stops_the_threads(vit, route):
         next(batches)
 
 
+def fail():
+    raise KeyError
+
+
+def interrupt():
+    signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+@pytest.mark.parametrize("leave", [fail, interrupt])
+def test_an_exception_frees_the_decoders_and_their_memory(vit, route, leave):
+    def in_use():
+        gc.collect()
+        names = (open(f"/proc/self/task/{task}/comm").read() for task in os.listdir("/proc/self/task"))  # noqa: SIM115
+        return sum("DALI" in name for name in names), torch.cuda.memory_allocated() if torch.cuda.is_available() else 0
+
+    def train():
+        for _ in loader:
+            assert route["backend"] == "pillow" or in_use()[0] > before[0]
+            leave()
+
+    before, loader = in_use(), patchline.Loader(FILES * 50, vit, batch_size=2, shuffle=True, **route)
+    try:
+        train()
+    except (KeyError, KeyboardInterrupt):
+        assert not our_threads()
+    assert in_use() == before
+
+
+def test_a_program_ends_with_a_pass_still_open(vit):
+    program = (
+        "import patchline, sys; files = [open(sys.argv[1], 'rb').read()] * 900\n"
+        "batches = iter(patchline.Loader(files, sys.argv[2], batch_size=2)); next(batches)"
+    )
+    result = subprocess.run([sys.executable, "-c", program, SAMPLES / "cat.jpg", vit], capture_output=True, timeout=120)
+    assert (result.returncode, result.stderr) == (0, b"")
+
+
+def test_stats_say_where_the_time_went(vit):
+    def slow_source():
+        for file in FILES[:4]:
+            time.sleep(0.05)
+            yield file
+
+    loader = patchline.Loader([*FILES[:4], b""], vit, batch_size=2, device="cpu", backend="pillow")
+    for _ in loader:
+        time.sleep(0.05)
+    stats = loader.stats()
+    assert (stats["batches"], stats["images"], stats["rejects"], stats["repeats"]) == (2, 4, 1, 0)
+    assert stats["seconds"]["consumer"] >= 0.1
+    assert stats["seconds"][stats["limited_by"]] == max(stats["seconds"].values())
+    list(loader := patchline.Loader(slow_source(), vit, device="cpu", backend="pillow"))
+    assert loader.stats()["seconds"]["reading"] > 0
+
+
+def test_a_spent_generator_is_an_error_and_not_an_empty_epoch(vit):
+    loader = patchline.Loader(iter(FILES), vit, device="cpu", backend="pillow", drop_last=True, batch_size=4)
+    assert len(list(loader)) == 7
+    with pytest.raises(PatchlineError, match="only once"):
+        list(loader)
+
+
 def test_an_error_in_the_source_reaches_the_caller(vit):
     def source():
         yield FILES[0]
@@ -104,7 +170,10 @@ def test_without_dali(vit, monkeypatch):
         patchline.Loader(FILES, vit, device="cpu", backend="dali")
 
 
-@pytest.mark.parametrize("option", [{"batch_size": 0}, {"batch_size": None}, {"backend": "opencv"}, {"device": "tpu"}])
+@pytest.mark.parametrize(
+    "option",
+    [{"batch_size": 0}, {"backend": "opencv"}, {"device": "tpu"}, {"rank": 1}, {"seed": -1}, {"max_patches": 9}],
+)
 def test_bad_options(vit, option):
     with pytest.raises(PatchlineError, match=next(iter(option))):
         patchline.Loader(FILES, vit, **option)

@@ -4,7 +4,6 @@ import io
 import threading
 from collections import Counter
 
-import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -18,30 +17,21 @@ IMAGES = {f"{index}.jpg": jpeg(index) for index in range(8)}
 
 
 @pytest.fixture(scope="module")
-def s3():
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-        patch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint, "key": "test", "secret": "test"})
-        filesystem, table = fsspec.filesystem("s3"), io.BytesIO()
-        pq.write_table(pa.table({"image": list(IMAGES.values())}), table)
-        objects = {f"photos/{name}": data for name, data in IMAGES.items()} | {
-            "photos/notes.txt": b"not an image",
-            "photos/.cache/0.jpg": jpeg(),
-            "list.csv": "".join(["path\n", *(f"photos/{name}\n" for name in IMAGES)]).encode(),
-            "shard-0.tar": tar_of(dict(list(IMAGES.items())[:3])),
-            "shard-1.tar": tar_of(dict(list(IMAGES.items())[3:])),
-            "table.parquet": table.getvalue(),
-            "empty.jpg": b"",
-        }
-        filesystem.mkdir("bucket")
-        filesystem.pipe({f"bucket/{name}": data for name, data in objects.items()})
-        yield filesystem
-    server.stop()
+def s3(s3_mock):
+    table = io.BytesIO()
+    pq.write_table(pa.table({"image": list(IMAGES.values())}), table)
+    objects = {f"photos/{name}": data for name, data in IMAGES.items()} | {
+        "photos/notes.txt": b"not an image",
+        "photos/.cache/0.jpg": jpeg(),
+        "list.csv": "".join(["path\n", *(f"photos/{name}\n" for name in IMAGES)]).encode(),
+        "shard-0.tar": tar_of(dict(list(IMAGES.items())[:3])),
+        "shard-1.tar": tar_of(dict(list(IMAGES.items())[3:])),
+        "table.parquet": table.getvalue(),
+        "empty.jpg": b"",
+    }
+    s3_mock.mkdir("bucket")
+    s3_mock.pipe({f"bucket/{name}": data for name, data in objects.items()})
+    return s3_mock
 
 
 @pytest.mark.parametrize("flaky", [False, True])

@@ -1,5 +1,6 @@
 import datetime
 import json
+import time
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,10 @@ import torch
 import patchline
 from patchline import PatchlineError, Sample
 from patchline.encoders.embedding_gemma import EmbeddingGemma2
+from patchline.encoders.vit import Vit
+from patchline.loaders.assemble import Assembler
+from patchline.loaders.prepare import Preparer
+from patchline.pipelines.store.writer import Writer
 from tests.helpers import SAMPLES, bad_files, jpeg, write_files
 
 SMALL_PARTS = {"output.rows_per_part": 3, "loader.batch_size": 2}
@@ -26,15 +31,16 @@ def manifest(output):
 
 def test_format_1(tmp_path, tiny_model, device):
     calls, out = [], tmp_path / "new/out"
-    settings = SMALL_PARTS | {"features.dim": 128}
+    settings = {"output.rows_per_part": 2, "loader.batch_size": 2, "features.dim": 128}
     report = embed(SAMPLES, out, tiny_model, device, settings=settings, progress=lambda *call: calls.append(call))
     assert (report.inputs, report.embedded, report.rejects, report.skipped) == (4, 4, [], 1)
     assert (calls[0], calls[-1]) == ((0, 4), (4, 4))
     assert sorted(path.name for path in out.iterdir()) == [
         "_manifest.json",
+        "_plans",
         "_rejects",
-        "part-00000.parquet",
-        "part-00001.parquet",
+        "part-000000-0000.parquet",
+        "part-000001-0000.parquet",
     ]
     assert pq.read_table(out).schema == pa.schema(
         {"id": pa.string(), "embedding": pa.list_(pa.float32(), 128), "width": pa.int32(), "height": pa.int32()}
@@ -49,7 +55,7 @@ def test_format_1(tmp_path, tiny_model, device):
     assert list(pd.read_parquet(out / "_rejects")) == ["id", "reason"]
     stored = manifest(out)
     assert (stored["format_version"], stored["finished"], stored["model"]) == (1, True, str(tiny_model))
-    assert stored["counts"] == {"inputs": 4, "embedded": 4, "rejected": 0, "skipped": 1}
+    assert stored["counts"] == {"inputs": 4, "embedded": 4, "rejected": 0}
     assert (stored["config"]["features"]["dim"], stored["config"]["loader"]["backend"]) == (128, report.backend)
 
 
@@ -85,8 +91,10 @@ def test_ten_percent_bad_files_change_nothing_for_the_good(tmp_path, tiny_model,
     good = {
         f"{name}.{n}.jpg": jpeg(9 * index + n, (120 + 9 * n, 90)) for index, name in enumerate(bad) for n in range(9)
     }
-    settings = {"loader.batch_size": 16}
+    # Of every ten names one is bad, so both runs have the same good files in each batch, and agree to the bit.
+    settings = {"loader.batch_size": 18}
     embed(write_files(tmp_path / "in", good), tmp_path / "clean", tiny_model, device, settings=settings)
+    settings = {"loader.batch_size": 20}
     report = embed(write_files(tmp_path / "in", bad), tmp_path / "mixed", tiny_model, device, settings=settings)
     assert (report.inputs, report.embedded) == (len(good) + len(bad), len(good))
     assert set(pd.read_parquet(tmp_path / "mixed/_rejects")["id"]) == set(bad)
@@ -128,7 +136,7 @@ def test_non_finite_features_are_rejects(tmp_path, tiny_model, monkeypatch):
     report = embed([jpeg(0, (90, 200)), jpeg()], tmp_path / "some", tiny_model)
     assert [reject.id for reject in report.rejects] == ["0"]
     assert list(pd.read_parquet(tmp_path / "some")["id"]) == ["1"]
-    with pytest.raises(PatchlineError, match="NaN or infinity for every image"):
+    with pytest.raises(PatchlineError, match=r"no usable image.*NaN or infinity"):
         embed([jpeg(0, (90, 200))], tmp_path / "none", tiny_model)
 
 
@@ -139,39 +147,38 @@ def test_a_stopped_run_keeps_its_rows_and_says_that_it_did_not_finish(tmp_path, 
     assert manifest(tmp_path)["finished"] is False
 
 
-def test_a_run_in_which_nothing_decodes_leaves_nothing(tmp_path, tiny_model):
-    with pytest.raises(PatchlineError, match="no usable image"):
-        embed([b""], tmp_path / "out", tiny_model)
-    assert not (tmp_path / "out").exists()
+def test_a_run_in_which_nothing_decodes_fails_every_time(tmp_path, tiny_model):
+    for _ in range(2):
+        with pytest.raises(PatchlineError, match=r"no usable image.*empty"):
+            embed([b""], tmp_path, tiny_model)
 
 
-def test_nothing_is_ever_overwritten(tmp_path, tiny_model):
-    embed([jpeg()], tmp_path / "out", tiny_model)
-    before = (tmp_path / "out/part-00000.parquet").read_bytes()
-    for output, message in [("out", "earlier run"), (".", "other files"), ("out/_manifest.json/x", "not a folder")]:
-        with pytest.raises(PatchlineError, match=message):
-            embed([jpeg(1)], tmp_path / output, tiny_model)
-    assert (tmp_path / "out/part-00000.parquet").read_bytes() == before
+def test_running_out_of_memory_shrinks_the_batch(tmp_path, tiny_model, device, monkeypatch):
+    files, settings = [jpeg(n, (120 + 9 * n, 90)) for n in range(24)], {"loader.batch_size": 8}
+    embed(files, tmp_path / "roomy", tiny_model, device, settings=settings)
+    encode, tried = EmbeddingGemma2._encode, []
 
-    def another_run_gets_there_first(done, total):
-        if not done:
-            embed([jpeg(), jpeg()], tmp_path / "raced", tiny_model)
+    def with_room_for_two(self, batch):
+        tried.append(len(batch))
+        if len(batch) > 2 or "21" in batch.ids:
+            raise torch.OutOfMemoryError
+        return encode(self, batch)
 
-    with pytest.raises(PatchlineError, match="taken by another run"):
-        embed([jpeg()], tmp_path / "raced", tiny_model, progress=another_run_gets_there_first)
-    assert len(pd.read_parquet(tmp_path / "raced")) == 2
+    monkeypatch.setattr(EmbeddingGemma2, "_encode", with_room_for_two)
+    report = embed(files, tmp_path / "tight", tiny_model, device, settings=settings)
+    assert (report.shrunk_batches, tried.count(8), tried.count(4)) == (True, 1, 1)
+    assert [(reject.id, reject.reason.partition(":")[0]) for reject in report.rejects] == [("21", "out of memory")]
+    tight, roomy = (pd.read_parquet(tmp_path / name).set_index("id")["embedding"] for name in ("tight", "roomy"))
+    np.testing.assert_allclose(np.stack(tight), np.stack(roomy.drop("21")), atol=1e-5)
 
 
-def test_a_full_disk_leaves_the_earlier_parts_readable(tmp_path, tiny_model, monkeypatch):
-    write = pq.write_table
-
-    def write_one_part(table, file, **options):
-        if (tmp_path / "part-00000.parquet").exists():
-            file.write(b"PAR1")
-            raise OSError(28, "No space left on device")
-        write(table, file, **options)
-
-    monkeypatch.setattr(pq, "write_table", write_one_part)
-    with pytest.raises(PatchlineError, match=r"part-00001\.parquet cannot be written \(No space"):
-        embed([jpeg()] * 7, tmp_path, tiny_model, settings=SMALL_PARTS)
-    assert (len(pd.read_parquet(tmp_path)), manifest(tmp_path)["finished"]) == (3, False)
+@pytest.mark.parametrize("stage", ["reading", "decoding", "encoder", "writing"])
+def test_waiting_is_counted_under_its_stage(tmp_path, tiny_vit, monkeypatch, stage):
+    stages = {"reading": (Preparer, "probe"), "decoding": (Assembler, "pieces"), "encoder": (Vit, "_encode")}
+    owner, name = stages.get(stage, (Writer, "_commit"))
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: time.sleep(0.3) or original(*arguments))
+    report = embed([jpeg()], tmp_path, tiny_vit, settings={"loader.backend": "pillow"})
+    assert report.stage_seconds[stage] > 0.1
+    assert report.stage_seconds[report.limited_by] == max(report.stage_seconds.values())
+    assert report.advice

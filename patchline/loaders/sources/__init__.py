@@ -14,7 +14,8 @@ from patchline.loaders.sources.listing import Listing, is_pattern, list_folder, 
 from patchline.loaders.sources.lists import open_list
 from patchline.loaders.sources.parquet import open_parquet
 from patchline.loaders.sources.tar import TarShard
-from patchline.loaders.storage import File, is_url, locate, unreadable
+from patchline.loaders.storage import File, locate, unreadable, within
+from patchline.text import is_url
 
 Entry = str | os.PathLike[str] | bytes | Sample | Reject
 SourceSpec = str | os.PathLike[str] | Iterable[Entry]
@@ -23,46 +24,66 @@ _TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _PARQUET = (".parquet",)
 _LISTS = (".csv", ".tsv", ".jsonl", ".ndjson", ".txt", ".lst")
 _REMOTE_PROBES = 32
+_HEAD_ENTRIES = 32
 
 
 def open_source(source: SourceSpec, *, image_column: str | None = None, id_column: str | None = None) -> Source:
     """List a source's images. `Loader` and `embed` do this themselves; call it to name a table's columns."""
+    return open_configured(source, SourceConfig(image_column=image_column, id_column=id_column))
+
+
+def open_configured(source: SourceSpec, options: SourceConfig) -> Source:
     if isinstance(source, Source):
         return source
-    options = SourceConfig(image_column=image_column, id_column=id_column)
     if isinstance(source, str | os.PathLike):
         return _open_path(os.fspath(source), options, alone=True)
     if isinstance(source, bytes | bytearray) or not isinstance(source, Iterable):
         raise PatchlineError(f"a source is a path, a URL or an iterable of them, not a {type(source).__name__}")
     if not isinstance(source, list | tuple):
-        return Chained(type(source).__name__, [_UserStream(source)])
+        return Chained(type(source).__name__, [UserStream(source)])
     if not source:
         raise PatchlineError("the source is an empty list: give at least one path")
+    if len(source) == 1 and isinstance(source[0], str | os.PathLike) and not _is_one_image(os.fspath(source[0])):
+        return _open_path(os.fspath(source[0]), options, alone=True)
 
     parts: list[Source] = []
     singles: list[Sample | Reject] = []
     for index, entry in enumerate(source):
         if isinstance(entry, str | os.PathLike) and not _is_one_image(os.fspath(entry)):
-            parts += [Listed("the source", singles), _open_path(os.fspath(entry), options, alone=len(source) == 1)]
+            parts += [Listed("the source", singles), _open_path(os.fspath(entry), options, alone=False)]
             singles = []
         else:
-            singles.append(_as_item(entry, index))
-    name = parts[-1].name if parts and len(source) == 1 else "the source"
-    return combine(name, [*parts, Listed(name, singles)])
+            singles.append(_as_item(entry, index, options.root))
+    return combine("the source", [*parts, Listed("the source", singles)])
 
 
-class _UserStream(Source):
+class UserStream(Source):
+    """Entries that are known only as they pass, perhaps only once."""
+
     def __init__(self, entries: Iterable[Entry]) -> None:
         super().__init__(type(entries).__name__, len(entries) if isinstance(entries, Sized) else None)
         self._entries = entries
+        self._has_started = False
+        self.head: list[Sample | Reject] = []  # its first entries, for when there is no other way back to them
 
     def __iter__(self) -> Iterator[Sample | Reject]:
-        return (_as_item(entry, index) for index, entry in enumerate(self._entries))
+        if self._has_started and isinstance(self._entries, Iterator):
+            raise PatchlineError(
+                f"the source is a {self.name}, which gives its entries only once: "
+                "for several passes, give a list, or an object whose __iter__ starts afresh"
+            )
+        self._has_started = True
+        self.head = head = []
+        for index, entry in enumerate(self._entries):
+            item = _as_item(entry, index)
+            if index < _HEAD_ENTRIES:
+                head.append(item)
+            yield item
 
 
-def _as_item(entry: Entry, index: int) -> Sample | Reject:
+def _as_item(entry: Entry, index: int, root: str | None = None) -> Sample | Reject:
     if isinstance(entry, str | os.PathLike):
-        return Sample(_spelling(os.fspath(entry)), entry)
+        return Sample(_spelling(os.fspath(entry)), within(root, os.path.expanduser(entry)))
     if isinstance(entry, bytes | bytearray | memoryview):
         return Sample(str(index), bytes(entry))
     is_sample = isinstance(entry, Sample) and isinstance(entry.image, bytes | str | os.PathLike | Blob)
@@ -89,13 +110,17 @@ def _is_one_image(path: str) -> bool:
 def _open_path(path: str, options: SourceConfig, *, alone: bool) -> Source:
     """Among several sources, ids start with the path as typed, which keeps them apart."""
     path = os.path.expanduser(path) if path.startswith("~") and not os.path.lexists(path) else path
-    file = locate(path)
+    file = locate(within(options.root, path))
     if file.is_folder():
-        return _from_listing(path, list_folder(file), options, alone, (_TARS, _PARQUET))
+        source = _from_listing(path, list_folder(path, file), options, alone, (_TARS, _PARQUET))
+        source.folder = file if alone else None
+        return source
     if not file.exists():
         if is_pattern(path):
-            return _from_listing(path, list_pattern(path), options, alone, (_TARS, _PARQUET, _LISTS))
-        raise PatchlineError(f"{path or repr(path)} does not exist: give a folder, a glob, a shard or a list of images")
+            return _from_listing(path, list_pattern(path, options.root), options, alone, (_TARS, _PARQUET, _LISTS))
+        raise PatchlineError(
+            f"{file.location or repr(path)} does not exist: give a folder, a glob, a shard or a list of images"
+        )
     if path.lower().endswith(_TARS + _PARQUET + _LISTS):
         name = posixpath.basename(_spelling(path)) if alone else _spelling(path)
         return combine(path, [_open_container(name, file, options)])

@@ -1,11 +1,13 @@
 """What the built-in sources share: counts, and the rule that ids are unique."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from patchline.errors import PatchlineError
 from patchline.loaders.sample import Reject, Sample
+from patchline.loaders.storage import File
 
 
 class Source:
@@ -16,9 +18,26 @@ class Source:
         self.count = count
         self.skipped = 0
         self.column_types: dict[str, Any] = {}  # Arrow types, where the source has them
+        self.folder: File | None = None  # set if the source is all of one folder
+
+    @property
+    def parts(self) -> Sequence["Source"]:
+        """What can be read independently."""
+        return [self]
 
     def __iter__(self) -> Iterator[Sample | Reject]:
         raise NotImplementedError
+
+    def slice(self, start: int, stop: int | None) -> Iterator[Sample | Reject]:
+        return itertools.islice(self, start, stop)
+
+
+class Shard(Source):
+    """A file that holds many inputs, which are read in order."""
+
+    def __init__(self, name: str, file: File, count: int | None = None) -> None:
+        super().__init__(name, count)
+        self.file = file
 
 
 class Listed(Source):
@@ -27,8 +46,7 @@ class Listed(Source):
     def __init__(self, name: str, items: Sequence[Sample | Reject], skipped: int = 0) -> None:
         super().__init__(name, len(items))
         self.items, self.skipped = items, skipped
-        if len({item.id for item in items}) < len(items):
-            raise _duplicates(name, [id_ for id_, count in Counter(item.id for item in items).items() if count > 1])
+        check_unique(name, [item.id for item in items])
 
     def __iter__(self) -> Iterator[Sample | Reject]:
         return iter(self.items)
@@ -40,23 +58,19 @@ class Chained(Source):
     def __init__(self, name: str, parts: Sequence[Source], skipped: int = 0) -> None:
         counts = [part.count for part in parts if part.count is not None]
         super().__init__(name, sum(counts) if len(counts) == len(parts) else None)
-        self._parts, self._skipped_at_start = parts, skipped
-        self._count_skipped()
+        self._parts = [inner for part in parts for inner in part.parts if inner.count != 0]
+        self.skipped = skipped + sum(part.skipped for part in parts)
+        self._skipped_outside = self.skipped - sum(part.skipped for part in self._parts)
         for part in parts:
             self.column_types |= part.column_types
 
-    def _count_skipped(self) -> None:
-        self.skipped = self._skipped_at_start + sum(part.skipped for part in self._parts)
+    @property
+    def parts(self) -> Sequence[Source]:
+        return self._parts
 
     def __iter__(self) -> Iterator[Sample | Reject]:
-        seen = set()
-        for part in self._parts:
-            for item in part:
-                if item.id in seen:
-                    raise _duplicates(self.name, [item.id])
-                seen.add(item.id)
-                yield item
-        self._count_skipped()
+        yield from unique(self.name, itertools.chain.from_iterable(self._parts))
+        self.skipped = self._skipped_outside + sum(part.skipped for part in self._parts)
 
 
 def combine(name: str, parts: Sequence[Source], skipped: int = 0) -> Source:
@@ -64,6 +78,20 @@ def combine(name: str, parts: Sequence[Source], skipped: int = 0) -> Source:
     if len(listed) < len(parts):
         return Chained(name, parts, skipped)
     return Listed(name, [item for part in listed for item in part.items], skipped + sum(p.skipped for p in listed))
+
+
+def check_unique(name: str, ids: Sequence[str]) -> None:
+    if len(set(ids)) < len(ids):
+        raise _duplicates(name, [id_ for id_, count in Counter(ids).items() if count > 1])
+
+
+def unique(name: str, items: Iterable[Sample | Reject]) -> Iterator[Sample | Reject]:
+    seen = set()
+    for item in items:
+        if item.id in seen:
+            raise _duplicates(name, [item.id])
+        seen.add(item.id)
+        yield item
 
 
 def _duplicates(name: str, ids: list[str]) -> PatchlineError:

@@ -10,7 +10,7 @@ from fsspec.utils import glob_translate
 
 from patchline.errors import PatchlineError, first_line
 from patchline.loaders.sample import Reject, as_id
-from patchline.loaders.storage import File, LocalFile, RemoteFile, locate, retrying, unreadable
+from patchline.loaders.storage import File, LocalFile, RemoteFile, locate, retrying, unreadable, within
 
 _GLOB = re.compile(r"[*?\[]")
 _PATTERN = re.compile(r"[*?\[{]")
@@ -20,7 +20,7 @@ _DIGITS = re.compile(r"([0-9]+)")
 
 @dataclass
 class Listing:
-    """Names are relative to `base`, with `/`."""
+    """Names are relative to `base`, the folder as it was typed, and have `/`."""
 
     base: str
     files: dict[str, File] = field(default_factory=dict)
@@ -36,21 +36,21 @@ def is_pattern(text: str) -> bool:
     return bool(_GLOB.search(text) or _BRACES.search(text))
 
 
-def list_folder(folder: File) -> Listing:
-    listing = Listing(folder.location)
+def list_folder(path: str, folder: File) -> Listing:
+    listing = Listing(path)
     listing.files.update(_walk(folder, listing, lambda depth, name: not name.startswith(".")))
     return listing
 
 
-def list_pattern(pattern: str) -> Listing:
+def list_pattern(pattern: str, root: str | None) -> Listing:
     """A matching folder stands for everything in it, as it would after a shell had expanded the pattern."""
     pattern = pattern.replace(os.sep, "/")
     base = pattern[: _PATTERN.split(pattern, maxsplit=1)[0].rfind("/") + 1]
     listing = Listing(base)
     for variant in _expand_braces(pattern[len(base) :].rstrip("/")):
-        file = locate(base + variant)
+        file = locate(within(root, base + variant))
         if _GLOB.search(variant) or file.is_folder():
-            listing.files.update(_glob(locate(base or "."), variant, listing))
+            listing.files.update(_glob(locate(within(root, base or ".")), variant, listing))
         elif file.exists():
             listing.files[variant] = file
         else:
@@ -135,5 +135,5 @@ def _walk_remote(folder: RemoteFile, listing: Listing, enter: Callable[[int, str
             left_out.add(tuple(parents[: closed + 1]))
         elif name and not name.endswith("/"):
             location = f"{folder.location.rstrip('/')}/{name}"
-            yield name, RemoteFile(location, folder.filesystem, path, details.get("size"))
+            yield name, RemoteFile(location, folder.filesystem, path, details)
     listing.skipped += len(left_out)

@@ -8,7 +8,8 @@ from patchline.loaders.formats import has_image_extension
 from patchline.loaders.sample import Reject, Sample, as_id
 from patchline.loaders.sources import tables
 from patchline.loaders.sources.base import Listed, pick_column, plain_name
-from patchline.loaders.storage import File, is_url, unreadable
+from patchline.loaders.storage import File, unreadable
+from patchline.text import decode_text, is_url
 
 PATH_COLUMNS = ("path", "imagepath", "filepath", "filename", "file", "image", "imageurl", "url")
 
@@ -59,7 +60,7 @@ def _read(file: File, options: SourceConfig) -> tuple[tables.Rows, int]:
             data = stream.read()
     except Exception as error:
         raise PatchlineError(f"{file.location}: {unreadable(error)}. Check the path and your access") from error
-    text, extension = tables.decode_text(file.location, data), file.location.rpartition(".")[2].lower()
+    text, extension = decode_text(file.location, data), file.location.rpartition(".")[2].lower()
     if extension in ("jsonl", "ndjson"):
         return tables.read_json_lines(file.location, text), 0
 

@@ -1,6 +1,5 @@
 """CSV, TSV, JSON Lines and plain text as people save them, to numbered rows."""
 
-import codecs
 import csv
 import io
 import itertools
@@ -18,22 +17,6 @@ _DELIMITERS = ",;\t|"
 _HEADER_SEARCH = 20
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _SPACES = " \t\u00a0\u200b\ufeff"
-
-
-def decode_text(name: str, data: bytes) -> str:
-    encoding = "utf-8-sig"
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise PatchlineError(f"{name}, line {line}: the text is not {error.encoding}. Save it as UTF-8") from None
-    if "\0" in text:
-        raise PatchlineError(f"{name} is binary, or UTF-16 without a byte order mark. Save it as UTF-8")
-    return text.removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:

@@ -7,19 +7,21 @@ import tarfile
 import tempfile
 import threading
 import weakref
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from patchline.errors import BadImageError
+from patchline.errors import BadImageError, PatchlineError
 from patchline.loaders.formats import HEAD_BYTES, is_named_as_image, sniff
 from patchline.loaders.sample import Blob, Reject, Sample, as_id, check_length
-from patchline.loaders.sources.base import Source
+from patchline.loaders.sources.base import Shard
 from patchline.loaders.storage import File, unreadable
 
 _SIDECARS = ("cls", "txt", "json")
 _MAX_SIDECAR_BYTES = 2**24
 _BLOCK = tarfile.BLOCKSIZE
+_BAD_COMPRESSION = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile)
 _COMPRESSIONS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b\x08": gzip.open, b"BZh": bz2.open, b"\xfd7z": lzma.open}
 
 
@@ -28,6 +30,8 @@ class _Archive:
 
     def __init__(self, file: File) -> None:
         self.cut_short_by: str | None = None
+        self.lost_connection = False
+        self._remote = file.remote
         self._lock = threading.Lock()
         self.stream = file.open()
         weakref.finalize(self, self.stream.close)
@@ -45,6 +49,7 @@ class _Archive:
                 chunk = read(2**24)
             except Exception as error:  # What arrived before the failure is still good.
                 self.cut_short_by = unreadable(error)
+                self.lost_connection = self._remote and not isinstance(error, _BAD_COMPRESSION)
                 return
             if not chunk:
                 return
@@ -70,16 +75,23 @@ class _Member(Blob):
             raise BadImageError(unreadable(error)) from error
 
 
-class TarShard(Source):
+class TarShard(Shard):
     """An image's id is `shard name/member name`."""
 
-    def __init__(self, name: str, file: File) -> None:
-        super().__init__(name)
-        self._file = file
+    def measure(self) -> int:
+        """How many inputs it has. Every rank must find the same number, so what may be a passing failure is raised."""
+        try:
+            archive = _Archive(self.file)
+            members, damage = _index(archive)
+        except Exception as error:
+            raise PatchlineError(f"{self.name} cannot be counted ({unreadable(error)}): check your access") from error
+        if archive.lost_connection:
+            raise PatchlineError(f"{self.name} cannot be counted ({archive.cut_short_by}): try again")
+        return sum(_is_image(name, member) for name, member in members) + len(damage)
 
     def __iter__(self) -> Iterator[Sample | Reject]:
         try:
-            archive = _Archive(self._file)
+            archive = _Archive(self.file)
             members, damage = _index(archive)
         except Exception as error:
             yield Reject(self.name, unreadable(error))
@@ -90,7 +102,7 @@ class TarShard(Source):
             key, _, extension = name.rpartition(".")
             if extension.lower() in _SIDECARS:
                 sidecars[key][extension.lower()] = member
-            elif is_named_as_image(name) or sniff(archive.read(member.offset, min(member.size, HEAD_BYTES))):
+            elif _is_image(name, member):
                 images.append((name, member))
         self.skipped = len(members) - len(images) - sum(map(len, sidecars.values()))
         for name, member in images:
@@ -100,6 +112,12 @@ class TarShard(Source):
                 yield Reject(f"{self.name}/{as_id(name)}", str(error))
         for offset, reason in damage:
             yield Reject(f"{self.name}@{offset}", reason)
+
+
+def _is_image(name: str, member: _Member) -> bool:
+    if name.rpartition(".")[2].lower() in _SIDECARS:
+        return False
+    return is_named_as_image(name) or bool(sniff(member.archive.read(member.offset, min(member.size, HEAD_BYTES))))
 
 
 def _index(archive: _Archive) -> tuple[list[tuple[str, _Member]], list[tuple[int, str]]]:

@@ -6,14 +6,25 @@ from typing import Any
 
 import pyarrow as pa
 
-from patchline.pipelines.rows import OWN_COLUMNS
+from patchline.pipelines.store.rows import OWN_COLUMNS
 
 _UNTYPABLE = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError, UnicodeError)
+_ROWS_AT_ONCE = 65536
+
+
+def column_types(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The types that hold all of `rows`, so that every part has them from the start."""
+    schemas = []
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        chunk = rows[start : start + _ROWS_AT_ONCE]
+        names = dict.fromkeys(name for row in chunk for name in row if isinstance(name, str))
+        schemas.append(pa.schema({name: _array([row.get(name) for row in chunk], None).type for name in names}))
+    return {field.name: field.type for field in common_schema(schemas)}
 
 
 def carried_columns(rows: Sequence[Mapping[str, Any]], types: Mapping[str, Any]) -> dict[str, Any]:
     """A name that clashes with one of ours, in any letter case, gets `source_` in front."""
-    names = dict.fromkeys(name for row in rows for name in row)
+    names = dict.fromkeys(name for row in (types, *rows) for name in row)
     columns = {}
     for name in names:
         stored = str(name)
@@ -25,6 +36,8 @@ def carried_columns(rows: Sequence[Mapping[str, Any]], types: Mapping[str, Any])
 
 def _array(values: list[Any], kind: Any) -> Any:
     """Values that share no type, or that Parquet cannot store, become text."""
+    if kind == pa.string():
+        return _as_text(values)
     try:
         array = pa.array(values)
     except _UNTYPABLE:

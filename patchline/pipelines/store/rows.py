@@ -4,8 +4,16 @@ import numpy as np
 import pyarrow as pa
 
 from patchline.batch import Batch
+from patchline.configs.job import FeaturesConfig
 
 OWN_COLUMNS = ("id", "embedding", "width", "height", "grid_rows", "grid_columns")
+
+
+def no_rows(features: FeaturesConfig, dim: int) -> pa.Table:
+    vector = pa.list_(pa.from_numpy_dtype(np.dtype(features.dtype)), dim)
+    are_tokens = features.pooling == "tokens"
+    types = [pa.string(), pa.list_(vector) if are_tokens else vector, *[pa.int32()] * (4 if are_tokens else 2)]
+    return pa.schema(zip(OWN_COLUMNS, types, strict=False)).empty_table()
 
 
 def feature_rows(batch: Batch, values: np.ndarray, grids: list[tuple[int, int]] | None) -> tuple[pa.Table, np.ndarray]:

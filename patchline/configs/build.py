@@ -1,0 +1,105 @@
+"""From dotted keys and their values to a checked `Job`, with errors that name the key and where it was written."""
+
+import difflib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pydantic
+import yaml
+
+from patchline.configs.families import FAMILIES
+from patchline.configs.job import Job, keys, sections
+from patchline.configs.settings import NORM_KEYS
+from patchline.errors import PatchlineError
+
+_SECTIONS, _KEYS = sections(), keys()
+_PROCESSOR_KEYS = sorted({*NORM_KEYS, "image_processor_type"}.union(*(f.defaults for f in FAMILIES.values())))
+
+
+def full_key(key: str) -> str:
+    """`model` stands for `model.name`, and so on."""
+    main_key = _SECTIONS[key].main_key if key in _SECTIONS else None
+    return key if main_key is None else f"{key}.{main_key}"
+
+
+def takes_text(key: str) -> bool:
+    """Whether a value such as `1.10` or `2024` is text under this key."""
+    return _KEYS.get(full_key(key)) in (str, str | None, list[str])
+
+
+def parse_assignment(text: str) -> tuple[str, Any]:
+    """`KEY=VALUE`, with the value read as YAML, except where the key takes text."""
+    key, equals, value = text.partition("=")
+    if not (equals and key):
+        raise PatchlineError(f"--set {text!r} must be KEY=VALUE, such as processor.max_soft_tokens=70")
+    is_list = full_key(key) == "source.paths" and value.startswith("[") and value.endswith("]")
+    if takes_text(key) and value != "null" and not is_list:
+        return key, value
+    try:
+        return key, yaml.load(value, yaml.BaseLoader if is_list else yaml.SafeLoader)
+    except (yaml.YAMLError, ValueError) as error:
+        raise PatchlineError(f"--set {key}: {value!r} is not a YAML value, such as 70, true or [1, 2]") from error
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each plain value under its full dotted key."""
+    for name, value in settings.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{key}.")
+        elif not (value is None and (key in _SECTIONS or key == "processor")):
+            yield full_key(key), os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def build_job(*layers: Mapping[str, Any], places: Mapping[str, str] | None = None) -> Job:
+    """Later layers and keys win. `places` says where the keys of the first layer were written."""
+    tree: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    for index, layer in enumerate(layers):
+        for key, value in flatten(layer):
+            origins[key] = f"{places[key]}: " if places and not index and key in places else ""
+            *parents, last = key.split(".")
+            branch = tree
+            for parent in parents:
+                if not isinstance(branch.get(parent), dict):
+                    branch[parent] = {}
+                branch = branch[parent]
+            branch[last] = value
+    try:
+        job = Job.model_validate(tree)
+    except pydantic.ValidationError as error:
+        raise PatchlineError("; ".join(_explain(problem, origins) for problem in error.errors())) from None
+    for name, value in job.processor.items():
+        # A false value may switch off an option of the model's JSON that we do not implement.
+        if value and name not in _PROCESSOR_KEYS:
+            raise PatchlineError(_unknown(f"processor.{name}", origins))
+    return job
+
+
+def _given(key: str, origins: Mapping[str, str]) -> str:
+    """The key as it was written, where `key` is a section above it or an element within it."""
+    related = (given for given in origins if given.startswith(f"{key}.") or key.startswith(f"{given}."))
+    return key if key in origins else next(related, key)
+
+
+def _explain(problem: Mapping[str, Any], origins: Mapping[str, str]) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        return _unknown(key, origins)
+    place, cause = origins.get(_given(key, origins), ""), problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "model_type":
+        return f"{place}{key} is a section: set one of {', '.join(k for k in _KEYS if k.startswith(f'{key}.'))}"
+    if key in _SECTIONS:
+        return f"{place}{key}: {cause}"
+    choices = problem["ctx"]["expected"].split("'")[1::2] if problem["type"] == "literal_error" else []
+    hint = "".join(f" (did you mean {near}?)" for near in difflib.get_close_matches(str(problem["input"]), choices, 1))
+    return f"{place}setting {key} is {problem['input']!r}: {cause}{hint}"
+
+
+def _unknown(key: str, origins: Mapping[str, str]) -> str:
+    given = _given(key, origins)
+    valid = [*_KEYS, *(f"processor.{name}" for name in _PROCESSOR_KEYS), *_SECTIONS, "processor"]
+    same_ending = [name for name in valid if name.endswith(f".{given.rpartition('.')[2]}")]
+    near = difflib.get_close_matches(given, same_ending or valid, 1, cutoff=0)[0]
+    return f"{origins.get(given, '')}there is no setting {given} (did you mean {near}?)"

@@ -1,0 +1,73 @@
+"""What decodes: the backend and its graphs, which outlive a pass. Given steps, it starts the threads of one pass."""
+
+import importlib
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+import torch
+
+from patchline.configs.job import AugmentConfig, Backend, LoaderConfig
+from patchline.configs.plan import Processor
+from patchline.devices import usable_cores
+from patchline.errors import PatchlineError, first_line
+from patchline.loaders.assemble import Assembler, Graph
+from patchline.loaders.fill import Filler
+from patchline.loaders.labels import Labels
+from patchline.loaders.prefetch import Prefetcher
+from patchline.loaders.prepare import Preparer
+from patchline.loaders.steps import Step
+
+DaliOps = Callable[[Any, Any], Any]
+_GRAPH_BATCH_SIZE = 256  # with a token budget and no batch size
+
+
+def choose_backend(backend: Backend, device: torch.device) -> Literal["dali", "pillow"]:
+    if backend == "pillow":
+        return backend
+    try:
+        importlib.import_module("nvidia.dali")
+    except ImportError as error:
+        problem = f"DALI cannot be imported ({first_line(error)})"
+        if backend == "dali":
+            raise PatchlineError(f"{problem}: install nvidia-dali-cuda130, or use the backend pillow") from error
+        if device.type == "cuda":
+            warnings.warn(f"{problem}, so Pillow decodes on the CPU, which is slower", stacklevel=4)
+        return "pillow"
+    return "dali"
+
+
+class Engine:
+    def __init__(
+        self, processor: Processor, config: LoaderConfig, device: torch.device, dali_ops: DaliOps | None = None
+    ) -> None:
+        self._processor, self._config, self._device = processor, config, device
+        self.backend = choose_backend(config.backend, device)
+        self._threads = threads = config.threads or min(usable_cores(), 32)
+        self._augments = augments = config.augment != AugmentConfig() or dali_ops is not None
+        if self.backend != "dali" and (config.augment.jitters or config.augment.policy or dali_ops):
+            raise PatchlineError(
+                "colour jitter, policies and dali_ops need the backend dali: with Pillow, augment has crop and flip"
+            )
+        size = config.batch_size or _GRAPH_BATCH_SIZE
+
+        def new_graph() -> Graph:
+            from patchline.loaders.dali_augment import Augmenter
+            from patchline.loaders.dali_graph import DaliGraph
+
+            augmenter = Augmenter(config.augment, dali_ops) if augments else None
+            return DaliGraph(processor, device, size, max(1, threads // 2), augmenter)
+
+        graphs = new_graph if self.backend == "dali" else None
+        self._assembler = Assembler(processor, device, graphs, size, config.max_batch_pixels)
+
+    def run(self, steps: Iterable[Step], epoch: int = 0, labels: Labels | None = None) -> Prefetcher:
+        preparer = Preparer(self._processor, self._config, self.backend == "dali", epoch if self._augments else None)
+        return Prefetcher(steps, preparer, Filler(preparer, self._assembler, labels), self._threads)
+
+    def release(self) -> None:
+        """Free the decoders. The next pass starts new ones."""
+        if self._assembler.release() and self._device.type == "cuda":
+            from patchline.loaders.dali_graph import release_unused_memory
+
+            release_unused_memory()

@@ -1,0 +1,67 @@
+"""Each image's label: the index of its class folder, or its value in a column."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from patchline.errors import PatchlineError
+from patchline.loaders.sample import Reject, Sample, as_id
+from patchline.loaders.sources.base import Listed, Source
+from patchline.loaders.storage import LocalFile
+
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+
+
+class Labels:
+    def __init__(self, name: str, source: Source) -> None:
+        self._name, self._are_floats = name, False
+        self.classes = _class_folders(source) if name == "folders" else None
+        self._indices = {folder: index for index, folder in enumerate(self.classes or ())}
+        if self.classes is None:
+            self._inspect_column(source)
+
+    def of(self, id_: str, metadata: Mapping[str, Any]) -> Any:
+        """None if the image has no label."""
+        if self.classes is not None:
+            folder, slash, _ = id_.partition("/")
+            return self._indices.get(folder) if slash else None
+        value = metadata.get(self._name)
+        return float(value) if self._are_floats and value is not None else value
+
+    def check(self, item: Sample | Reject) -> Sample | Reject:
+        if isinstance(item, Reject) or self.of(item.id, item.metadata) is not None:
+            return item
+        cause = f"it has no value under {self._name!r}" if self.classes is None else "it is in no class folder"
+        return Reject(item.id, f"no label: {cause}")
+
+    def _inspect_column(self, source: Source) -> None:
+        """A list's column gets one type for all batches, and its decimals are read as numbers."""
+        columns = list(source.column_types)
+        if isinstance(source, Listed):
+            rows = [item.metadata for item in source.items if isinstance(item, Sample)]
+            columns = list(dict.fromkeys(column for row in rows for column in row))
+            values = [row[self._name] for row in rows if row.get(self._name) is not None]
+            numeric = all(isinstance(v, int | float) or (isinstance(v, str) and _NUMBER.fullmatch(v)) for v in values)
+            self._are_floats = numeric and any(isinstance(value, float) or "." in str(value) for value in values)
+        if self._name not in columns and (columns or isinstance(source, Listed)):
+            raise PatchlineError(
+                f"labels is {self._name!r}, but {source.name} has no such column: "
+                f"use one of {columns}, or 'folders' for class folders"
+            )
+
+
+def _class_folders(source: Source) -> list[str]:
+    """Sorted as torchvision sorts them. An empty one counts, so that splits with the same folders agree."""
+    if source.folder is None or not isinstance(source, Listed):
+        raise PatchlineError(
+            f"labels is 'folders', but {source.name} is not one folder of images: "
+            "pass the folder that holds the class folders, or name a column"
+        )
+    names = {item.id.partition("/")[0] for item in source.items if "/" in item.id} - {"."}
+    if isinstance(source.folder, LocalFile):
+        with os.scandir(source.folder.location) as entries:
+            names |= {as_id(entry.name) for entry in entries if os.path.isdir(entry) and entry.name[0] != "."}
+    if not names:
+        raise PatchlineError(f"labels is 'folders', but {source.name} has no subfolders: give each class its own")
+    return sorted(names)

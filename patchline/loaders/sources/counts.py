@@ -1,0 +1,35 @@
+"""How many inputs each tar shard has. Counting reads the shard, so the answer is kept on disk."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from patchline.loaders.sources.base import Source
+from patchline.loaders.sources.tar import TarShard
+
+_RULES = 1  # Raise this when the rules for what is an input change.
+
+
+def count_shards(parts: Sequence[Source], rank: int = 0, world_size: int = 1) -> None:
+    """Fill in the shards' `count`. Each rank starts at another place, so ranks that share the cache share the work."""
+    first = rank * len(parts) // world_size
+    for part in (*parts[first:], *parts[:first]):
+        if isinstance(part, TarShard) and part.count is None:
+            part.count = _count(part)
+
+
+def _count(shard: TarShard) -> int:
+    location = shard.file.location if shard.file.remote else os.path.abspath(shard.file.location)
+    key = hashlib.sha256(ascii((_RULES, location, shard.file.stamp())).encode()).hexdigest()
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "patchline", "shard-counts", key)
+    with contextlib.suppress(OSError, ValueError):
+        text = cache.read_text()
+        if text.endswith("\n"):  # Otherwise it is still being written.
+            return int(text)
+    count = shard.measure()
+    with contextlib.suppress(OSError):
+        cache.parent.mkdir(parents=True, exist_ok=True)
+        cache.write_text(f"{count}\n")
+    return count

@@ -1,0 +1,80 @@
+"""A loader's saved state: its format, and the checks that it belongs to this data set and these settings."""
+
+import hashlib
+import zlib
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import pydantic
+
+from patchline.errors import BadImageError, PatchlineError
+from patchline.loaders.prepare import read_bytes
+from patchline.loaders.sample import Reject, Sample
+from patchline.loaders.sources.base import Listed, Shard, Source
+
+_SPOT_CHECKS = 8
+
+
+class DataSet(pydantic.BaseModel):
+    """What tells one source from another, wherever it is stored."""
+
+    names: str  # a hash of the ids, or of the shards' names and sizes
+    spot_checks: list[int]  # checksums of a few images
+
+    @classmethod
+    def of(cls, source: Source, max_file_bytes: int) -> "DataSet":
+        names = hashlib.sha256()
+        for part in source.parts:
+            if isinstance(part, Listed):
+                names.update(ascii([item.id for item in part.items]).encode())
+            else:
+                names.update(ascii((part.name, part.file.size()) if isinstance(part, Shard) else part.count).encode())
+        items = source.items if isinstance(source, Listed) else []
+        spots = items[:: len(items) // _SPOT_CHECKS + 1]
+        return cls(names=names.hexdigest()[:32], spot_checks=[_checksum(item, max_file_bytes) for item in spots])
+
+    def matches(self, other: "DataSet") -> bool:
+        """Mending a few files does not make it another data set."""
+        changed = sum(ours != theirs for ours, theirs in zip(self.spot_checks, other.spot_checks, strict=False))
+        return self.names == other.names and 2 * changed <= len(self.spot_checks)
+
+
+def _checksum(item: Sample | Reject, limit: int) -> int:
+    try:
+        return zlib.crc32(read_bytes(item, limit)) if isinstance(item, Sample) else 0
+    except BadImageError:
+        return 0
+
+
+class State(pydantic.BaseModel):
+    format_version: Literal[1]
+    data_set: DataSet
+    order: dict[str, Any]
+    epoch: pydantic.NonNegativeInt
+    consumed: pydantic.NonNegativeInt
+    last_id: str | None
+
+
+def read_state(stored: Mapping[str, Any], name: str, data_set: DataSet, terms: Mapping[str, Any]) -> State:
+    try:
+        state = State.model_validate(stored)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        raise PatchlineError(
+            f"this is not a loader's state ({'.'.join(map(str, problem['loc'])) or 'it'}: {problem['msg']}): "
+            "pass what state_dict() returned, or upgrade patchline if a later version saved it"
+        ) from None
+    if not state.data_set.matches(data_set):
+        raise PatchlineError(
+            f"the state is from another data set than {name}, or files were added or removed since. "
+            f"To go on with this one from the start of an epoch, call set_epoch({state.epoch + 1}) instead"
+        )
+    saved, current = ({"world_size": 1, **order} for order in (state.order, terms))
+    keys = saved.keys() & current.keys() if state.consumed else {"shuffle", "seed"}
+    if different := [
+        f"{key}={saved.get(key)}, not {current[key]}" for key in sorted(keys) if saved.get(key) != current[key]
+    ]:
+        raise PatchlineError(
+            f"the state was saved with {'; '.join(different)}. Use the same, or start an epoch with set_epoch instead"
+        )
+    return state

@@ -1,0 +1,48 @@
+"""What a run did, and what held it back."""
+
+from dataclasses import dataclass
+
+from patchline.loaders.sample import Reject
+
+_ADVICE = {
+    "reading": "put the files on a local disk, or pack them into tar shards",
+    "decoding": "give it more cores (loader.threads), or store the images as JPEGs no larger than they need to be",
+    "encoder": "use more GPUs (run.ray=local), fewer tokens or a smaller model",
+    "writing": "write to a faster disk, or store less (features.dtype=float16, features.dim)",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """`embedded` and `rejects` are those of the whole output, whichever run wrote them."""
+
+    output: str
+    embedded: int
+    rejects: list[Reject]
+    written: int  # rows that this run added
+    finished: bool  # every input has a row or a reject
+    failed: list[str]  # units that kept failing on Ray, each with its cause
+    changed: list[str]  # ids or shards that differ from what was stored. With refresh, they have been redone.
+    removed: list[str]  # ids or shards that the source no longer has. With refresh, their rows are gone.
+    refreshed: bool
+    skipped: int  # entries of the source that are not images
+    seconds: float  # from planning to the last write; listing the source and loading the model are not in it
+    stage_seconds: dict[str, float]  # how long the workers together spent in, or waiting for, each stage
+    shrunk_batches: bool  # the GPU ran out of memory
+    device: str
+    backend: str
+
+    @property
+    def inputs(self) -> int:
+        return self.embedded + len(self.rejects)
+
+    @property
+    def limited_by(self) -> str | None:
+        """`reading`, `decoding`, `encoder` or `writing`; None if there was nothing to do."""
+        return max(self.stage_seconds, key=self.stage_seconds.__getitem__) if self.written else None
+
+    @property
+    def advice(self) -> str | None:
+        if self.limited_by == "encoder" and self.device == "cpu":
+            return "use a GPU, fewer tokens or a smaller model"
+        return _ADVICE.get(self.limited_by or "")

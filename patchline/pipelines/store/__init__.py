@@ -1,0 +1,1 @@
+"""Output format 1, which docs/output.md describes."""

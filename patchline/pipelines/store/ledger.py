@@ -1,0 +1,150 @@
+"""What an output holds and what it lacks, read from its plans and parts alone.
+
+Plans are numbered files that assign inputs to units; parts are named by their unit. Both are created only if absent,
+so runs need no lock: of two that race for a name, one wins and the other reads what the winner wrote.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from patchline.errors import PatchlineError
+from patchline.loaders.sample import Reject
+from patchline.loaders.storage import File
+from patchline.pipelines.store.folder import Folder
+from patchline.pipelines.store.parts import Part, open_parquet, part_name, part_numbers, to_parquet
+
+PLANS = "_plans"
+_READERS = 16
+_PLAN_SCHEMA = pa.schema(
+    {"name": pa.string(), "stamp": pa.int64(), "unit": pa.int64(), "is_shard": pa.bool_()}
+    | {"start": pa.int64(), "stop": pa.int64(), "retries": pa.int64()}
+)
+
+
+class Assignment(NamedTuple):
+    """A row of a plan. For an image, the latest one counts. Without a unit, the image or the whole shard is dropped."""
+
+    name: str  # an image's id, or a shard's name
+    stamp: int
+    unit: int | None
+    is_shard: bool = False
+    start: int | None = None  # the range of the shard's inputs
+    stop: int | None = None
+    retries: int | None = None  # the earlier unit whose rejects this one tries again
+
+
+@dataclass
+class Unit:
+    number: int
+    shard: Assignment | None = None  # None for a unit of single images
+    images: dict[str, int] = field(default_factory=dict)  # the stamps of the images that are still its own
+    lost: set[str] = field(default_factory=set)  # images that a later plan took away
+    is_dropped: bool = False
+    is_retried: bool = False
+    parts: list[Part] = field(default_factory=list)
+
+    @property
+    def is_pending(self) -> bool:
+        has_work = bool(self.images) if self.shard is None else not self.is_dropped
+        return has_work and not (self.parts and self.parts[-1].is_last)
+
+    def live_rejects(self, part: Part) -> list[Reject]:
+        return [] if self.is_dropped or self.is_retried else [r for r in part.rejects if r.id not in self.lost]
+
+    def done_ids(self) -> set[str]:
+        return {id_ for part in self.parts for id_ in (*part.ids(), *(reject.id for reject in part.rejects))}
+
+
+class Ledger:
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self.units: dict[int, Unit] = {}
+        self.owners: dict[str, Unit] = {}  # of single images
+        self.shards: dict[str, list[Unit]] = {}
+        self._plans = 0
+        self._parts: dict[tuple[int, int], Part] = {}
+        self.reload()
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.units) and not any(unit.is_pending for unit in self.units.values())
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for _, part in self.parts())
+
+    @property
+    def rejects(self) -> list[Reject]:
+        return [reject for unit, part in self.parts() for reject in unit.live_rejects(part)]
+
+    def parts(self) -> Iterator[tuple[Unit, Part]]:
+        return ((unit, part) for unit in self.units.values() for part in unit.parts)
+
+    def reload(self) -> None:
+        files = self._part_files()  # First, so that the plan of every part is among those read below.
+        plans = self.folder.files(PLANS)
+        while (file := plans.get(_plan_name(self._plans))) is not None:
+            with open_parquet(file, "restore it from a copy") as parquet:
+                for rows in parquet.iter_batches():
+                    self._apply(zip(*(column.to_pylist() for column in rows.columns), strict=True))
+            self._plans += 1
+
+        def current(key: tuple[int, int]) -> Part:
+            known = self._parts.get(key)
+            return known if known and known.stamp == files[key].stamp() else Part.read(files[key])
+
+        with ThreadPoolExecutor(_READERS if any(file.remote for file in files.values()) else 1) as pool:
+            self._parts = dict(zip(sorted(files), pool.map(current, sorted(files)), strict=True))
+        by_unit = defaultdict(list)
+        for (number, _), part in self._parts.items():
+            if number not in self.units:
+                raise PatchlineError(f"{part.file.location} is in no plan: restore {PLANS}/, or choose another output")
+            by_unit[number].append(part)
+        for number, unit in self.units.items():
+            unit.parts = by_unit[number]
+
+    def add_plan(self, rows: Sequence[Assignment]) -> bool:
+        """False if another run has added one since the last reload."""
+        columns = [pa.array([row[index] for row in rows], f.type) for index, f in enumerate(_PLAN_SCHEMA)]
+        data = to_parquet(pa.table(columns, schema=_PLAN_SCHEMA))
+        return self.folder.write(f"{PLANS}/{_plan_name(self._plans)}", data, replace=False)
+
+    def _part_files(self) -> dict[tuple[int, int], File]:
+        for _ in range(3):  # A listing can miss a file that appears during it.
+            files = {key: file for name, file in self.folder.files().items() if (key := part_numbers(name))}
+            missing = [(unit, piece - 1) for unit, piece in files if piece and (unit, piece - 1) not in files]
+            if not missing:
+                return files
+        raise PatchlineError(
+            f"{self.folder.name} lacks {part_name(*missing[0])}: restore it, or delete the later parts of "
+            f"part-{missing[0][0]:06d}-* too, and run the same command again"
+        )
+
+    def _apply(self, rows: Iterator[tuple]) -> None:
+        for row in itertools.starmap(Assignment, rows):
+            if row.unit is not None and row.unit not in self.units:
+                self.units[row.unit] = Unit(row.unit, row if row.is_shard else None)
+            if not row.is_shard:
+                if (earlier := self.owners.pop(row.name, None)) is not None:
+                    earlier.lost.add(row.name)
+                    del earlier.images[row.name]
+                if row.unit is not None:
+                    self.owners[row.name] = unit = self.units[row.unit]
+                    unit.images[row.name] = row.stamp
+            elif row.unit is None:
+                for unit in self.shards.pop(row.name, ()):
+                    unit.is_dropped = True
+            else:
+                self.shards.setdefault(row.name, []).append(self.units[row.unit])
+                if row.retries is not None:
+                    self.units[row.retries].is_retried = True
+
+
+def _plan_name(number: int) -> str:
+    return f"plan-{number:06d}.parquet"

@@ -1,0 +1,76 @@
+"""Bringing everything in an output that follows from its plans and parts up to date.
+
+Each step can be repeated, and they are repeated until there is nothing to do. That also repairs what a killed run left
+half done, and what another run has just overwritten with an older view.
+"""
+
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from patchline.errors import PatchlineError
+from patchline.pipelines.store.columns import common_schema, conform
+from patchline.pipelines.store.ledger import Ledger, Unit
+from patchline.pipelines.store.manifest import require_manifest, write_manifest
+from patchline.pipelines.store.parts import Part, encode_part, open_parquet, part_name, to_parquet
+
+REJECTS = "_rejects"
+_REJECTS_FILE = "part-00000.parquet"
+_MAX_ROUNDS = 8  # While another run keeps adding parts, the last word is its own.
+
+
+def settle(ledger: Ledger) -> None:
+    for _ in range(_MAX_ROUNDS):
+        ledger.reload()
+        if not _mend_parts(ledger) and not _write_rejects(ledger) | _write_counts(ledger):
+            return
+    ledger.reload()
+
+
+def counts(ledger: Ledger) -> dict[str, int]:
+    embedded, rejected = ledger.rows, len(ledger.rejects)
+    return {"inputs": embedded + rejected, "embedded": embedded, "rejected": rejected}
+
+
+def _mend_parts(ledger: Ledger) -> bool:
+    """Drop the rows that later plans took away, and give all parts one schema."""
+    schemas = dict.fromkeys(part.schema for unit, part in ledger.parts() if part.rows and not unit.is_dropped)
+    schema, changed = common_schema(list(schemas)) if schemas else None, False
+    for unit in ledger.units.values():
+        for piece, part in enumerate(unit.parts):
+            if _has_dead_rows(unit, part) or (schema is not None and part.schema != schema):
+                table = _live_rows(unit, part.table())
+                table = table if schema is None else conform(table, schema)
+                data = encode_part(table, part.rejects, is_last=part.is_last, skipped=part.skipped)
+                changed |= ledger.folder.write(part_name(unit.number, piece), data, replace=True)
+    return changed
+
+
+def _has_dead_rows(unit: Unit, part: Part) -> bool:
+    return bool(part.rows) and (unit.is_dropped or (bool(unit.lost) and not unit.lost.isdisjoint(part.ids())))
+
+
+def _live_rows(unit: Unit, table: Any) -> Any:
+    if unit.is_dropped:
+        return table.schema.empty_table()
+    return table.filter(pc.invert(pc.is_in(table["id"], pa.array(list(unit.lost), pa.string()))))
+
+
+def _write_rejects(ledger: Ledger) -> bool:
+    rejects = ledger.rejects
+    table = pa.table({name: pa.array([getattr(r, name) for r in rejects], pa.string()) for name in ("id", "reason")})
+    if (file := ledger.folder.files(REJECTS).get(_REJECTS_FILE)) is not None:
+        try:
+            with open_parquet(file) as parquet:
+                if parquet.read().equals(table):
+                    return False
+        except PatchlineError:
+            pass  # It is only a copy of what the parts' footers hold.
+    return ledger.folder.write(f"{REJECTS}/{_REJECTS_FILE}", to_parquet(table), replace=True)
+
+
+def _write_counts(ledger: Ledger) -> bool:
+    stored = require_manifest(ledger.folder)
+    current = stored | {"finished": ledger.is_finished, "counts": stored["counts"] | counts(ledger)}
+    return current != stored and write_manifest(ledger.folder, current, replace=True)

@@ -1,0 +1,95 @@
+"""Collecting a unit's rows and rejects, and committing them as parts on a thread of their own."""
+
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from patchline.loaders.sample import Reject
+from patchline.pipelines.store.columns import carried_columns
+from patchline.pipelines.store.folder import Folder
+from patchline.pipelines.store.parts import encode_part, part_name
+
+_PART_BYTES = 2**28  # Patch tokens reach this long before a unit ends,
+_PART_SECONDS = 300  # and a CPU reaches this.
+_COMMITS_IN_FLIGHT = 2
+
+
+class Target(NamedTuple):
+    unit: int
+    piece: int  # the first that does not exist yet
+    column_types: Mapping[str, Any]
+
+
+class _Entry(NamedTuple):
+    target: Target
+    rows: Any
+    metadata: Sequence[Mapping[str, Any]]
+    rejects: Sequence[Reject]
+
+
+class Writer:
+    """Takes one unit after the other. A unit whose next part exists already is another run's, and is left to it."""
+
+    def __init__(self, folder: Folder, no_rows: Any) -> None:
+        self._folder, self._no_rows = folder, no_rows
+        self._entries: list[_Entry] = []
+        self._bytes, self._since = 0, time.monotonic()
+        self._thread = ThreadPoolExecutor(1, "patchline-writer")
+        self._commits: deque[Future[None]] = deque()
+        self._pieces: dict[int, int] = {}
+        self.given_up: set[int] = set()
+        self.rows = 0  # committed
+
+    def add(self, target: Target, rows: Any, metadata: Sequence[Mapping[str, Any]], rejects: Sequence[Reject]) -> None:
+        """`rows` is a table from `feature_rows`, or None."""
+        rows = self._no_rows if rows is None else rows
+        self._entries.append(_Entry(target, rows, metadata, rejects))
+        self._bytes += rows.nbytes
+        if self._bytes >= _PART_BYTES or time.monotonic() - self._since > _PART_SECONDS:
+            self._submit(is_last=False)
+        self._wait(_COMMITS_IN_FLIGHT)
+
+    def finish(self, target: Target, skipped: int) -> None:
+        self._entries.append(_Entry(target, self._no_rows, [], []))
+        self._submit(is_last=True, skipped=skipped)
+        self._wait(_COMMITS_IN_FLIGHT)
+
+    def close(self) -> None:
+        """Keeps every row so far, also of a run that failed."""
+        with self._thread:
+            if any(len(entry.rows) or entry.rejects for entry in self._entries):
+                self._submit(is_last=False)
+            self._wait(0)
+
+    def _submit(self, *, is_last: bool, skipped: int = 0) -> None:
+        entries, self._entries = self._entries, []  # In this order, Ctrl-C cannot make them be written twice.
+        self._bytes, self._since = 0, time.monotonic()
+        self._commits.append(self._thread.submit(self._commit, entries, is_last, skipped))
+
+    def _wait(self, leave: int) -> None:
+        while len(self._commits) > leave or (self._commits and self._commits[0].done()):
+            self._commits.popleft().result()
+
+    def _commit(self, entries: list[_Entry], is_last: bool, skipped: int) -> None:
+        unit, first_piece, column_types = entries[0].target
+        if unit in self.given_up:
+            return
+        piece, is_written = self._pieces.get(unit, first_piece), False
+        try:
+            table = pa.concat_tables([entry.rows for entry in entries])
+            metadata = [row for entry in entries for row in entry.metadata]
+            for name, column in carried_columns(metadata, column_types).items():
+                table = table.append_column(name, column)
+            rejects = [reject for entry in entries for reject in entry.rejects]
+            data = encode_part(table, rejects, is_last=is_last, skipped=skipped)
+            is_written = self._folder.write(part_name(unit, piece), data, replace=False)
+        finally:
+            if is_written:
+                self._pieces[unit] = piece + 1
+                self.rows += len(table)
+            else:  # Its later parts would leave a gap.
+                self.given_up.add(unit)

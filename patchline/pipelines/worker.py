@@ -1,0 +1,137 @@
+"""One device's loader, encoder and writer, working through tasks without a pause between them."""
+
+import contextlib
+import itertools
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from patchline.configs.job import Job
+from patchline.configs.model_files import ModelFiles
+from patchline.configs.plan import Processor
+from patchline.encoders.load import build_encoder
+from patchline.loaders.engine import Engine
+from patchline.loaders.sample import Reject, strict_error
+from patchline.loaders.sources import UserStream
+from patchline.loaders.sources.base import Listed, unique
+from patchline.loaders.steps import Step
+from patchline.pipelines.encoding import Encoding, ShrinkingEncoder
+from patchline.pipelines.planning import Task
+from patchline.pipelines.store.folder import Folder
+from patchline.pipelines.store.parts import part_name
+from patchline.pipelines.store.rows import no_rows
+from patchline.pipelines.store.writer import Writer
+
+STAGES = ("reading", "decoding", "encoder", "writing")
+_GPU_BATCH_PATCHES = 164_000  # 65 images at 280 tokens: enough to fill an H100, in under 3 GB of activations
+_CPU_BATCH_SIZE = 1  # A larger batch gains nothing there, and the progress bar would stand still.
+_BATCHES_IN_FLIGHT = 2
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a worker made of the job's `auto`s."""
+
+    dim: int
+    dtype: str
+    device: str
+    backend: str
+    batch_size: int
+
+
+@dataclass
+class Tally:
+    rows: int = 0
+    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
+    shrunk: bool = False
+    overtaken: bool = False  # by another run, in some unit
+    failures: list[tuple[Task, str]] = field(default_factory=list)
+
+    def add(self, other: "Tally") -> None:
+        self.rows, self.shrunk = self.rows + other.rows, self.shrunk or other.shrunk
+        self.seconds = {stage: self.seconds[stage] + other.seconds[stage] for stage in STAGES}
+        self.failures += other.failures
+
+    @contextlib.contextmanager
+    def timing(self, stage: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.seconds[stage] += time.perf_counter() - started
+
+
+def default_batch_size(processor: Processor, device: torch.device) -> int:
+    patches = processor.patches
+    if device.type == "cpu":
+        return _CPU_BATCH_SIZE
+    if patches is None:
+        return max(1, min(_GPU_BATCH_PATCHES * 16**2 // math.prod(processor.geometry(512, 512).canvas), 256))
+    return max(1, min(_GPU_BATCH_PATCHES // patches.limit, 256)) if patches.limit else 16
+
+
+class Worker:
+    def __init__(self, job: Job, device: torch.device, folder: Folder) -> None:
+        encoder = build_encoder(ModelFiles(job.model.name, job.model.revision), device, job)
+        batch_size = job.loader.batch_size or default_batch_size(encoder.processor, device)
+        config = job.loader.for_extraction().model_copy(update={"batch_size": batch_size})
+        self._engine = Engine(encoder.processor, config, device)
+        self._encoder = ShrinkingEncoder(encoder, job.features.dtype)
+        self._folder, self._strict, self._no_rows = folder, config.strict, no_rows(job.features, encoder.dim)
+        self._depth = _BATCHES_IN_FLIGHT if device.type == "cuda" else 0
+        dtype = str(encoder.dtype).removeprefix("torch.")
+        self.setup = Setup(encoder.dim, dtype, str(device), self._engine.backend, batch_size)
+
+    def run(self, tasks: Sequence[Task], advance: Callable[[int], None]) -> Tally:
+        """This thread queues work for the device and collects it later. `advance` gets each count of inputs done."""
+        tally, writer = Tally(), Writer(self._folder, self._no_rows)
+        in_flight: deque[tuple[Step, list[Reject], list[Encoding]]] = deque()
+        with contextlib.closing(writer), contextlib.closing(self._engine.run(self._steps(tasks, writer))) as steps:
+            for step, batch, rejects in steps:
+                with tally.timing("encoder"):
+                    in_flight.append((step, rejects, [] if batch is None else self._encoder.start(batch)))
+                while len(in_flight) > self._depth:
+                    advance(self._collect(*in_flight.popleft(), writer, tally))
+            while in_flight:
+                advance(self._collect(*in_flight.popleft(), writer, tally))
+            with tally.timing("writing"):
+                writer.close()
+        tally.seconds |= {"reading": steps.waited["reading"]}
+        tally.seconds |= {"decoding": steps.waited["cpu_decoding"] + steps.waited["batching"]}
+        tally.rows, tally.shrunk, tally.overtaken = writer.rows, self._encoder.shrunk, bool(writer.given_up)
+        return tally
+
+    def close(self) -> None:
+        self._engine.release()
+
+    def _steps(self, tasks: Sequence[Task], writer: Writer) -> Iterator[Step]:
+        """Each task's batches, then a step without inputs that ends it."""
+        for task in tasks:
+            unit, piece, _ = task.target
+            if not isinstance(task.source, UserStream) and self._folder.file(part_name(unit, piece)).exists():
+                continue  # Another run got here first.
+            items = task.items() if isinstance(task.source, Listed) else unique(task.source.name, task.items())
+            has_news = not task.is_finished
+            while unit not in writer.given_up and (chunk := list(itertools.islice(items, self.setup.batch_size))):
+                has_news = True
+                yield Step(chunk, task)
+            if has_news:
+                yield Step([], task)
+
+    def _collect(
+        self, step: Step, rejects: list[Reject], encodings: list[Encoding], writer: Writer, tally: Tally
+    ) -> int:
+        task: Task = step.tag
+        with tally.timing("encoder"):
+            outcomes = [*(encoding.wait() for encoding in encodings), (None, [], rejects)]
+        with tally.timing("writing"):
+            for rows, metadata, bad in outcomes:
+                # Under strict, a bad file stays due, so that the next run tries it again.
+                writer.add(task.target, rows, metadata, [] if self._strict else bad)
+            if self._strict and (first := next((bad[0] for _, _, bad in outcomes if bad), None)):
+                raise strict_error(first)
+            if not step.items:
+                writer.finish(task.target, task.source.skipped)
+        return len(step.items)

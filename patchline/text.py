@@ -1,0 +1,36 @@
+"""Text as users save and type it."""
+
+import codecs
+import re
+
+from patchline.errors import PatchlineError
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+
+
+def is_url(location: str) -> bool:
+    return _URL.match(location) is not None
+
+
+def without_secrets(location: str) -> str:
+    """A path or URL that may be stored and shown: no password, and no signed query."""
+    if not is_url(location):
+        return location
+    location = re.sub(r"(?<=://)[^/]*:[^/]*@", "", location)
+    return location.partition("?")[0] if location.startswith("http") else location
+
+
+def decode_text(name: str, data: bytes) -> str:
+    encoding = "utf-8-sig"
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise PatchlineError(f"{name}, line {line}: the text is not {error.encoding}. Save it as UTF-8") from None
+    if "\0" in text:
+        raise PatchlineError(f"{name} is binary, or UTF-16 without a byte order mark. Save it as UTF-8")
+    return text.removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")

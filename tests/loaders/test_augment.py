@@ -1,0 +1,131 @@
+import io
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageOps
+
+import patchline
+from patchline import PatchlineError, Sample
+from patchline.configs.job import AugmentConfig
+from patchline.loaders.draws import draw
+from tests.helpers import encode, jpeg, load_all, picture, processor_folder
+
+FILES = [Sample(f"f{n}", encode(picture(n, (160, 120)), "PNG" if n % 5 == 0 else "JPEG")) for n in range(40)]
+JITTER = {"brightness": 0.4, "contrast": 0.4, "saturation": 0.4, "hue": 0.1}
+
+
+@pytest.fixture
+def dali(device):
+    pytest.importorskip("nvidia.dali")
+    return {"backend": "dali", "device": device}
+
+
+def turned(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return jpeg(orientation, (333, 201), exif=exif)
+
+
+@pytest.mark.parametrize("family", ["ViT", "CLIP"])
+def test_a_crop_is_pillows_crop_of_the_upright_photo(tmp_path, route, family):
+    files = [*map(turned, range(1, 9)), jpeg(0, (501, 333)), jpeg(1, (300, 400), progressive=True), FILES[0].image]
+    model = processor_folder(tmp_path, family, size=96, crop_size=96, resample=3)
+    augment = {"crop": True, "flip": True}
+    pixels, _, _ = load_all(files, model, augment=augment, seed=3, **route)
+    flips = set()
+    for index, data in enumerate(files):
+        image = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+        (top, left, height, width), flip, *_ = draw(
+            AugmentConfig(**augment), f"3/0/{index}", image.size[::-1], (96, 96)
+        )
+        expected = image.crop((left, top, left + width, top + height)).resize((96, 96), Image.Resampling.BICUBIC)
+        expected = np.asarray(ImageOps.mirror(expected) if flip else expected).transpose(2, 0, 1)
+        assert np.abs(pixels[str(index)][0].numpy().astype(int) - expected).mean() < 0.5
+        flips.add(flip)
+    assert flips == {False, True}
+
+
+def test_only_the_crop_of_an_upright_jpeg_is_decoded(vit, dali, monkeypatch):
+    from patchline.loaders.dali_graph import DaliGraph
+
+    feeds, make = [], DaliGraph._feeds
+    monkeypatch.setattr(DaliGraph, "_feeds", lambda self, images: feeds.append(make(self, images)) or feeds[-1])
+    load_all([turned(1), turned(6)], vit, augment={"crop": True, "crop_scale": (0.1, 0.1)}, **dali)
+    ((upright, whole),) = (feed["decoded"] for feed in feeds)  # The graph checks this against what DALI gave.
+    assert upright.prod() < 0.15 * 333 * 201
+    assert whole.tolist() == [333, 201]
+
+
+@pytest.mark.parametrize("size", [(300, 400), (40, 2000)])
+def test_crops_are_distributed_as_torchvisions(size):
+    crop = pytest.importorskip("torchvision.transforms").RandomResizedCrop
+    torch.manual_seed(0)
+    theirs = np.array([crop.get_params(torch.empty(1, *size), [0.08, 1], [3 / 4, 4 / 3]) for _ in range(3000)])
+    ours = np.array([draw(AugmentConfig(crop=True), str(n), size, (8, 8)).box for n in range(3000)])
+    quantiles = [np.quantile(boxes, [0.1, 0.5, 0.9], axis=0) / (size * 2) for boxes in (ours, theirs)]
+    np.testing.assert_allclose(*quantiles, atol=0.03)
+
+
+@pytest.mark.parametrize("extra", [JITTER, {"policy": "randaugment"}, {"policy": "trivialaugment"}])
+def test_augmentation_depends_on_seed_epoch_and_sample_alone(vit, dali, extra):
+    def pixels(source=FILES, epoch=0, augment=extra, **options):
+        with patchline.Loader(source, vit, augment={"crop": True, "flip": True} | augment, **dali | options) as loader:
+            loader.set_epoch(epoch)
+            return {id_: image for batch in loader for id_, image in zip(batch.ids, batch.pixels.cpu(), strict=True)}
+
+    def differing(other):
+        return sum(not torch.equal(image, first[id_]) for id_, image in other.items())
+
+    first = pixels()
+    assert differing(pixels(FILES[::-1], batch_size=7, threads=1, shuffle=True, rank=1, world_size=2)) == 0
+    assert differing(pixels(epoch=1)) == differing(pixels(seed=1)) == len(FILES)
+    assert differing(pixels(augment={})) > 0.7 * len(FILES)
+
+
+def test_brightness_stays_in_its_range(vit, dali):
+    grey = encode(Image.new("RGB", (96, 96), (100, 100, 100)))
+    pixels, _, _ = load_all([grey] * 64, vit, augment={"brightness": 0.5}, **dali)
+    levels = torch.cat(list(pixels.values())).flatten(1)
+    assert torch.equal(levels.amin(1), levels.amax(1))
+    assert 50 <= levels.min() < 60 < 140 < levels.max() <= 150
+
+
+def test_native_resolution_keeps_its_grids(tmp_path, dali):
+    model, files = processor_folder(tmp_path, "Siglip2"), [jpeg(n, (100 + 40 * n, 200)) for n in range(6)]
+    augment = {"crop": True, "flip": True, "policy": "randaugment"} | JITTER
+    (plain,), (augmented,) = (patchline.Loader(files, model, augment=a, **dali) for a in (None, augment))
+    assert plain.grids == augmented.grids
+    assert not torch.equal(plain.pixels, augmented.pixels)
+
+
+@pytest.mark.parametrize("augment", [None, {"policy": "trivialaugment"}])
+def test_a_users_own_operations(vit, dali, augment):
+    from nvidia.dali import fn, types
+
+    def mirror_some(images, random):
+        return fn.flip(images, horizontal=fn.cast(random[0] < 0.5, dtype=types.INT32))
+
+    plain, _, _ = load_all(FILES, vit, augment=augment, **dali)
+    changed, _, _ = load_all(FILES, vit, augment=augment, dali_ops=mirror_some, **dali)
+    mirrored = [id_ for id_ in plain if not torch.equal(changed[id_], plain[id_])]
+    assert 10 < len(mirrored) < 30
+    assert all(torch.equal(changed[id_], plain[id_].flip(-1)) for id_ in mirrored)
+    again, _, _ = load_all(FILES, vit, augment=augment, dali_ops=mirror_some, batch_size=3, **dali)
+    assert all(itertools.starmap(torch.equal, zip(again.values(), changed.values(), strict=True)))
+
+
+def test_operations_that_change_the_shape_or_type_are_refused(vit, dali):
+    from nvidia.dali import fn
+
+    for ops in (lambda images, random: fn.resize(images, size=[128, 128]), lambda images, random: images * 0.5):
+        with pytest.raises(PatchlineError, match="dali_ops must return uint8"):
+            load_all(FILES, vit, dali_ops=ops, **dali)
+
+
+def test_what_pillow_cannot_do_is_refused(vit):
+    with pytest.raises(PatchlineError, match="need the backend dali"):
+        patchline.Loader(FILES, vit, backend="pillow", augment=JITTER)
+    with pytest.raises(PatchlineError, match=r"did you mean loader\.augment\.flip"):
+        patchline.Loader(FILES, vit, augment={"hflip": True})
