@@ -1,0 +1,119 @@
+import importlib
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import patchline
+from examples.digits import save_digits
+from tests.helpers import jpeg, write_files
+
+FINETUNE = Path(__file__).parent.parent / "examples/finetune.py"
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+
+@pytest.fixture(scope="module")
+def digits(tmp_path_factory):
+    """200 good training files and 100 for evaluation."""
+    folder = save_digits(tmp_path_factory.mktemp("digits"), 300)
+    return write_files(folder, {f"train/{n}/bad.png": b"" for n in range(5)} | {"val/3/bad.png": b""})
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_plain_pytorch(tmp_path, digits, tiny_vit, ranks):
+    # The ranks meet through files, so that nothing listens beyond the loopback address.
+    meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={tmp_path}/agents"]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1", *meeting]
+    options = ["--model", tiny_vit, "--epochs=8", "--batch-size=8", "--learning-rate=3e-3"]
+    command = [
+        sys.executable,
+        *torchrun * (ranks - 1),
+        FINETUNE,
+        digits,
+        *options,
+        f"--init-method=file://{tmp_path}/ranks",
+    ]
+    output = subprocess.check_output(command, env=os.environ | ON_LOOPBACK, text=True, timeout=300)
+    right = re.findall(r"epoch \d: (\d+) of 100 right, 5 training files rejected", output)
+    assert len(right) == 8
+    assert int(right[-1]) >= 50
+
+
+@pytest.mark.parametrize(("name", "checkpoint"), [("lightning", "step={}.ckpt"), ("trainer", "checkpoint-{}")])
+def test_a_resumed_run_ends_with_the_same_weights(tmp_path, digits, tiny_vit, name, checkpoint):
+    def train(folder, *more):
+        options = ["--model", tiny_vit, "--batch-size=52", "--save-every=2", *more]  # four steps in an epoch
+        example = importlib.import_module(f"examples.finetune_{name}")
+        return example.main(list(map(str, [digits / "train", tmp_path / folder, *options]))).state_dict()
+
+    whole = train("whole")
+    for step in (2, 4, 6):
+        resumed = train(f"from-{step}", "--resume", tmp_path / "whole" / checkpoint.format(step))
+        torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+        assert not (tmp_path / f"from-{step}" / checkpoint.format(step - 2)).exists()
+        assert (tmp_path / f"from-{step}" / checkpoint.format(12)).exists()
+
+
+def rank_with_bad_files(rank, folder, processor):
+    torch.distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
+    loader = patchline.Loader(folder / "in", processor, batch_size=2, drop_last=True, device="cpu")
+    seen = 0
+    for batch in loader:
+        batches = [torch.empty_like(batch.pixels) for _ in range(2)]
+        torch.distributed.all_gather(batches, batch.pixels)
+        seen += sum(map(len, batches))
+    (folder / f"rank-{rank}").write_text(f"{seen} seen in {len(loader)} steps, {len(loader.rejects)} rejects")
+
+
+def test_two_processes_finish_when_all_files_of_one_are_bad(tmp_path, vit, monkeypatch):
+    for name, value in ON_LOOPBACK.items():
+        monkeypatch.setenv(name, value)
+    write_files(tmp_path / "in", {f"{n}.jpg": b"" if n % 2 else jpeg(n) for n in range(13)})
+    torch.multiprocessing.spawn(rank_with_bad_files, (tmp_path, vit), 2)
+    for rank in range(2):
+        assert (tmp_path / f"rank-{rank}").read_text() == f"12 seen in 3 steps, {6 * rank} rejects"
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_a_linear_probe_learns_as_well_as_on_dataloader(tmp_path):
+    from torchvision.datasets import ImageFolder
+    from transformers import AutoImageProcessor, AutoModel
+
+    name = "facebook/dinov2-small"
+    data, backbone, processor = (
+        save_digits(tmp_path),
+        AutoModel.from_pretrained(name),
+        AutoImageProcessor.from_pretrained(name),
+    )
+
+    def ours(split):
+        loader = patchline.Loader(data / split, name, batch_size=32, labels="folders", shuffle=True, device="cpu")
+        return ((batch.to_hf()["pixel_values"], batch.labels) for batch in loader)
+
+    def theirs(split):
+        images = ImageFolder(data / split, lambda image: processor(image, return_tensors="pt")["pixel_values"][0])
+        return torch.utils.data.DataLoader(images, 32, shuffle=True)
+
+    def accuracy(batches):
+        torch.manual_seed(0)
+        with torch.no_grad():  # The backbone is frozen, so each batch goes through it once.
+            train, val = ([(backbone(x).pooler_output, y) for x, y in batches(split)] for split in ("train", "val"))
+        probe = torch.nn.Linear(384, 10)
+        optimizer = torch.optim.AdamW(probe.parameters(), 3e-3)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 60 * len(train))
+        for features, labels in train * 60:
+            torch.nn.functional.cross_entropy(probe(features), labels).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+        return float(torch.cat([probe(features).argmax(1) == labels for features, labels in val]).float().mean())
+
+    scores = accuracy(ours), accuracy(theirs)
+    print("\nlinear probe on digits: {:.2%} with patchline, {:.2%} with DataLoader".format(*scores))
+    assert scores[0] > 0.9
+    assert abs(scores[0] - scores[1]) <= 0.01
