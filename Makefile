@@ -14,9 +14,9 @@ $(READY): pyproject.toml
 	touch $@
 
 demo: $(READY)
-	rm -rf demo-features
 	$(BIN)/patchline embed samples -o demo-features
 	$(BIN)/python -c "import pandas; print(pandas.read_parquet('demo-features'))"
+	$(BIN)/patchline search demo-features "a cup of coffee" --html demo.html
 
 test: $(READY)
 	$(BIN)/pytest

@@ -1,0 +1,87 @@
+"""A real Ray cluster on this machine, with CPU workers."""
+
+import os
+import signal
+import sys
+
+import pytest
+
+from patchline import PatchlineError, Sample
+from patchline.loaders.storage import LocalFile
+from patchline.pipelines.ray_workers import start_local_ray
+from tests.helpers import jpeg, tar_of, write_files
+from tests.outputs import assert_same, embed, photos, stored
+
+ON_RAY = {"run.ray": "auto", "run.workers": 2}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    import ray
+
+    start_local_ray(num_cpus=2, num_gpus=0, object_store_memory=2**27)
+    yield ray
+    ray.shutdown()
+
+
+class Deadly(LocalFile):
+    """Reading it kills the process, `lives` times."""
+
+    def __init__(self, path, lives):
+        super().__init__(str(path))
+        self.lives = lives
+
+    def read(self, limit):
+        with open(f"{self.location}.deaths", "a+") as deaths:
+            if deaths.tell() < self.lives:
+                print(end="x", file=deaths, flush=True)
+                os.kill(os.getpid(), signal.SIGKILL)
+        return super().read(limit)
+
+
+def samples(folder, deadly=None):
+    paths = sorted(folder.glob("*.jpg"))
+    return [Sample(p.name, Deadly(p, deadly[p.name]) if p.name in (deadly or {}) else p) for p in paths]
+
+
+def test_a_dead_workers_unit_is_retried_and_one_that_keeps_failing_is_reported(cluster, tmp_path, tiny_vit):
+    folder, out, calls = write_files(tmp_path / "in", photos(40, bad_every=9)), tmp_path / "out", []
+    source = samples(folder, {"013.jpg": 1, "022.jpg": 99})
+    report = embed(source, out, tiny_vit, ON_RAY, progress=lambda *call: calls.append(call))
+    assert report.failed == ["unit 5 (020.jpg to 023.jpg): its worker died"]
+    assert (report.inputs, report.finished, calls[0], calls[-1]) == (36, False, (0, 40), (36, 40))
+    assert [(folder / f"{name}.jpg.deaths").read_text() for name in ("013", "022")] == ["x", "xxx"]
+
+    assert embed(samples(folder), out, tiny_vit).written == 4
+    embed(samples(folder), tmp_path / "undisturbed", tiny_vit)
+    assert_same(out, tmp_path / "undisturbed")
+
+
+def test_a_job_of_shards_moves_to_ray_half_way(cluster, tmp_path, tiny_vit, monkeypatch):
+    monkeypatch.chdir(write_files(tmp_path, {f"in/{n}.tar": tar_of(photos(5, 4, 5 * n)) for n in range(6)}))
+    assert not embed("in/{0..5}.tar", "out", tiny_vit, {"run.shard": "1/3"}).finished
+    report = embed("in/{0..5}.tar", "out", tiny_vit, ON_RAY)
+    assert (report.finished, report.inputs, cluster.is_initialized()) == (True, 30, True)
+    embed("in", "undisturbed", tiny_vit)
+    assert_same("out", "undisturbed")
+    assert stored("out")[1].index[0] == "0.tar/001.jpg"
+
+
+@pytest.mark.parametrize(
+    ("source", "settings", "message"),
+    [
+        ([jpeg()], {"features.dim": 7}, "dim is 7"),
+        ([jpeg(), b""], {"loader.strict": True, "run.workers": 1}, "1: empty"),
+        ([jpeg()], {"run.device": "cuda", "run.workers": None}, "Ray has 0 GPUs"),
+        (iter([jpeg()]), {}, "stream cannot be sent"),
+    ],
+)
+def test_mistakes_reach_the_caller(cluster, tmp_path, tiny_vit, source, settings, message):
+    with pytest.raises(PatchlineError, match=message):
+        embed(source, tmp_path, tiny_vit, ON_RAY | settings)
+
+
+def test_without_ray_the_extra_is_named(tmp_path, tiny_vit, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(PatchlineError, match="`ray` extra"):
+        embed([jpeg()], tmp_path, tiny_vit, ON_RAY)
