@@ -54,7 +54,8 @@ def rate(work: Callable[[], int], repeats: int = 3) -> dict[str, float]:
 def record(results: dict[str, Any], path: Path | None) -> None:
     versions = {name: importlib.metadata.version(name) for name in ("torch", "triton", "transformers", "pillow")}
     versions["dali"] = importlib.metadata.version("nvidia-dali-cuda130")
-    machine = {"gpu": torch.cuda.get_device_name(), "cores": usable_cores(), "versions": versions}
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    machine = {"gpu": gpu, "cores": usable_cores(), "versions": versions}
     text = json.dumps(machine | results, indent=1)
     print(text)
     if path is not None:

@@ -1,10 +1,11 @@
-"""EmbeddingGemma 2's architecture with seeded weights, for tests and benchmarks on machines without the real ones."""
+"""Real architectures with seeded weights, for tests and benchmarks on machines without the real ones."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from transformers import EmbeddingGemma2Config, EmbeddingGemma2Model
 
 _FULL_TEXT = {"hidden_size": 512, "intermediate_size": 2048, "head_dim": 256, "num_hidden_layers": 24}
@@ -51,4 +52,25 @@ def save_embedding_gemma(folder: Path, *, tiny: bool = False) -> Path:
     model.save_pretrained(folder)
     processor = {"image_processor_type": "Gemma4ImageProcessor", "max_soft_tokens": 70 if tiny else 280}
     (folder / "processor_config.json").write_text(json.dumps({"image_processor": processor}))
+    return folder
+
+
+@torch.no_grad()
+def save_vit(folder: Path, class_name: str, family: str, **config: Any) -> Path:
+    """A classic vision transformer, with a processor of `family` that resizes to its input size."""
+    model_class = getattr(transformers, class_name)
+    torch.manual_seed(0)
+    model = model_class(model_class.config_class(**config))
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    model.save_pretrained(folder)
+    size = dict.fromkeys(("height", "width"), model.config.image_size)
+    return save_processor(folder, family, size=size)
+
+
+def save_processor(folder: Path, family: str, **settings: Any) -> Path:
+    folder.mkdir(exist_ok=True)
+    processor = {"image_processor_type": f"{family}ImageProcessor", **settings}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     return folder
