@@ -4,7 +4,6 @@ This is the loader alone, at 224 px, where the cost shows most: behind an encode
 """
 
 import io
-import json
 import random
 import shutil
 import statistics
@@ -17,7 +16,8 @@ import torch
 from PIL import Image
 
 import patchline
-from benchmarks.common import arguments, copy_photos, rate, record
+from benchmarks.common import DEVICE, arguments, copy_photos, for_gpu, rate, record
+from benchmarks.seeded import save_processor
 
 Spoil = Callable[[bytes], bytes]
 
@@ -40,12 +40,12 @@ ON_CPU: list[Spoil] = [saved_as("PNG"), saved_as("WEBP"), saved_as("JPEG", "CMYK
 
 
 def main() -> None:
-    options = arguments(__doc__, images=12000).parse_args()
+    options = for_gpu(arguments(__doc__, images=12000))
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
-        (root / "preprocessor_config.json").write_text(json.dumps({"image_processor_type": "SiglipImageProcessor"}))
+        save_processor(root, "Siglip")
         clean = copy_photos(options.photos, root / "photos", options.images)
-        chosen = random.Random(0).sample(range(len(clean)), len(clean) // 100)
+        chosen = random.Random(0).sample(range(len(clean)), max(len(clean) // 100, 1))
         sources = {"clean": clean}
         for name, kinds in (("bad", BAD), ("cpu_decoded", ON_CPU)):
             sources[name] = list(clean)
@@ -54,7 +54,7 @@ def main() -> None:
                 path.write_bytes(kinds[turn % len(kinds)](path.read_bytes()))
 
         loaders = {
-            name: patchline.Loader(paths, root, batch_size=256, device="cuda") for name, paths in sources.items()
+            name: patchline.Loader(paths, root, batch_size=256, device=DEVICE) for name, paths in sources.items()
         }
         rates: dict[str, list[float]] = {name: [] for name in loaders}
         for _ in range(4):  # In turns, so that drift hits all alike. The first round warms up.
@@ -71,7 +71,7 @@ def main() -> None:
         }
         for name, loader in loaders.items()
     }
-    record({"images": options.images} | results, options.json)
+    record({"images": options.images} | results, options)
 
 
 if __name__ == "__main__":

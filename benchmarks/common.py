@@ -7,7 +7,7 @@ import json
 import shutil
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,10 @@ import torch
 from patchline.devices import usable_cores
 from patchline.loaders.formats import has_image_extension
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
+_SMOKE_IMAGES = 8
+
 
 def arguments(description: str | None, images: int | None = None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
@@ -23,7 +27,31 @@ def arguments(description: str | None, images: int | None = None) -> argparse.Ar
         parser.add_argument("photos", type=Path, help="a folder of JPEG photos")
         parser.add_argument("--images", type=int, default=images, help="the photos are copied up to this count")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
+    parser.add_argument("--smoke", action="store_true", help="tiny models and sizes: only shows that it runs")
     return parser
+
+
+def for_gpu(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    options = parser.parse_args()
+    if options.smoke:
+        options.images = _SMOKE_IMAGES
+    elif DEVICE != "cuda":
+        parser.error("this benchmark needs a CUDA GPU; --smoke runs without one")
+    return options
+
+
+def synchronize() -> None:
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+
+
+def spread(values: Sequence[float], digits: int = 1) -> dict[str, float]:
+    ways = {"median": statistics.median, "min": min, "max": max}
+    return {name: round(way(values), digits) for name, way in ways.items()}
+
+
+def best(rates: Mapping[Any, Mapping[str, float]]) -> float:
+    return max(rate["median"] for rate in rates.values())
 
 
 def photo_paths(folder: Path) -> list[Path]:
@@ -43,15 +71,23 @@ def rate(work: Callable[[], int], repeats: int = 3) -> dict[str, float]:
     """Items per second on the wall clock, for warmed-up `work` that returns its item count."""
     rates = []
     for _ in range(repeats):
-        torch.cuda.synchronize()
+        synchronize()
         started = time.perf_counter()
         count = work()
-        torch.cuda.synchronize()
+        synchronize()
         rates.append(count / (time.perf_counter() - started))
-    return {"median": round(statistics.median(rates), 1), "min": round(min(rates), 1), "max": round(max(rates), 1)}
+    return spread(rates)
 
 
-def record(results: dict[str, Any], path: Path | None) -> None:
+def warm_rate(work: Callable[[], int]) -> dict[str, float]:
+    work()
+    return rate(work)
+
+
+def record(results: dict[str, Any], options: argparse.Namespace, ratios: Mapping[str, float] | None = None) -> None:
+    """`ratios` are the speeds, relative to a peer, that the chart shows."""
+    path, results = options.json, results | ({"smoke": True} if options.smoke else {})
+    results |= {"ratios": {name: round(ratio, 2) for name, ratio in ratios.items()}} if ratios else {}
     versions = {name: importlib.metadata.version(name) for name in ("torch", "triton", "transformers", "pillow")}
     versions["dali"] = importlib.metadata.version("nvidia-dali-cuda130")
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None

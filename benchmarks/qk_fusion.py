@@ -12,7 +12,7 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
 
 import patchline
-from benchmarks.common import arguments, record
+from benchmarks.common import arguments, for_gpu, record
 from patchline.ops import _qk_norm_autograd as routes
 from patchline.ops._qk_norm_kernels import Arithmetic
 
@@ -120,12 +120,14 @@ def graph_microseconds(tokens: int, q_heads: int, kv_heads: int, dim: int) -> di
 
 
 def main() -> None:
-    options = arguments(__doc__).parse_args()
+    options = for_gpu(arguments(__doc__))
     results = {
         "host_us_per_call": host_microseconds(),
         "graph_us_per_call": {"x".join(map(str, shape)): graph_microseconds(*shape) for shape in SHAPES},
     }
-    record(results | whole_model(), options.json)
+    model = whole_model()
+    ratios = {f"Qwen3-0.6B {work.partition('_')[0]} / unfused": result["speedup"] for work, result in model.items()}
+    record(results | model, options, ratios)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from typing import Any
 from PIL import Image
 
 from benchmarks.common import arguments, record
-from benchmarks.seeded import save_vit
+from benchmarks.seeded import TINY_VIT, save_vit
 
 _FILES_IN_A_FOLDER = 10_000
 
@@ -49,10 +49,10 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--counts", type=int, nargs="+", default=[100_000, 1_000_000])
     options = parser.parse_args()
+    options.counts = [100] if options.smoke else options.counts
     results: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as scratch:
-        sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
-        model = save_vit(Path(scratch, "model"), "ViTModel", "ViT", image_size=16, **sizes)
+        model = save_vit(Path(scratch, "model"), "ViTModel", "ViT", image_size=16, **TINY_VIT)
         for count in [1, *options.counts]:
             source = make_images(Path(scratch, str(count)), count)
             results[str(count)] = {"first": command(source, model), "again": command(source, model)}
@@ -61,7 +61,7 @@ def main() -> None:
         first = results[str(count)]["first"]
         first["us_per_image"] = round((first["seconds"] - alone["seconds"]) / count * 1e6)
         first["gb_above_the_model"] = round(first["peak_gb"] - alone["peak_gb"], 2)
-    record({"inputs": results}, options.json)
+    record({"inputs": results}, options)
 
 
 if __name__ == "__main__":

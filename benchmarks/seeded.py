@@ -12,6 +12,7 @@ _FULL_TEXT = {"hidden_size": 512, "intermediate_size": 2048, "head_dim": 256, "n
 _FULL_VISION = {"hidden_size": 768, "intermediate_size": 3072, "head_dim": 64, "num_hidden_layers": 16}
 _TINY_TEXT = {"hidden_size": 32, "intermediate_size": 48, "head_dim": 16, "num_hidden_layers": 3}
 _TINY_VISION = {"hidden_size": 48, "intermediate_size": 64, "head_dim": 16, "num_hidden_layers": 2}
+TINY_VIT = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
 
 
 def _config(tiny: bool) -> Any:

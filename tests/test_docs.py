@@ -5,7 +5,7 @@ import pytest
 
 from patchline.configs.families import FAMILIES
 from patchline.configs.job import keys
-from tests.helpers import SAMPLES
+from tests.helpers import PHOTOS, SAMPLES, write_files
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -15,6 +15,9 @@ PAGES = {path.name: path.read_text(encoding="utf-8") for path in [ROOT / "README
 @pytest.mark.parametrize("page", [name for name, text in PAGES.items() if "```python" in text])
 def test_the_examples_run(page, tmp_path, monkeypatch):
     (tmp_path / "samples").symlink_to(SAMPLES)
+    write_files(tmp_path, {f"classes/{photo.stem}/1.jpg": photo.read_bytes() for photo in PHOTOS})
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
     assert examples
@@ -22,6 +25,19 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         exec(example, {})
 
 
+def test_links_lead_somewhere():
+    for name, text in PAGES.items():
+        folder = ROOT if name == "README.md" else ROOT / "docs"
+        for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", text):
+            target = folder / (path or name)
+            assert target.exists(), f"{name}: {path}"
+            if anchor:
+                assert re.search(f"^#+ {anchor.replace('-', ' ')}$", target.read_text(), re.I | re.M), (
+                    f"{name}: {anchor}"
+                )
+
+
 def test_every_setting_and_processor_is_listed():
-    assert [key for key in keys() if key.partition(".")[2] not in PAGES["extraction.md"]] == []
+    settings = PAGES["configuration.md"] + PAGES["training.md"]
+    assert [key for key in keys() if f"{key.rpartition('.')[2]}`" not in settings] == []
     assert [name for name in FAMILIES if name not in PAGES["models.md"]] == []

@@ -1,0 +1,95 @@
+"""EmbeddingGemma 2 from a cold start, and then for minutes on photos of mixed sizes, some of them 12 MP.
+
+It gives the seconds from launch to the first embedding with an empty kernel cache, how many kernels new image shapes
+compiled after that, and the memory of the host and the GPU over time. The weights are seeded, and on disk.
+"""
+
+import io
+import itertools
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from PIL import Image
+
+import patchline
+from benchmarks.common import DEVICE, arguments, for_gpu, photo_paths, record
+
+_SIZES = 200
+_READINGS = 12
+
+
+def mixed_sizes(photos: Path, folder: Path, count: int) -> None:
+    generator = random.Random(0)
+    folder.mkdir()
+    for index, path in zip(range(count), itertools.cycle(photo_paths(photos))):
+        size = (4000, 3000) if index % 20 == 3 else (generator.randint(100, 1600), generator.randint(100, 1600))
+        Image.open(path).convert("RGB").resize(size).save(data := io.BytesIO(), "JPEG", quality=90)
+        (folder / f"{index}.jpg").write_bytes(data.getvalue())
+
+
+def measured_run(root: Path, launched: float, seconds: float) -> None:
+    """In a process of its own."""
+    paths, generator = sorted((root / "photos").iterdir()), random.Random(0)
+    readings: list[dict[str, float]] = []
+
+    def stream() -> Iterator[patchline.Sample]:
+        for index in itertools.count():
+            if len(readings) > _READINGS:
+                return
+            yield patchline.Sample(str(index), generator.choice(paths))
+
+    def progress(done: int, total: int | None) -> None:
+        now = time.time() - launched
+        if done and (not readings or now > readings[0]["seconds"] + len(readings) * seconds / _READINGS):
+            pages = int(Path("/proc/self/statm").read_text().split()[1])
+            free, whole = torch.cuda.mem_get_info() if DEVICE == "cuda" else (0, 0)
+            memory = {"host_mb": pages * os.sysconf("SC_PAGE_SIZE") // 10**6, "gpu_mb": (whole - free) // 10**6}
+            kernels = len(list((root / "kernels").rglob("*.cubin")))
+            readings.append({"seconds": round(now, 1), "images": done, "kernels": kernels} | memory)
+
+    patchline.embed(stream(), root / "features", model=root / "model", device=DEVICE, progress=progress)
+    print(json.dumps(readings))
+
+
+def main() -> None:
+    from benchmarks.seeded import save_embedding_gemma  # Not in the measured process, which needs no transformers.
+
+    parser = arguments(__doc__, images=_SIZES)
+    parser.add_argument("--seconds", type=float, default=180)
+    options = for_gpu(parser)
+    with tempfile.TemporaryDirectory() as scratch:
+        save_embedding_gemma(Path(scratch, "model"), tiny=options.smoke)
+        mixed_sizes(options.photos, Path(scratch, "photos"), options.images)
+        program = (
+            "import sys, benchmarks.endurance as e; e.measured_run(e.Path(sys.argv[1]), *map(float, sys.argv[2:]))"
+        )
+        command = [
+            sys.executable,
+            "-c",
+            program,
+            scratch,
+            str(time.time()),
+            str(1 if options.smoke else options.seconds),
+        ]
+        readings = json.loads(
+            subprocess.check_output(command, env=os.environ | {"TRITON_CACHE_DIR": f"{scratch}/kernels"})
+        )
+    first, warm, last = readings[0], readings[_READINGS // 3], readings[-1]
+    results = {
+        "seconds_to_first_embedding": first["seconds"],
+        "kernels_compiled_later": last["kernels"] - first["kernels"],
+        "growth_after_a_third": {key: last[key] - warm[key] for key in ("host_mb", "gpu_mb")},
+    }
+    record(results | {"readings": readings}, options)
+
+
+if __name__ == "__main__":
+    main()

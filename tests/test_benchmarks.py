@@ -1,0 +1,37 @@
+import importlib
+import json
+import sys
+
+import pytest
+
+from benchmarks.chart import RESULTS, draw
+from tests.helpers import SAMPLES
+
+
+@pytest.mark.parametrize(
+    ("command", "key"),
+    [
+        ("embed PHOTOS --no-compile", "ratios"),
+        *((f"{name} PHOTOS", "ratios") for name in ("siglip", "loader", "training")),
+        ("bad_files PHOTOS", "cpu_decoded"),
+        ("endurance PHOTOS", "seconds_to_first_embedding"),
+        ("kernels", "qk_norm"),
+        ("scale", "inputs"),
+    ],
+    ids=lambda value: value.split()[0],
+)
+def test_a_benchmark_runs_at_a_tiny_size(tmp_path, monkeypatch, command, key):
+    pytest.importorskip("nvidia.dali")
+    name, *arguments = (word.replace("PHOTOS", str(SAMPLES)) for word in command.split())
+    monkeypatch.setattr(sys, "argv", [name, *arguments, "--smoke", "--json", str(tmp_path / "result.json")])
+    importlib.import_module(f"benchmarks.{name}").main()
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert (result["smoke"], bool(result[key]), "torch" in result["versions"]) == (True, True, True)
+    assert ("mean nothing" in draw(tmp_path).read_text()) == (key == "ratios")
+
+
+def test_the_chart_shows_the_stored_ratios():
+    chart = (RESULTS / "chart.svg").read_text()
+    runs = [json.loads(path.read_text()) for path in RESULTS.glob("*.json")]
+    assert not any("smoke" in run for run in runs)
+    assert all(f">{ratio:.2f}x<" in chart for run in runs for ratio in run.get("ratios", {}).values())
