@@ -12,7 +12,7 @@ from patchline.configs.job import Job, json_schema
 from patchline.configs.job_file import load_job
 from patchline.configs.model_files import DEFAULT_MODEL
 from patchline.errors import PatchlineError
-from patchline.pipelines.embed import run_job
+from patchline.pipelines.extraction import run_job
 from patchline.pipelines.info import describe_job, describe_model, describe_output, is_output
 from patchline.pipelines.page import check_page_path, write_page
 from patchline.pipelines.search import search

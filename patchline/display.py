@@ -14,7 +14,7 @@ from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from patchline.configs.build import flatten
-from patchline.pipelines.embed import Progress as ProgressCallback
+from patchline.pipelines.extraction import Progress as ProgressCallback
 from patchline.pipelines.info import causes
 from patchline.pipelines.report import Report
 from patchline.pipelines.search import Match

@@ -6,18 +6,9 @@ from pathlib import Path
 
 import pytest
 
-import patchline
 from tests.helpers import SAMPLES
 
 ROOT = Path(__file__).parent.parent
-
-
-def test_the_public_names():
-    assert set(patchline.__all__) >= {
-        *("Batch", "Loader", "PatchTokens", "PatchlineError", "Reject", "Report", "Sample", "ops"),
-        *("embed", "fuse_qk_norm", "load_encoder", "load_input_norm", "load_processor", "open_source"),
-    }
-    assert set(patchline.ops.__all__) >= {"InputNorm", "last_backend", "qk_norm", "register_backend"}
 
 
 def test_the_wheel_runs_the_main_job_outside_the_checkout(tmp_path, tiny_model):

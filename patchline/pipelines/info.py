@@ -12,7 +12,7 @@ from patchline.encoders.load import describe_route
 from patchline.encoders.width import feature_shape
 from patchline.loaders.sample import Reject
 from patchline.loaders.sources.counts import count_shards
-from patchline.pipelines.embed import Extraction
+from patchline.pipelines.extraction import Extraction
 from patchline.pipelines.store.folder import Folder
 from patchline.pipelines.store.ledger import Ledger
 from patchline.pipelines.store.manifest import MANIFEST, require_manifest

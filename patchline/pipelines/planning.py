@@ -1,19 +1,16 @@
 """Comparing a source with an output: what is new, changed or gone, and the units of work that follow."""
 
-import hashlib
 import itertools
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from patchline.errors import PatchlineError
-from patchline.loaders.sample import Blob, Reject, Sample
+from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.base import Listed, Shard, Source, check_unique
-from patchline.loaders.storage import File, LocalFile, RemoteFile
+from patchline.pipelines.stamps import image_stamp, shard_stamp
 from patchline.pipelines.store.columns import column_types
 from patchline.pipelines.store.ledger import Assignment, Ledger, Unit
 from patchline.pipelines.store.writer import Target
-from patchline.text import is_url, without_secrets
 
 _STREAM = "<stream>"
 _UNITS = 32  # A smaller job is cut into about this many, so that several GPUs can share it.
@@ -66,8 +63,8 @@ class Inputs:
         check_unique(source.name, [part.name for part in streams])
         self.shards = {part.name if isinstance(part, Shard) else _STREAM: part for part in streams}
         self.is_stream = _STREAM in self.shards
-        self._stamps = [_stamp(item) for item in listed]
-        self._shard_stamps = {n: _hash(s.file.stamp()) if isinstance(s, Shard) else 0 for n, s in self.shards.items()}
+        self._stamps = [image_stamp(item) for item in listed]
+        self._shard_stamps = {name: shard_stamp(part) for name, part in self.shards.items()}
         self._column_types = column_types([x.metadata for x in listed if isinstance(x, Sample)]) | source.column_types
         # What is behind a folder or a shard that could not be opened is not known to be gone.
         self._unopened = {item.id.removeprefix("./") for item in listed if isinstance(item, Reject)}
@@ -177,25 +174,3 @@ def _kept_rows(unit: Unit, ledger: Ledger) -> Iterator[str]:
 def _unstored(unit: Unit) -> list[str]:
     done = unit.done_ids() if unit.images else set()
     return [id_ for id_ in unit.images if id_ not in done]
-
-
-def _stamp(item: Sample | Reject) -> int:
-    """A URL from a list is known by its text alone, since asking about each would cost a request."""
-    if isinstance(item, Reject):
-        return _hash(item.reason)
-    image = item.image
-    if isinstance(image, bytes):
-        mark = hashlib.blake2b(image).hexdigest()
-    elif isinstance(image, RemoteFile) and not image.is_listed:
-        mark = without_secrets(image.location)
-    elif isinstance(image, str) and is_url(image):
-        mark = without_secrets(image)
-    elif isinstance(image, Blob):
-        mark = image.stamp() if isinstance(image, File) else ""
-    else:
-        mark = LocalFile(os.fspath(image)).stamp()
-    return _hash(f"{mark} {dict(item.metadata)}" if item.metadata else mark)
-
-
-def _hash(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).digest(), signed=True)
