@@ -15,7 +15,7 @@ from patchline.errors import PatchlineError
 from patchline.pipelines.extraction import run_job
 from patchline.pipelines.info import describe_job, describe_model, describe_output, is_output
 from patchline.pipelines.page import check_page_path, write_page
-from patchline.pipelines.search import search
+from patchline.pipelines.search import is_finished, search
 from patchline.pipelines.verify import verify
 
 app = typer.Typer(
@@ -117,12 +117,14 @@ def search_command(
 ) -> None:
     """Print the stored images that are nearest to a text or an image."""
     if html is not None:
-        check_page_path(html)
+        check_page_path(html, output)
     matches = search(output, text, image=image, top=top, model=model, device=device)
     if as_json:
         display.show_json([{"id": match.id, "score": match.score} for match in matches])
     else:
         display.show_matches(matches)
+    if not is_finished(output):
+        display.say(f"{output} is not finished, so some images were not searched", error=True)
     if html is not None:
         missing = write_page(html, output, matches, text, image)
         without = f", without {missing} thumbnails: the source has moved or changed" if missing else ""

@@ -9,6 +9,10 @@ class BadImageError(PatchlineError):
     """One image cannot be used. The loader turns this into a reject, with the message as its reason."""
 
 
+class JobError(PatchlineError):
+    """What stops a whole job, where another error would cost only the unit in hand."""
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     if isinstance(error, OSError) and error.strerror:

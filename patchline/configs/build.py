@@ -36,9 +36,11 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     is_list = full_key(key) == "source.paths" and value.startswith("[") and value.endswith("]")
     if takes_text(key) and value != "null" and not is_list:
         return key, value
+    if value.isascii() and value.isdecimal():
+        return key, int(value)  # YAML takes 010 for octal.
     try:
         return key, yaml.load(value, yaml.BaseLoader if is_list else yaml.SafeLoader)
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, KeyError) as error:
         raise PatchlineError(f"--set {key}: {value!r} is not a YAML value, such as 70, true or [1, 2]") from error
 
 
@@ -66,13 +68,15 @@ def build_job(*layers: Mapping[str, Any], places: Mapping[str, str] | None = Non
                     branch[parent] = {}
                 branch = branch[parent]
             branch[last] = value
+            if value is None and key in _KEYS:
+                del branch[last]
     try:
         job = Job.model_validate(tree)
     except pydantic.ValidationError as error:
         raise PatchlineError("; ".join(_explain(problem, origins) for problem in error.errors())) from None
     for name, value in job.processor.items():
         # A false value may switch off an option of the model's JSON that we do not implement.
-        if value and name not in _PROCESSOR_KEYS:
+        if name not in _PROCESSOR_KEYS and (value or difflib.get_close_matches(name, _PROCESSOR_KEYS, 1, 0.9)):
             raise PatchlineError(_unknown(f"processor.{name}", origins))
     return job
 

@@ -14,6 +14,7 @@ from patchline.errors import PatchlineError, first_line
 from patchline.text import decode_text, is_url
 
 _VARIABLE = re.compile(r"\$(?:(\$)|([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(?::-([^}]*))?\})", re.ASCII)
+_DECIMAL = re.compile(r"[-+]?[0-9]{1,30}((?:\.[0-9]*)?[eE][-+]?[0-9]+)?")
 _NULL = "tag:yaml.org,2002:null"
 _MAX_DEPTH = 8  # An alias can make a document contain itself.
 
@@ -44,6 +45,7 @@ class _JobFile:
         self.name = name
         self.settings: dict[str, Any] = {}
         self.places: dict[str, str] = {}
+        self._seen: set[str] = set()
         try:
             text = decode_text(name, Path(name).read_bytes())
         except OSError as error:
@@ -69,15 +71,14 @@ class _JobFile:
     def _add(self, mapping: yaml.MappingNode, prefix: str) -> None:
         written_here = {id(name) for name, _ in mapping.value}
         self._yaml.flatten_mapping(mapping)  # Merged keys come first, and may be overridden.
-        seen = set()
         for name, node in mapping.value:
             key = f"{prefix}{name.value}"
             if not isinstance(name, yaml.ScalarNode) or key.count(".") > _MAX_DEPTH:
                 raise PatchlineError(f"{self._place(name)}: a key must be a plain name, at most {_MAX_DEPTH} deep")
-            if key in seen:
+            if key in self._seen:
                 raise PatchlineError(f"{self._place(name)}: {key} is set twice. Keep one of them")
             if id(name) in written_here:
-                seen.add(key)
+                self._seen.add(key)
             if isinstance(node, yaml.MappingNode):
                 self._add(node, f"{key}.")
                 continue
@@ -92,13 +93,13 @@ class _JobFile:
         text = _VARIABLE.sub(lambda match: self._variable(match, node), node.value)
         if node.style or (takes_text(key) and node.tag != _NULL):
             return text
-        if re.fullmatch(r"[-+]?[0-9.]+[eE][-+]?[0-9]+", text) and text.count(".") < 2:
-            return float(text)  # PyYAML takes 1e-3 for text.
+        if number := _DECIMAL.fullmatch(text):  # PyYAML takes 1e-3 for text, and 010 for octal.
+            return float(text) if number[1] else int(text)
         # A variable's content can be a number or a flag, but never more YAML.
         tag = node.tag if text == node.value else self._yaml.resolve(yaml.ScalarNode, text, (True, False))
         try:
             return self._yaml.construct_object(yaml.ScalarNode(tag, text, node.start_mark, node.end_mark))
-        except ValueError:
+        except (ValueError, KeyError):
             return text
 
     def _variable(self, match: re.Match[str], node: yaml.Node) -> str:

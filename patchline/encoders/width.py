@@ -7,6 +7,7 @@ import torch
 from patchline.configs.job import Job
 from patchline.configs.model_files import ModelFiles
 from patchline.configs.processor import resolve_processor
+from patchline.encoders.base import check_features
 from patchline.encoders.embedding_gemma import EmbeddingGemma2
 from patchline.encoders.gemma_config import GemmaConfig
 from patchline.encoders.load import build_encoder, model_type, parse_config
@@ -26,7 +27,7 @@ def feature_shape(files: ModelFiles, job: Job) -> tuple[int, int]:
         config = parse_config(VitConfig, vision_settings(stored), files)
         heads = {"projection": config.projection_dim, "pooler": config.pooler_output_size}
         head = heads.get(VARIANTS[kind].head) if features.pooling == "model" else None
-        dim, patch = head or config.hidden_size, config.patch_size
+        dim, patch = check_features(features, {features.pooling: head or config.hidden_size}), config.patch_size
     else:
         dim = build_encoder(files, torch.device("cpu"), job).dim
     if patches := processor.patches:

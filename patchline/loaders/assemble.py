@@ -1,6 +1,7 @@
 """Ready images to a `Batch` on the device, through DALI or, without it, through NumPy."""
 
 import queue
+import re
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -85,8 +86,10 @@ class Assembler:
 
         try:
             return [(images, graph(images))]
-        except DaliError:
+        except DaliError as error:
             first = images[0]
+            if len(images) == 1 and re.search("out of memory|bad_alloc|can't allocate", str(error), re.IGNORECASE):
+                raise MemoryError(str(error)) from error
             if len(images) == 1 and not isinstance(first.content, bytes):
                 raise  # No file is to blame when a finished picture fails.
         if len(images) > 1:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from patchline.errors import BadImageError, PatchlineError
+from patchline.errors import BadImageError, JobError, PatchlineError
 
 
 class Blob:
@@ -36,7 +36,7 @@ class Reject:
 
 
 def strict_error(reject: Reject) -> PatchlineError:
-    return PatchlineError(f"{reject.id}: {reject.reason}. Without strict, it would be a reject")
+    return JobError(f"{reject.id}: {reject.reason}. Without strict, it would be a reject")
 
 
 def check_length(length: int, limit: int) -> None:

@@ -62,6 +62,10 @@ class File(Blob):
         """Text that changes when the file does, as far as that can be told without reading it."""
         raise NotImplementedError
 
+    def anew(self) -> "File":
+        """The same file, with nothing remembered about it."""
+        return self
+
     def exists(self) -> bool:
         raise NotImplementedError
 
@@ -159,6 +163,10 @@ class RemoteFile(File):
         except Exception as error:
             raise PatchlineError(f"{self.location}: {unreadable(error)}. Check the URL and your access") from error
         return self._stamp or MISSING
+
+    def anew(self) -> File:
+        self.filesystem.invalidate_cache()
+        return RemoteFile(self.location, self.filesystem, self.path)
 
     def range(self, start: int, end: int) -> bytes:
         return retrying(lambda: self.filesystem.cat_file(self.path, start=start, end=end)) if end > start else b""

@@ -9,9 +9,11 @@ import torch
 
 from patchline.batch import Batch, split_batch
 from patchline.encoders.base import Encoder, PatchTokens
+from patchline.errors import PatchlineError
 from patchline.loaders.sample import Reject
 from patchline.pipelines.store.rows import feature_rows
 
+_MAX_FAILED_ALONE = 3  # With more in a row, the device is more likely to blame than the images.
 Outcome = tuple[Any, list[Mapping[str, Any]], list[Reject]]  # rows or None, their metadata, and rejects
 
 
@@ -42,6 +44,7 @@ class ShrinkingEncoder:
     def __init__(self, encoder: Encoder, stored_dtype: str) -> None:
         self._encoder, self._dtype = encoder, getattr(torch, stored_dtype)
         self._too_many_rows: int | None = None  # the fewest rows of pixels with which memory ran out
+        self._failed_alone = 0
         self.shrunk = False
 
     def start(self, batch: Batch) -> list[Encoding]:
@@ -49,10 +52,18 @@ class ShrinkingEncoder:
         rows = len(batch.pixels)
         if len(batch) == 1 or self._too_many_rows is None or rows < 0.75 * self._too_many_rows:
             try:
-                return [self._start(batch)]
+                started, self._failed_alone = [self._start(batch)], 0
+                return started
             except torch.OutOfMemoryError:
                 pass  # Past this block, the traceback no longer holds the attempt's tensors.
+            torch.cuda.empty_cache()  # DALI cannot use what torch keeps.
             if len(batch) == 1:
+                self._failed_alone += 1
+                if self._failed_alone > _MAX_FAILED_ALONE:
+                    raise PatchlineError(
+                        f"{batch.ids[0]} and the images before it do not fit on the device even alone: free it and "
+                        "run again, or leave out huge images with loader.max_image_pixels"
+                    )
                 return [Encoding(batch)]
             self._too_many_rows, self.shrunk = rows, True
         return [encoding for half in split_batch(batch, (len(batch) + 1) // 2) for encoding in self.start(half)]

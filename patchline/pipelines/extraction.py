@@ -8,15 +8,11 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from patchline.configs.job import Job
 from patchline.errors import PatchlineError
-from patchline.loaders.sample import strict_error
 from patchline.loaders.sources import SourceSpec, open_configured
-from patchline.loaders.sources.base import check_unique
 from patchline.pipelines.description import describe, pin_model
+from patchline.pipelines.guards import check_difference, check_ids
 from patchline.pipelines.launch import own_device, own_share
 from patchline.pipelines.planning import Difference, Inputs
 from patchline.pipelines.ray_workers import RayWorkers, import_ray
@@ -76,7 +72,7 @@ class Extraction:
             raise
         self.folder.sweep()
         self._check_result(ledger)
-        last_run = require_manifest(self.folder)["config"]
+        last_run = self._remember_source()["config"]
         in_shards = sum(part.skipped for unit, part in ledger.parts() if not (unit.is_dropped or unit.is_retried))
         return Report(
             output=self.folder.name,
@@ -96,12 +92,25 @@ class Extraction:
             backend=self._workers.setup.backend if self._workers else last_run["loader"]["backend"],
         )
 
+    def compare(self, ledger: Ledger) -> Difference:
+        difference = self.inputs.compare(ledger, self.job.output.rows_per_part, refresh=self.job.run.refresh)
+        check_difference(self.inputs, ledger, difference, self.job.run)
+        return difference
+
     def close(self) -> None:
         if self._workers is not None:
             self._workers.close()
 
     def _description(self) -> dict[str, Any]:
         return describe(self.job, self._model, self.source, self.stored, self._workers.setup if self._workers else None)
+
+    def _remember_source(self) -> dict[str, Any]:
+        """Thumbnails need to know where it is now, also after a run that had nothing to do."""
+        stored, source = require_manifest(self.folder), self._description()["config"]["source"]
+        if self._workers is None and stored["config"]["source"] != source and stored["finished"]:
+            stored["config"]["source"] = source
+            write_manifest(self.folder, stored, replace=True)
+        return stored
 
     def _start_workers(self) -> Worker | RayWorkers:
         if self._workers is None:
@@ -122,9 +131,7 @@ class Extraction:
     def _plan(self, ledger: Ledger) -> tuple[Difference, set[int | None]]:
         """Also returns the units that are ours whatever our share: other shards may be done before we retry rejects."""
         while True:
-            difference = self.inputs.compare(ledger, self.job.output.rows_per_part, refresh=self.job.run.refresh)
-            if self.job.run.refresh:
-                self.inputs.check_overlap(ledger, difference)
+            difference = self.compare(ledger)
             if not difference.plan or ledger.add_plan(difference.plan):
                 own_units = {row.unit for row in difference.plan} if difference.only_retries else set()
                 difference.plan = []
@@ -166,14 +173,12 @@ class Extraction:
 
     def _check_result(self, ledger: Ledger) -> None:
         rejects = ledger.rejects
-        if self.inputs.shards:  # Ids in different shards meet only here.
-            columns = [part.table(["id"])["id"] for _, part in ledger.parts() if part.rows]
-            chunks = [chunk.cast(pa.large_string()) for column in columns for chunk in column.chunks]
-            found = pc.value_counts(pa.chunked_array([*chunks, pa.array([r.id for r in rejects], pa.large_string())]))
-            repeated = found.filter(pc.greater(found.field("counts"), 1)).field("values").to_pylist()
-            check_unique(self.source.name, repeated * 2)
+        check_ids(ledger, self.source.name)
         if rejects and self.job.loader.strict:
-            raise strict_error(rejects[0])
+            raise PatchlineError(
+                f"{rejects[0].id} is a reject of an earlier run ({rejects[0].reason}), and this one is strict: "
+                "mend or remove it, and run with --refresh"
+            )
         if ledger.is_finished and not ledger.rows:
             first = "".join(f": all {len(rejects)} were rejected, such as {r.id} ({r.reason})" for r in rejects[:1])
             raise PatchlineError(f"{self.source.name} gave no usable image{first}. Mend that, then run with --refresh")

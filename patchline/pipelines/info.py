@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from patchline.configs.build import flatten
-from patchline.configs.job import Job
+from patchline.configs.job import DecodeConfig, Job
 from patchline.configs.model_files import ModelFiles
 from patchline.configs.processor import resolve_processor
 from patchline.encoders.load import describe_route
@@ -64,10 +64,8 @@ def describe_job(job: Job) -> dict[str, Any]:
     dim, tokens = feature_shape(ModelFiles(job.model.name, job.model.revision), job)
     row_bytes = tokens * dim * (4 if job.features.dtype == "float32" else 2) + _OTHER_BYTES
     ledger = Ledger(extraction.folder)
-    difference = extraction.inputs.compare(ledger, job.output.rows_per_part, refresh=job.run.refresh)
-    unused = set(flatten(job.loader.model_dump(exclude_defaults=True), "loader.")) - set(
-        flatten(job.loader.for_extraction().model_dump(), "loader.")
-    )
+    difference = extraction.compare(ledger)
+    for_training = job.loader.model_dump(exclude_defaults=True, exclude=set(DecodeConfig.model_fields))
     return describe_model(job) | {
         "features": f"{job.features.pooling}, {dim} x {job.features.dtype}",
         "source": extraction.source.name,
@@ -79,5 +77,5 @@ def describe_job(job: Job) -> dict[str, Any]:
         "changed": len(difference.changed),
         "removed": len(difference.removed),
         "run": job.run.model_dump(exclude_none=True),
-        "for_training_only": sorted(key for key, _ in unused),
+        "for_training_only": [key for key, _ in flatten(for_training, "loader.")],
     }

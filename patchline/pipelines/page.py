@@ -6,6 +6,7 @@ import html
 import io
 import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from patchline.configs.job import MAX_FILE_BYTES, MAX_IMAGE_PIXELS, SourceConfig
 from patchline.errors import PatchlineError, first_line
@@ -43,8 +44,12 @@ img, .missing, bdi { display: grid }
 """
 
 
-def check_page_path(path: str) -> None:
+def check_page_path(path: str, output: str) -> None:
     """Only an earlier page is overwritten."""
+    if Path(path).resolve().is_relative_to(Path(output).expanduser().resolve()):
+        raise PatchlineError(
+            f"{path} is inside the output, where Parquet readers would fail on it: choose another place"
+        )
     with contextlib.suppress(OSError), open(path, "rb") as file:
         start = file.read(200)
         if start and b'name="generator" content="patchline"' not in start:

@@ -4,15 +4,14 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from patchline.errors import PatchlineError
 from patchline.loaders.sample import Reject, Sample
-from patchline.loaders.sources.base import Listed, Shard, Source, check_unique
+from patchline.loaders.sources.base import Listed, Shard, Source, check_unique, unique
 from patchline.pipelines.stamps import image_stamp, shard_stamp
 from patchline.pipelines.store.columns import column_types
 from patchline.pipelines.store.ledger import Assignment, Ledger, Unit
 from patchline.pipelines.store.writer import Target
 
-_STREAM = "<stream>"
+STREAM = "<stream>"
 _UNITS = 32  # A smaller job is cut into about this many, so that several GPUs can share it.
 _UNIT_SIZES = (1024, 8192)
 
@@ -34,7 +33,8 @@ class Task:
         return None if stop is None else max(stop - self.start - len(self.skip), 0)
 
     def items(self) -> Iterator[Sample | Reject]:
-        return (item for item in self.source.slice(self.start, self.stop) if item.id not in self.skip)
+        items = unique(self.source.name, self.source.slice(self.start, self.stop))
+        return (item for item in items if item.id not in self.skip)
 
     def __str__(self) -> str:
         inputs = self.source.name
@@ -61,13 +61,14 @@ class Inputs:
             check_unique(source.name, [item.id for item in listed])
         streams = [part for part in source.parts if not isinstance(part, Listed)]
         check_unique(source.name, [part.name for part in streams])
-        self.shards = {part.name if isinstance(part, Shard) else _STREAM: part for part in streams}
-        self.is_stream = _STREAM in self.shards
+        self.shards = {part.name if isinstance(part, Shard) else STREAM: part for part in streams}
+        self.is_stream = STREAM in self.shards
         self._stamps = [image_stamp(item) for item in listed]
         self._shard_stamps = {name: shard_stamp(part) for name, part in self.shards.items()}
         self._column_types = column_types([x.metadata for x in listed if isinstance(x, Sample)]) | source.column_types
         # What is behind a folder or a shard that could not be opened is not known to be gone.
         self._unopened = {item.id.removeprefix("./") for item in listed if isinstance(item, Reject)}
+        self._unopened |= {f"{link}/" for link in source.broken_links}
 
     def compare(self, ledger: Ledger, rows_per_part: int | None, *, refresh: bool) -> Difference:
         difference = Difference()
@@ -117,8 +118,8 @@ class Inputs:
         dropped = set()
         for name, units in ledger.shards.items():
             is_stored, is_removed = any(unit.parts for unit in units), name not in self.shards
-            if not (self._is_current(units[0]) and not (refresh and name == _STREAM)) and not self._is_unopened(name):
-                if is_stored and (is_removed or name != _STREAM):
+            if not (self._is_current(units[0]) and not (refresh and name == STREAM)) and not self._is_unopened(name):
+                if is_stored and (is_removed or name != STREAM):
                     (difference.removed if is_removed else difference.changed).append(name)
                 if refresh or not is_stored:
                     dropped.add(name)
@@ -134,17 +135,6 @@ class Inputs:
         folders = (name[: at + 1] for at, char in enumerate(name) if char == "/")
         return not self._unopened.isdisjoint(("", name, *folders))
 
-    def check_overlap(self, ledger: Ledger, difference: Difference) -> None:
-        """A refresh from a wrong path, or from a disk that is not mounted, must not empty the output."""
-        is_known = any(id_ in ledger.owners for id_ in self.images) or any(
-            name in ledger.shards for name in self.shards
-        )
-        if difference.removed and ledger.rows and not is_known:
-            raise PatchlineError(
-                f"the source has nothing of what {ledger.folder.name} holds, such as {difference.removed[0]}, so a "
-                "refresh would drop every row: check the source, or choose another output"
-            )
-
     def are_planned(self, ledger: Ledger) -> bool:
         return self.images.keys() <= ledger.owners.keys() and self.shards.keys() <= ledger.shards.keys()
 
@@ -157,18 +147,16 @@ class Inputs:
                 if ids is not None and all(id_ in self.images for id_ in ids):
                     yield Task(target, Listed("the source", [self.images[id_] for id_ in ids]))
                 continue
-            is_due = stream_again if unit.shard.name == _STREAM else unit.is_pending
+            is_due = stream_again if unit.shard.name == STREAM else unit.is_pending
             if is_due and not unit.is_dropped and self._is_current(unit):
-                skip = frozenset(unit.done_ids()).union(_kept_rows(unit, ledger))
-                source, start, stop = self.shards[unit.shard.name], unit.shard.start or 0, unit.shard.stop
-                yield Task(target, source, start, stop, skip, not unit.is_pending)
-
-
-def _kept_rows(unit: Unit, ledger: Ledger) -> Iterator[str]:
-    """The ids that the units before this one in a chain of retries have embedded."""
-    while unit.shard and unit.shard.retries is not None:
-        unit = ledger.units[unit.shard.retries]
-        yield from (id_ for part in unit.parts for id_ in part.ids())
+                shard = unit.shard
+                # A retry covers the same range as the units before it.
+                others = [
+                    u for u in ledger.shards[shard.name] if u is not unit and u.shard and u.shard.start == shard.start
+                ]
+                if not any(other.is_pending and other.number < unit.number for other in others):
+                    skip = frozenset(unit.done_ids()).union(*(other.live_ids() for other in others))
+                    yield Task(target, self.shards[shard.name], shard.start or 0, shard.stop, skip, not unit.is_pending)
 
 
 def _unstored(unit: Unit) -> list[str]:

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import os
+import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ import torch
 
 from patchline.configs.job import Job
 from patchline.devices import resolve_device, usable_cores
-from patchline.errors import PatchlineError, first_line
+from patchline.errors import JobError, PatchlineError, first_line
 from patchline.pipelines.planning import Task
 from patchline.pipelines.store.folder import Folder
 from patchline.pipelines.worker import Setup, Tally, Worker
@@ -26,8 +27,6 @@ _LOCAL_ONLY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTE
 
 
 class _Actor:
-    """Our own errors come back as values: they are the job's, and another try would not help."""
-
     def __init__(self) -> None:
         self._done = 0
 
@@ -42,6 +41,7 @@ class _Actor:
         return self._worker.setup
 
     def run(self, task: Task) -> tuple[Tally, int] | PatchlineError:
+        """Our own errors come back as values, so that their types and messages arrive as they are."""
         try:
             return self._worker.run([task], self._advance), self._done
         except PatchlineError as error:
@@ -129,6 +129,8 @@ class RayWorkers:
             num_cpus=0, num_gpus=int(device == "cuda"), max_concurrency=2, scheduling_strategy="SPREAD"
         )
         self._arguments = (job, device, folder, math.ceil(count / max(len(nodes), 1)))
+        if device == "cuda" and self._ray.available_resources().get("GPU", 0) < 1:
+            warnings.warn("none of Ray's GPUs is free, so the job waits for one", stacklevel=1)
         self._slots = [_Slot() for _ in range(count)]
         for slot in self._slots:
             self._replace(slot)
@@ -174,10 +176,16 @@ class RayWorkers:
             try:
                 result = self._ray.get(call)
             except self._ray.exceptions.RayError as error:
-                self._failed(slot, error, tally)
+                cause = getattr(error, "cause", None)
+                self._failed(
+                    slot, f"{type(cause).__name__}: {first_line(cause)}" if cause else "its worker died", tally
+                )
                 continue
-            if isinstance(result, PatchlineError):
+            if isinstance(result, JobError) or (isinstance(result, PatchlineError) and not self._setups):
                 raise result
+            if isinstance(result, PatchlineError):
+                self._failed(slot, str(result), tally)
+                continue
             slot.call, slot.task, slot.failed_starts = None, None, 0
             if isinstance(result, Setup):
                 self._setups.append(result)
@@ -186,9 +194,8 @@ class RayWorkers:
                 self._hear(slot, result[1])
                 slot.done_before_task = slot.done
 
-    def _failed(self, slot: _Slot, error: Exception, tally: Tally) -> None:
-        cause = getattr(error, "cause", None)
-        self._last_failure = f"{type(cause).__name__}: {first_line(cause)}" if cause else "its worker died"
+    def _failed(self, slot: _Slot, cause: str, tally: Tally) -> None:
+        self._last_failure = cause
         if slot.task is not None:
             tally.failures.append((slot.task, self._last_failure))
         else:

@@ -1,7 +1,9 @@
 """The stored images nearest to a text or to an image, streaming over the parts."""
 
+import functools
 import os
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +17,7 @@ from patchline.loaders.loader import Loader
 from patchline.loaders.sample import Sample
 from patchline.pipelines.store.folder import Folder
 from patchline.pipelines.store.manifest import Manifest, require_manifest
-from patchline.pipelines.store.parts import open_parquet, part_numbers
+from patchline.pipelines.store.parts import part_numbers, read_parquet
 
 _ROWS_AT_ONCE = 4096
 
@@ -49,19 +51,29 @@ def search(
 
 
 def nearest(folder: Folder, query: np.ndarray, top: int) -> list[Match]:
-    best: list[Match] = []
-    query = query / np.linalg.norm(query)
+    def best(matches: list[Match]) -> list[Match]:
+        return sorted(matches, key=lambda match: -match.score)[:top]
+
+    def best_in(name: str, parquet: Any) -> list[Match]:
+        found: list[Match] = []
+        for rows in parquet.iter_batches(_ROWS_AT_ONCE, columns=["id", "embedding"]):
+            values = rows["embedding"].flatten().to_numpy().reshape(len(rows), -1).astype(np.float32, copy=False)
+            scores = values @ query / np.maximum(np.linalg.norm(values, axis=1) * np.linalg.norm(query), 1e-30)
+            chosen = np.argsort(-scores, kind="stable")[:top]
+            found = best(found + [Match(rows["id"][index].as_py(), float(scores[index]), name) for index in chosen])
+        return found
+
+    matches: list[Match] = []
     for name, file in folder.files().items():
-        if part_numbers(name) is None:
-            continue
-        with open_parquet(file) as parquet:
-            for rows in parquet.iter_batches(_ROWS_AT_ONCE, columns=["id", "embedding"]):
-                values = rows["embedding"].flatten().to_numpy().reshape(len(rows), -1).astype(np.float32, copy=False)
-                scores = values @ query / np.maximum(np.linalg.norm(values, axis=1), 1e-30)
-                chosen = np.argsort(-scores, kind="stable")[:top]
-                best += (Match(rows["id"][index].as_py(), float(scores[index]), name) for index in chosen)
-                best = sorted(best, key=lambda match: -match.score)[:top]
-    return best
+        if part_numbers(name) is not None:
+            matches = best(matches + read_parquet(file, functools.partial(best_in, name)))
+    if not matches:
+        raise PatchlineError(f"{folder.name} has no rows yet: run the job that fills it")
+    return matches
+
+
+def is_finished(output: str) -> bool:
+    return bool(require_manifest(Folder(output))["finished"])
 
 
 def _query(
@@ -84,6 +96,8 @@ def _query(
         )
     job = build_job({key: config[key] for key in ("model", "processor", "features")}, {"model.dtype": "auto"})
     encoder = build_encoder(files, device, job)
+    if image is not None and encoder.processor.describe() != manifest["plan"]:
+        raise PatchlineError(f"the processor of {files.name} is not the one that the output was made with: restore it")
     if image is None:
         return encoder.encode_text(text or "")[0].cpu().numpy()
     name = "the query" if isinstance(image, bytes) else os.fspath(image)

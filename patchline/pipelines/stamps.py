@@ -24,7 +24,8 @@ def image_stamp(item: Sample | Reject) -> int:
         mark = image.stamp() if isinstance(image, File) else ""
     else:
         mark = LocalFile(os.fspath(image)).stamp()
-    return _hash(f"{mark} {dict(item.metadata)}" if item.metadata else mark)
+    columns = {name: str(value) for name, value in item.metadata.items()}  # One new row can change a CSV column's type.
+    return _hash(f"{mark} {columns}" if columns else mark)
 
 
 def shard_stamp(part: Source) -> int:

@@ -1,6 +1,7 @@
 """One device's loader, encoder and writer, working through tasks without a pause between them."""
 
 import contextlib
+import functools
 import itertools
 import math
 import time
@@ -14,10 +15,10 @@ from patchline.configs.job import Job
 from patchline.configs.model_files import ModelFiles
 from patchline.configs.plan import Processor
 from patchline.encoders.load import build_encoder
+from patchline.errors import PatchlineError, first_line
 from patchline.loaders.engine import Engine
 from patchline.loaders.sample import Reject, strict_error
 from patchline.loaders.sources import UserStream
-from patchline.loaders.sources.base import Listed, unique
 from patchline.loaders.steps import Step
 from patchline.pipelines.encoding import Encoding, ShrinkingEncoder
 from patchline.pipelines.planning import Task
@@ -76,8 +77,9 @@ class Worker:
     def __init__(self, job: Job, device: torch.device, folder: Folder) -> None:
         encoder = build_encoder(ModelFiles(job.model.name, job.model.revision), device, job)
         batch_size = job.loader.batch_size or default_batch_size(encoder.processor, device)
-        config = job.loader.for_extraction().model_copy(update={"batch_size": batch_size})
-        self._engine = Engine(encoder.processor, config, device)
+        self._config = config = job.loader.for_extraction().model_copy(update={"batch_size": batch_size})
+        self._new_engine = functools.partial(Engine, encoder.processor, device=device)
+        self._engine = self._new_engine(config)
         self._encoder = ShrinkingEncoder(encoder, job.features.dtype)
         self._folder, self._strict, self._no_rows = folder, config.strict, no_rows(job.features, encoder.dim)
         self._depth = _BATCHES_IN_FLIGHT if device.type == "cuda" else 0
@@ -86,7 +88,25 @@ class Worker:
 
     def run(self, tasks: Sequence[Task], advance: Callable[[int], None]) -> Tally:
         """This thread queues work for the device and collects it later. `advance` gets each count of inputs done."""
-        tally, writer = Tally(), Writer(self._folder, self._no_rows)
+        tally, writer, ran_out = Tally(), Writer(self._folder, self._no_rows), False
+        try:
+            self._run(tasks, advance, writer, tally)
+        except (torch.OutOfMemoryError, MemoryError) as error:  # while decoding. The tasks stay pending.
+            if self._config.batch_size == 1 or any(isinstance(task.source, UserStream) for task in tasks):
+                raise PatchlineError(
+                    f"memory ran out while decoding ({first_line(error)}): free the device, or lower "
+                    "loader.batch_size and loader.max_batch_pixels, and run again"
+                ) from error
+            ran_out = True
+        if ran_out:
+            self._engine.release()
+            torch.cuda.empty_cache()
+            self._config = self._config.model_copy(update={"batch_size": (self._config.batch_size or 2) // 2})
+            self._engine = self._new_engine(self._config)
+        tally.rows, tally.shrunk, tally.overtaken = writer.rows, ran_out or self._encoder.shrunk, bool(writer.given_up)
+        return tally
+
+    def _run(self, tasks: Sequence[Task], advance: Callable[[int], None], writer: Writer, tally: Tally) -> None:
         in_flight: deque[tuple[Step, list[Reject], list[Encoding]]] = deque()
         with contextlib.closing(writer), contextlib.closing(self._engine.run(self._steps(tasks, writer))) as steps:
             for step, batch, rejects in steps:
@@ -100,8 +120,6 @@ class Worker:
                 writer.close()
         tally.seconds |= {"reading": steps.waited["reading"]}
         tally.seconds |= {"decoding": steps.waited["cpu_decoding"] + steps.waited["batching"]}
-        tally.rows, tally.shrunk, tally.overtaken = writer.rows, self._encoder.shrunk, bool(writer.given_up)
-        return tally
 
     def close(self) -> None:
         self._engine.release()
@@ -112,9 +130,8 @@ class Worker:
             unit, piece, _ = task.target
             if not isinstance(task.source, UserStream) and self._folder.file(part_name(unit, piece)).exists():
                 continue  # Another run got here first.
-            items = task.items() if isinstance(task.source, Listed) else unique(task.source.name, task.items())
-            has_news = not task.is_finished
-            while unit not in writer.given_up and (chunk := list(itertools.islice(items, self.setup.batch_size))):
+            items, has_news = task.items(), not task.is_finished
+            while unit not in writer.given_up and (chunk := list(itertools.islice(items, self._config.batch_size))):
                 has_news = True
                 yield Step(chunk, task)
             if has_news:

@@ -47,9 +47,13 @@ def test_variables_expand_and_stay_values(load, monkeypatch):
 
 
 def test_set_wins_over_the_file_key_by_key(load):
-    text = SMALLEST + "loader: &shared\n  batch_size: 2\n  threads: 3\nprocessor:\n  rescale_factor: 1e-2\nrun:\n"
-    job = load(text, **{"loader.batch_size": 5, "model.revision": "v1"})
-    assert (job.loader.batch_size, job.loader.threads, job.processor) == (5, 3, {"rescale_factor": 0.01})
+    text = (
+        SMALLEST
+        + "loader: &shared\n  batch_size: 2\n  threads: 010\n  backend: pillow\nprocessor:\n  rescale_factor: 1e-2\nrun:\n"
+    )
+    job = load(text, **{"loader.batch_size": 5, "model.revision": "v1", "loader.backend": None})
+    assert job.loader.backend == "auto"
+    assert (job.loader.batch_size, job.loader.threads, job.processor) == (5, 10, {"rescale_factor": 0.01})
     assert (job.model.name, job.model.revision) == ("facebook/dinov2-small", "v1")
 
 
@@ -68,6 +72,9 @@ def test_set_wins_over_the_file_key_by_key(load):
             r"line 7: setting loader\.augment\.crop_scale",
         ),
         ("run:\n  device: gpu", r"line 5: .*run\.device.*cuda"),
+        ("processor: {do_normalise: false}", r"line 4: .*did you mean processor\.do_normalize"),
+        ("loader: {batch_size: .e5, strict: !!bool maybe}", r"line 4: .*batch_size is '\.e5'.*strict is 'maybe'"),
+        ("loader: {seed: 1}\nloader.seed: 2", r"line 5: loader\.seed is set twice"),
         ("output: again", "line 4: output is set twice"),
         ("run:\n  ray: $NOT_SET", "line 5: the environment variable NOT_SET is not set"),
         ("run:\n\tray: local", "line 5: this is not YAML"),

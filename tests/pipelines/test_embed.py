@@ -172,6 +172,34 @@ def test_running_out_of_memory_shrinks_the_batch(tmp_path, tiny_model, device, m
     np.testing.assert_allclose(np.stack(tight), np.stack(roomy.drop("21")), atol=1e-5)
 
 
+def test_running_out_of_memory_in_the_decoder_shrinks_the_batch_too(tmp_path, tiny_vit, monkeypatch):
+    pieces = Assembler.pieces
+
+    def with_room_for_three(self, images, *rest):
+        if len(images) > 3:
+            raise torch.OutOfMemoryError
+        return pieces(self, images, *rest)
+
+    monkeypatch.setattr(Assembler, "pieces", with_room_for_three)
+    report = embed([b""] * 7 + [jpeg()] * 20, tmp_path, tiny_vit, settings={"loader.batch_size": 8})
+    assert (report.shrunk_batches, report.inputs, list(pd.read_parquet(tmp_path)["id"].astype(int))) == (
+        True,
+        27,
+        [*range(7, 27)],
+    )
+
+
+def test_a_device_that_stays_full_stops_the_run(tmp_path, tiny_vit, monkeypatch):
+    def full(self, batch):
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Vit, "_encode", full)
+        with pytest.raises(PatchlineError, match="even alone: free it"):
+            embed([jpeg()] * 9, tmp_path, tiny_vit, settings={"loader.batch_size": 8})
+    assert embed([jpeg()] * 9, tmp_path, tiny_vit).embedded == 9
+
+
 @pytest.mark.parametrize("stage", ["reading", "decoding", "encoder", "writing"])
 def test_waiting_is_counted_under_its_stage(tmp_path, tiny_vit, monkeypatch, stage):
     stages = {"reading": (Preparer, "probe"), "decoding": (Assembler, "pieces"), "encoder": (Vit, "_encode")}

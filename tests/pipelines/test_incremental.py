@@ -1,5 +1,6 @@
 """Running a job again."""
 
+import decimal
 import json
 import os
 import shutil
@@ -124,15 +125,73 @@ def test_strict_goes_on_once_the_file_is_mended_or_gone(tmp_path, tiny_vit):
     assert (report.embedded, report.inputs, report.changed, report.removed, report.finished) == (9, 9, [], [], True)
 
 
+def test_a_refresh_does_not_empty_the_output_unless_it_is_allowed_to(tmp_path, tiny_vit):
+    write_files(
+        tmp_path, {f"disk/{name}": data for name, data in photos(4).items()} | {"tars/0.tar": tar_of(photos(4))}
+    )
+    write_files(tmp_path, {"list.txt": "\n".join(f"disk/{name}" for name in photos(4))})
+    sources = {"a": tmp_path / "list.txt", "b": tmp_path / "tars", "c": iter(photos(4).values())}
+    for name, source in sources.items():
+        embed(source, tmp_path / name, tiny_vit)
+    (tmp_path / "disk").rename(tmp_path / "unmounted")
+    embed(write_files(tmp_path / "tars", {"preview.jpg": jpeg()}), tmp_path / "b", tiny_vit)
+    for name, source in sources.items():
+        with pytest.raises(PatchlineError, match=r"would drop 4 of the [45] rows"):
+            embed(source, tmp_path / name, tiny_vit, refresh=True)
+        assert len(stored(tmp_path / name)[0]) >= 4
+    assert embed(tmp_path / "tars", tmp_path / "b", tiny_vit, {"run.max_drop": 1}, refresh=True).embedded == 1
+
+
+def test_the_same_files_under_other_ids_are_refused(tmp_path, tiny_vit):
+    write_files(
+        tmp_path, {"a/1.jpg": jpeg(), "b/2.jpg": jpeg(1), "1.tar": tar_of(photos(1)), "2.tar": tar_of(photos(1))}
+    )
+    for number, (first, second, message) in enumerate(
+        [
+            (tmp_path / "a", [tmp_path / "a", tmp_path / "b"], r"has 1\.jpg, which this source calls .*a/1\.jpg"),
+            (tmp_path / "1.tar", sorted(tmp_path.glob("*.tar")), r"has 1\.tar, which this source calls"),
+            (tmp_path.glob("a/*"), list(tmp_path.glob("a/*")), "another kind of source"),
+            (list(tmp_path.glob("a/*")), tmp_path.glob("a/*"), "another kind of source"),
+        ]
+    ):
+        embed(first, tmp_path / f"out-{number}", tiny_vit)
+        with pytest.raises(PatchlineError, match=message):
+            embed(second, tmp_path / f"out-{number}", tiny_vit)
+    assert embed(tmp_path / "b", tmp_path / "out-0", tiny_vit).embedded == 2
+
+
+def test_an_output_inside_its_source_is_no_shard(tmp_path, tiny_vit):
+    write_files(tmp_path, {"a.parquet": as_parquet(photos(3))})
+    assert [embed(tmp_path, tmp_path / "features", tiny_vit).written for _ in range(2)] == [3, 0]
+
+
+def test_a_unit_that_was_retried_can_be_redone(tmp_path, tiny_vit):
+    source, out = (
+        write_files(tmp_path / "in", {"a.tar": tar_of({"a.jpg": jpeg(0, (9, 9)), "b.jpg": jpeg(), "c.jpg": b""})}),
+        tmp_path / "out",
+    )
+    embed(source, out, tiny_vit, {"loader.max_image_pixels": 100})
+    embed(source, out, tiny_vit, refresh=True)
+    (out / "part-000000-0000.parquet").unlink()
+    assert (embed(source, out, tiny_vit).written, *map(len, stored(out))) == (1, 2, 1)
+
+
+@pytest.mark.parametrize("values", [(2**60 + 1, 0.5), (decimal.Decimal("1.5"), 0.25)])
+def test_numbers_that_share_no_type_become_text(tmp_path, tiny_vit, values):
+    for number, value in enumerate(values):
+        embed([Sample(str(number), jpeg(number), {"x": value})], tmp_path, tiny_vit)
+    assert [text.strip('"') for text in stored(tmp_path)[0]["x"]] == list(map(str, values))
+
+
 def test_a_refresh_drops_nothing_that_it_cannot_see(tmp_path, tiny_vit, monkeypatch):
     source, out = write_files(tmp_path / "in", {"a/1.jpg": jpeg(), "b/2.jpg": jpeg()}), tmp_path / "out"
+    (source / "link").symlink_to(write_files(tmp_path / "disk", photos(1)))
     embed(source, out, tiny_vit)
-    with pytest.raises(PatchlineError, match="would drop every row"):
-        embed(write_files(tmp_path / "other", photos(1)), out, tiny_vit, refresh=True)
+    shutil.rmtree(tmp_path / "disk")
     scan = os.scandir
     monkeypatch.setattr(os, "scandir", lambda path: scan(f"{path}gone" if str(path).endswith("in/b/") else path))
     report = embed(source, out, tiny_vit, refresh=True)
-    assert (report.embedded, report.removed, [reject.id for reject in report.rejects]) == (2, [], ["b/"])
+    assert (report.embedded, report.removed, [reject.id for reject in report.rejects]) == (3, [], ["b/"])
 
 
 @pytest.mark.parametrize(
@@ -205,6 +264,13 @@ def test_a_damaged_part_is_named_and_redone_once_it_is_deleted(tmp_path, tiny_vi
         embed(source, tmp_path, tiny_vit)
     part.unlink()
     assert (embed(source, tmp_path, tiny_vit).written, len(stored(tmp_path)[0])) == (4, 9)
+
+
+def test_an_id_twice_in_a_shard_is_an_error_in_every_run(tmp_path, tiny_vit):
+    pq.write_table(pa.table({"id": list("abcdeafg"), "image": [jpeg()] * 8}), tmp_path / "a.parquet")
+    for _ in range(2):
+        with pytest.raises(PatchlineError, match="duplicate ids: 'a'"):
+            embed(tmp_path / "a.parquet", tmp_path / "out", tiny_vit, {"output.rows_per_part": 8})
 
 
 def test_an_id_in_two_shards_is_an_error(tmp_path, tiny_vit):

@@ -4,6 +4,8 @@ import os
 import signal
 import sys
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from patchline import PatchlineError, Sample
@@ -65,6 +67,14 @@ def test_a_job_of_shards_moves_to_ray_half_way(cluster, tmp_path, tiny_vit, monk
     embed("in", "undisturbed", tiny_vit)
     assert_same("out", "undisturbed")
     assert stored("out")[1].index[0] == "0.tar/001.jpg"
+
+
+def test_a_shard_that_is_refused_costs_only_its_unit(cluster, tmp_path, tiny_vit):
+    for name, ids in {"bad": "xx", "good": "ab"}.items():
+        pq.write_table(pa.table({"id": list(ids), "image": [jpeg()] * 2}), tmp_path / f"{name}.parquet")
+    report = embed(tmp_path, tmp_path / "out", tiny_vit, ON_RAY | {"run.workers": 1})
+    assert (report.embedded, report.finished, len(report.failed)) == (2, False, 1)
+    assert "bad.parquet has duplicate ids: 'x'" in report.failed[0]
 
 
 @pytest.mark.parametrize(

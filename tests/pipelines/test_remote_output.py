@@ -4,6 +4,7 @@ import patchline
 from patchline import PatchlineError
 from patchline.pipelines.info import describe_output
 from patchline.pipelines.store.folder import Folder
+from patchline.pipelines.store.ledger import Ledger
 from tests.helpers import jpeg
 from tests.outputs import assert_same, embed, photos
 
@@ -33,6 +34,13 @@ def test_from_s3_to_s3_with_an_interruption_and_a_refresh(bucket, tmp_path, tiny
     embed(source, tmp_path / "local", tiny_vit)
     bucket.get("jobs/out/", str(tmp_path / "fetched"), recursive=True)
     assert_same(tmp_path / "fetched", tmp_path / "local")
+
+
+def test_a_part_that_another_run_has_replaced_is_read_afresh(bucket, tiny_vit):
+    embed([jpeg(n) for n in range(4)], "s3://jobs/replaced", tiny_vit)
+    ((_, part),) = Ledger(Folder("s3://jobs/replaced")).parts()
+    embed([jpeg(n) for n in range(3)], "s3://jobs/replaced", tiny_vit, refresh=True)
+    assert (part.rows, part.ids()) == (4, ["0", "1", "2"])
 
 
 def test_someone_elses_prefix_is_refused(bucket, tiny_vit):

@@ -11,7 +11,7 @@ import torch
 
 import patchline
 from patchline import PatchlineError
-from tests.helpers import SAMPLES, jpeg, tar_of, write_files
+from tests.helpers import SAMPLES, jpeg, processor_folder, tar_of, write_files
 from tests.outputs import embed, photos, stored
 
 SIGLIP = "google/siglip2-base-patch16-224"
@@ -57,6 +57,7 @@ def test_the_page_is_self_contained_and_ids_stay_text(run, tmp_path, tiny_vit, m
     assert (code, best.endswith(HOSTILE), best in page.texts, "script" in page.tags) == (0, True, True, False)
     assert [source[:23] for source in page.sources] == ["data:image/jpeg;base64,"] * 4
     assert "exists, and is not a page" in run("search", "../out", "--image", HOSTILE, "--html", "000.jpg")[2]
+    assert "inside the output" in run("search", "../out", "--image", HOSTILE, "--html", "../out/page.html")[2]
 
     (tmp_path / source).rename(tmp_path / "moved")
     assert "without 7 thumbnails" in run("search", tmp_path / "out", "--image", HOSTILE, "--html", "page.html")[2]
@@ -77,6 +78,9 @@ def test_mistakes(tmp_path, tiny_vit, tiny_model):
     ]:
         with pytest.raises(PatchlineError, match=message):
             patchline.search(tmp_path / output, device="cpu", **options)
+    processor_folder(model, "ViT", size=32, resample=3)
+    with pytest.raises(PatchlineError, match="not the one that the output was made with"):
+        patchline.search(tmp_path / "out", image=jpeg(), device="cpu")
     shutil.rmtree(model)
     with pytest.raises(PatchlineError, match="name its folder with --model"):
         patchline.search(tmp_path / "out", image=jpeg(), device="cpu")

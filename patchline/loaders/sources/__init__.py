@@ -1,5 +1,6 @@
 """From whatever a user passes as a source to an iterable of samples."""
 
+import itertools
 import os
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence, Sized
@@ -25,6 +26,7 @@ _PARQUET = (".parquet",)
 _LISTS = (".csv", ".tsv", ".jsonl", ".ndjson", ".txt", ".lst")
 _REMOTE_PROBES = 32
 _HEAD_ENTRIES = 32
+_OUR_FIRST_PLAN = "_plans/plan-000000.parquet"  # marks an output, whose parts are no shards
 
 
 def open_source(source: SourceSpec, *, image_column: str | None = None, id_column: str | None = None) -> Source:
@@ -65,6 +67,12 @@ class UserStream(Source):
         self._entries = entries
         self._has_started = False
         self.head: list[Sample | Reject] = []  # its first entries, for when there is no other way back to them
+
+    def is_empty(self) -> bool:
+        first = list(itertools.islice(self._entries, 1))
+        if isinstance(self._entries, Iterator):
+            self._entries = itertools.chain(first, self._entries)
+        return not first
 
     def __iter__(self) -> Iterator[Sample | Reject]:
         if self._has_started and isinstance(self._entries, Iterator):
@@ -163,13 +171,19 @@ def _from_listing(
 
     items: list[Sample | Reject] = [Sample(prefix + as_id(n), files[n]) for n in names if verdicts.get(n, True) is True]
     unlisted = [Reject(prefix + reject.id, reject.reason) for reject in listing.rejects]
+    rest = Listed(path, unlisted)
+    rest.broken_links = [prefix + as_id(n) for n in unsure if not (verdicts[n] or files[n].remote or files[n].exists())]
+    outputs = tuple(name.removesuffix(_OUR_FIRST_PLAN) for name in unsure if f"/{name}".endswith(f"/{_OUR_FIRST_PLAN}"))
+    visible = [name for name in unsure if not (posixpath.basename(name).startswith(".") or name.startswith(outputs))]
     for extensions in () if items else container_kinds:
-        if shards := [n for n in names if n.lower().endswith(extensions) and not posixpath.basename(n).startswith(".")]:
+        if shards := [name for name in visible if name.lower().endswith(extensions)]:
             parts = [_open_container(prefix + as_id(name), files[name], options) for name in shards]
-            return combine(path, [*parts, Listed(path, unlisted)], listing.skipped + len(names) - len(shards))
+            return combine(path, [*parts, rest], listing.skipped + len(names) - len(shards))
     items += [Reject(prefix + as_id(name), verdict) for name, verdict in verdicts.items() if isinstance(verdict, str)]
     skipped = listing.skipped + len(names) - len(items)
     if not items and not unlisted:
         found = f"{skipped} other entries" if skipped else "it is empty"
         raise PatchlineError(f"{path} holds no images ({found}): give a folder with JPEG, PNG or other image files")
-    return Listed(path, items + unlisted, skipped)
+    source = Listed(path, items + unlisted, skipped)
+    source.broken_links = rest.broken_links
+    return source

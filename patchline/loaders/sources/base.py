@@ -19,6 +19,7 @@ class Source:
         self.skipped = 0
         self.column_types: dict[str, Any] = {}  # Arrow types, where the source has them
         self.folder: File | None = None  # set if the source is all of one folder
+        self.broken_links: list[str] = []  # They may be folders on a disk that is not mounted.
 
     @property
     def parts(self) -> Sequence["Source"]:
@@ -76,8 +77,11 @@ class Chained(Source):
 def combine(name: str, parts: Sequence[Source], skipped: int = 0) -> Source:
     listed = [part for part in parts if isinstance(part, Listed)]
     if len(listed) < len(parts):
-        return Chained(name, parts, skipped)
-    return Listed(name, [item for part in listed for item in part.items], skipped + sum(p.skipped for p in listed))
+        whole: Source = Chained(name, parts, skipped)
+    else:
+        whole = Listed(name, [item for part in listed for item in part.items], skipped + sum(p.skipped for p in listed))
+    whole.broken_links = [link for part in parts for link in part.broken_links]
+    return whole
 
 
 def check_unique(name: str, ids: Sequence[str]) -> None:
@@ -96,7 +100,9 @@ def unique(name: str, items: Iterable[Sample | Reject]) -> Iterator[Sample | Rej
 
 def _duplicates(name: str, ids: list[str]) -> PatchlineError:
     shown = ", ".join(map(repr, ids[:10])) + (f" and {len(ids) - 10} more" if len(ids) > 10 else "")
-    return PatchlineError(f"{name} has duplicate ids: {shown}. Remove the repeats, or set source.id_column")
+    return PatchlineError(
+        f"{name} has duplicate ids: {shown}. Remove the repeats, or start afresh with another source.id_column"
+    )
 
 
 def pick_column(name: str, columns: Iterable[str], stated: str | None, usual: Sequence[str], key: str) -> str | None:

@@ -1,5 +1,6 @@
 """A source's other columns as Arrow arrays, with one type for each column across all parts."""
 
+import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -69,12 +70,17 @@ def common_schema(schemas: Sequence[Any]) -> Any:
 
 
 def conform(table: Any, schema: Any) -> Any:
+    """A column whose values do not fit their common type becomes text, which then is the common type."""
+
     def column(field: Any) -> Any:
         if field.name not in table.column_names:
             return pa.nulls(len(table), field.type)
         if table[field.name].type == field.type:
             return table[field.name]
         values = table[field.name].to_pylist()
-        return _as_text(values) if field.type == pa.string() else pa.array(values, field.type)
+        with contextlib.suppress(*_UNTYPABLE):
+            if field.type != pa.string():
+                return pa.array(values, field.type)
+        return _as_text(values)
 
-    return pa.table([column(field) for field in schema], schema=schema)
+    return pa.table([column(field) for field in schema], names=schema.names)

@@ -7,7 +7,7 @@ import time
 import uuid
 from typing import Any
 
-from patchline.errors import PatchlineError, first_line
+from patchline.errors import JobError, PatchlineError, first_line
 from patchline.loaders.storage import File, LocalFile, RemoteFile, locate, retrying
 from patchline.text import without_secrets
 
@@ -71,7 +71,7 @@ class Folder:
         except FileExistsError:
             return False
         except Exception as error:
-            raise PatchlineError(
+            raise JobError(
                 f"{file.location} cannot be written ({first_line(error)}): free some space or check your access, "
                 "then run the same command again. What is already written is intact"
             ) from error
@@ -89,6 +89,8 @@ class Folder:
 
 def _write_local(path: str, data: bytes, replace: bool) -> None:
     parent = os.path.dirname(path)
+    if os.path.lexists(parent) and not os.path.isdir(parent):
+        raise NotADirectoryError(f"{parent} is not a folder")
     os.makedirs(parent, exist_ok=True)
     temporary = os.path.join(parent, TEMPORARY + uuid.uuid4().hex)
     try:

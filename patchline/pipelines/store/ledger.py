@@ -17,7 +17,7 @@ from patchline.errors import PatchlineError
 from patchline.loaders.sample import Reject
 from patchline.loaders.storage import File
 from patchline.pipelines.store.folder import Folder
-from patchline.pipelines.store.parts import Part, open_parquet, part_name, part_numbers, to_parquet
+from patchline.pipelines.store.parts import Part, part_name, part_numbers, read_parquet, to_parquet
 
 PLANS = "_plans"
 _READERS = 16
@@ -57,6 +57,9 @@ class Unit:
     def live_rejects(self, part: Part) -> list[Reject]:
         return [] if self.is_dropped or self.is_retried else [r for r in part.rejects if r.id not in self.lost]
 
+    def live_ids(self) -> set[str]:
+        return {id_ for part in self.parts for id_ in (*part.ids(), *(reject.id for reject in self.live_rejects(part)))}
+
     def done_ids(self) -> set[str]:
         return {id_ for part in self.parts for id_ in (*part.ids(), *(reject.id for reject in part.rejects))}
 
@@ -90,9 +93,8 @@ class Ledger:
         files = self._part_files()  # First, so that the plan of every part is among those read below.
         plans = self.folder.files(PLANS)
         while (file := plans.get(_plan_name(self._plans))) is not None:
-            with open_parquet(file, "restore it from a copy") as parquet:
-                for rows in parquet.iter_batches():
-                    self._apply(zip(*(column.to_pylist() for column in rows.columns), strict=True))
+            for rows in read_parquet(file, lambda parquet: parquet.read(), "restore it from a copy").to_batches(65536):
+                self._apply(zip(*(column.to_pylist() for column in rows.columns), strict=True))
             self._plans += 1
 
         def current(key: tuple[int, int]) -> Part:

@@ -29,9 +29,17 @@ def read_manifest(folder: Folder) -> Manifest | None:
     version = manifest.get("format_version") if isinstance(manifest, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise PatchlineError(f"{folder.name} has output format {version}, and this patchline knows 1: upgrade it")
-    if version != FORMAT_VERSION or not manifest.keys() >= _KEYS:
+    if version != FORMAT_VERSION or not _is_whole(manifest):
         raise PatchlineError(f"{file.location} is damaged, or is not patchline's: restore it, or choose another folder")
     return manifest
+
+
+def _is_whole(manifest: Manifest) -> bool:
+    try:
+        _identity(manifest)
+        return manifest.keys() >= _KEYS and manifest["config"].keys() >= {"model", "processor", "loader", "run"}
+    except (KeyError, TypeError, AttributeError):
+        return False
 
 
 def require_manifest(folder: Folder) -> Manifest:

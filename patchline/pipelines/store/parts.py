@@ -1,11 +1,10 @@
 """A part: some of a unit's rows, with their rejects in its footer, so that one atomic write commits both."""
 
-import contextlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,6 +12,8 @@ import pyarrow.parquet as pq
 from patchline.errors import PatchlineError, first_line
 from patchline.loaders.sample import Reject
 from patchline.loaders.storage import File
+
+T = TypeVar("T")
 
 _NAME = re.compile(r"part-([0-9]{6,})-([0-9]{4,})\.parquet")
 _FOOTER_KEY = b"patchline"
@@ -44,15 +45,22 @@ def encode_part(table: Any, rejects: Sequence[Reject], *, is_last: bool, skipped
     return to_parquet(table, {"rejects": reasons, "is_last": is_last, "skipped": skipped})
 
 
-@contextlib.contextmanager
-def open_parquet(file: File, way_out: str = "delete it and run the same command again") -> Iterator[Any]:
-    try:
-        with file.open() as stream:
-            yield pq.ParquetFile(stream)
-    except (OSError, KeyError, json.JSONDecodeError, pa.ArrowException) as error:
+def read_parquet(file: File, read: Callable[[Any], T], way_out: str = "delete it and run the same command again") -> T:
+    """`read` of one version of the file. A remote one is fetched in ranges, between which a run may replace it."""
+    while True:
+        stamp, failure = file.stamp(), None
+        try:
+            with file.open() as stream:
+                result = read(pq.ParquetFile(stream))
+        except (OSError, KeyError, ValueError, pa.ArrowException) as error:
+            failure = error
+        if file.remote and (file := file.anew()).stamp() != stamp:
+            continue
+        if failure is None:
+            return result
         raise PatchlineError(
-            f"{file.location} cannot be read ({first_line(error)}): check your access or, if it is damaged, {way_out}"
-        ) from error
+            f"{file.location} cannot be read ({first_line(failure)}): check your access or, if it is damaged, {way_out}"
+        ) from failure
 
 
 @dataclass(frozen=True)
@@ -67,15 +75,16 @@ class Part:
 
     @classmethod
     def read(cls, file: File) -> "Part":
-        stamp = file.stamp()
-        with open_parquet(file) as parquet:
+        def from_footer(parquet: Any) -> "Part":
             footer = json.loads((parquet.metadata.metadata or {})[_FOOTER_KEY])
             rejects, schema = [Reject(*pair) for pair in footer["rejects"]], parquet.schema_arrow.remove_metadata()
             return cls(file, stamp, parquet.metadata.num_rows, schema, rejects, footer["is_last"], footer["skipped"])
 
+        stamp = file.stamp()
+        return read_parquet(file, from_footer)
+
     def table(self, columns: list[str] | None = None) -> Any:
-        with open_parquet(self.file) as parquet:
-            return parquet.read(columns).replace_schema_metadata()
+        return read_parquet(self.file, lambda parquet: parquet.read(columns).replace_schema_metadata())
 
     def ids(self) -> list[str]:
         """Of its rows."""

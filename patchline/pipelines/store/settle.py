@@ -4,6 +4,7 @@ Each step can be repeated, and they are repeated until there is nothing to do. T
 half done, and what another run has just overwritten with an older view.
 """
 
+import contextlib
 from typing import Any
 
 import pyarrow as pa
@@ -13,7 +14,7 @@ from patchline.errors import PatchlineError
 from patchline.pipelines.store.columns import common_schema, conform
 from patchline.pipelines.store.ledger import Ledger, Unit
 from patchline.pipelines.store.manifest import require_manifest, write_manifest
-from patchline.pipelines.store.parts import Part, encode_part, open_parquet, part_name, to_parquet
+from patchline.pipelines.store.parts import Part, encode_part, part_name, read_parquet, to_parquet
 
 REJECTS = "_rejects"
 _REJECTS_FILE = "part-00000.parquet"
@@ -61,12 +62,9 @@ def _write_rejects(ledger: Ledger) -> bool:
     rejects = ledger.rejects
     table = pa.table({name: pa.array([getattr(r, name) for r in rejects], pa.string()) for name in ("id", "reason")})
     if (file := ledger.folder.files(REJECTS).get(_REJECTS_FILE)) is not None:
-        try:
-            with open_parquet(file) as parquet:
-                if parquet.read().equals(table):
-                    return False
-        except PatchlineError:
-            pass  # It is only a copy of what the parts' footers hold.
+        with contextlib.suppress(PatchlineError):  # It is only a copy of what the parts' footers hold.
+            if read_parquet(file, lambda parquet: parquet.read()).equals(table):
+                return False
     return ledger.folder.write(f"{REJECTS}/{_REJECTS_FILE}", to_parquet(table), replace=True)
 
 
