@@ -1,11 +1,9 @@
 """What loaders produce and encoders take: packed uint8 pixels, and their way to transformers' tensors."""
 
-import dataclasses
 import functools
 import numbers
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,9 +19,11 @@ from patchline.errors import PatchlineError
 from patchline.ops._input_norm import InputNorm, Layout
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Batch:
-    """Images as the processor resized and cut them, before normalisation. The batch owns its memory."""
+    """Images as the processor resized and cut them, before normalisation. The batch owns its memory.
+
+    It is no dataclass, because Lightning takes those apart to cast their tensors.
+    """
 
     ids: list[str]
     pixels: Tensor  # uint8: [images, 3, height, width], or [patches, 3 * patch_size**2] image after image
@@ -31,10 +31,23 @@ class Batch:
     sizes: list[tuple[int, int]]  # width and height of each upright original
     metadata: list[dict[str, Any]]  # the source's other columns, for each image
     processor: Processor
-    labels: Tensor | list[Any] | None = None  # with the loader's `labels`
-    repeats: int = 0  # how many of the last images are stand-ins, which the epoch also has elsewhere
+    labels: Tensor | list[Any] | None  # with the loader's `labels`
+    repeats: int  # how many of the last images are stand-ins, which the epoch also has elsewhere
 
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        *,
+        ids: list[str],
+        pixels: Tensor,
+        grids: list[tuple[int, int]],
+        sizes: list[tuple[int, int]],
+        metadata: list[dict[str, Any]],
+        processor: Processor,
+        labels: Tensor | list[Any] | None = None,
+        repeats: int = 0,
+    ) -> None:
+        self.ids, self.pixels, self.grids, self.sizes, self.metadata = ids, pixels, grids, sizes, metadata
+        self.processor, self.labels, self.repeats = processor, labels, repeats
         counts = {name: len(getattr(self, name)) for name in ("ids", "grids", "sizes", "metadata")}
         if len(set(counts.values())) != 1:
             raise PatchlineError(f"a batch needs one entry per image in each list, but the lengths are {counts}")
@@ -45,6 +58,9 @@ class Batch:
                 f"a batch's pixels must be raw uint8 whose shape starts with {list(shape)}, "
                 f"but are {self.pixels.dtype} {list(self.pixels.shape)}"
             )
+
+    def __repr__(self) -> str:
+        return f"Batch({len(self)} images, pixels {list(self.pixels.shape)} on {self.pixels.device})"
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -70,7 +86,9 @@ class Batch:
     def to(self, device: str | torch.device, non_blocking: bool = False) -> "Batch":
         pixels, labels = self.pixels.to(device, non_blocking=non_blocking), self.labels
         labels = labels.to(device, non_blocking=non_blocking) if isinstance(labels, Tensor) else labels
-        return dataclasses.replace(self, pixels=pixels, labels=labels)
+        fields: dict[str, Any] = {name: getattr(self, name) for name in Batch.__annotations__}
+        fields.update(pixels=pixels, labels=labels)
+        return Batch(**fields)
 
     def to_hf(self, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
         """What the Hugging Face processor returns with `return_tensors="pt"`, on the batch's device."""

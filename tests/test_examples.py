@@ -58,6 +58,28 @@ def test_a_resumed_run_ends_with_the_same_weights(tmp_path, digits, tiny_vit, na
         assert (tmp_path / f"from-{step}" / checkpoint.format(12)).exists()
 
 
+def test_lightning_validates_and_predicts_in_true_bfloat16(digits, tiny_vit):
+    import lightning
+
+    from examples.finetune_lightning import Classifier
+
+    class Validated(Classifier):
+        def training_step(self, batch):
+            return self.model(**batch.to_hf(self.dtype), labels=batch.labels).loss
+
+        def validation_step(self, batch):
+            self.log("images", float(len(batch)), reduce_fx="sum", batch_size=1)
+
+        def predict_step(self, batch):
+            return batch.ids
+
+    module, val = Validated(digits / "train", tiny_vit, 52), patchline.Loader(digits / "val", tiny_vit, device="cpu")
+    quiet = {"logger": False, "enable_checkpointing": False, "accelerator": "cpu"}
+    trainer = lightning.Trainer(max_epochs=2, precision="bf16-true", **quiet)
+    trainer.fit(module, val_dataloaders=val)
+    assert trainer.callback_metrics["images"] == sum(map(len, trainer.predict(module, val))) == 100
+
+
 def rank_with_bad_files(rank, folder, processor):
     torch.distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
     loader = patchline.Loader(folder / "in", processor, batch_size=2, drop_last=True, device="cpu")

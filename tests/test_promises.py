@@ -1,6 +1,5 @@
 """What programs may rely on. A line of `promised.txt` is never changed or removed; something new gets a new line."""
 
-import dataclasses
 import inspect
 from pathlib import Path
 
@@ -26,9 +25,7 @@ def arguments(name, function):
 
 def members(name, owner, *, is_made_by_users=True):
     yield from arguments(name, owner) if is_made_by_users else [name]
-    yield from (
-        f"{name}.{field.name}" for field in (dataclasses.fields(owner) if dataclasses.is_dataclass(owner) else ())
-    )
+    yield from (f"{name}.{field}" for field in inspect.get_annotations(owner) if not field.startswith("_"))
     for key in (key for key in vars(owner) if not key.startswith("_")):
         value = getattr(owner, key)
         yield from arguments(f"{name}.{key}", value) if callable(value) else [f"{name}.{key}"]

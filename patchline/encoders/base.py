@@ -1,6 +1,5 @@
 """What every encoder has in common: the choice of features, and the way from a model's outputs to them."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -80,7 +79,7 @@ class Encoder(nn.Module):
             batch.pixels.record_stream(torch.cuda.current_stream(batch.pixels.device))
         # Autocast would change the dtypes between our kernels.
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            result = self._encode(dataclasses.replace(batch, pixels=batch.pixels.to(device)))
+            result = self._encode(batch.to(device))
             if not isinstance(result, PatchTokens):
                 return self._finish(result)
             if self.pooling == "tokens":

@@ -31,12 +31,15 @@ class Assembler:
     ) -> None:
         self._processor, self._device, self._new_graph = processor, device, new_graph
         self._max_images, self._max_pixels = max_images, max_pixels
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._idle: queue.SimpleQueue[Graph] = queue.SimpleQueue()
 
     def pieces(self, images: list[Ready], preparer: Preparer, rejects: list[Reject]) -> list[Piece]:
         """Adds to `rejects` the images whose damage shows only now."""
         if not images:
             return []
+        if self._stream is not None:  # A new thread starts on GPU 0, and leaving a stream would open a context there.
+            torch.cuda.set_device(self._device)
         if self._new_graph is None:
             return [(images, self._without_dali(images))]
         try:
@@ -108,10 +111,9 @@ class Assembler:
 
     def _completed(self, work: Callable[[], torch.Tensor]) -> torch.Tensor:
         """Run `work` beside the consumer's stream, and wait for it."""
-        if self._device.type != "cuda":
+        if self._stream is None:
             return work()
-        stream = torch.cuda.Stream(self._device)
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(self._stream):
             result = work()
-        stream.synchronize()
+        self._stream.synchronize()
         return result

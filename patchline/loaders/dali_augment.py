@@ -8,9 +8,10 @@ import numpy as np
 from nvidia.dali import Pipeline, fn, pipeline_def, types
 from nvidia.dali.auto_aug import rand_augment, trivial_augment
 from nvidia.dali.auto_aug.core import select, signed_bin
-from nvidia.dali.pipeline import do_not_convert
+from nvidia.dali.pipeline import DataNode, do_not_convert
 
 from patchline.configs.job import AugmentConfig
+from patchline.errors import PatchlineError
 from patchline.loaders.draws import Draw
 
 _DEFINING = threading.Lock()  # Conditionals rewrite Python code through global state.
@@ -51,7 +52,10 @@ class Augmenter:
         if self._users_ops is None:
             return (image,)
         random = new_input("random")
-        return do_not_convert(self._users_ops)(image, random), random
+        image = do_not_convert(self._users_ops)(image, random)
+        if not isinstance(image, DataNode):
+            raise PatchlineError(f"dali_ops returned {image!r:.80}, but must return the images as one DALI node")
+        return image, random
 
     def feeds(self, draws: Sequence[Draw]) -> dict[str, np.ndarray]:
         config = self.config

@@ -1,6 +1,7 @@
 """What decodes: the backend and its graphs, which outlive a pass. Given steps, it starts the threads of one pass."""
 
 import importlib
+import threading
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
@@ -49,6 +50,8 @@ class Engine:
             raise PatchlineError(
                 "colour jitter, policies and dali_ops need the backend dali: with Pillow, augment has crop and flip"
             )
+        if dali_ops is not None and not callable(dali_ops):
+            raise PatchlineError(f"dali_ops is {dali_ops!r:.80}, but must be a function of (images, random)")
         size = config.batch_size or _GRAPH_BATCH_SIZE
 
         def new_graph() -> Graph:
@@ -61,9 +64,13 @@ class Engine:
         graphs = new_graph if self.backend == "dali" else None
         self._assembler = Assembler(processor, device, graphs, size, config.max_batch_pixels)
 
-    def run(self, steps: Iterable[Step], epoch: int = 0, labels: Labels | None = None) -> Prefetcher:
+    def run(
+        self, steps: Iterable[Step], epoch: int = 0, labels: Labels | None = None, stop: threading.Event | None = None
+    ) -> Prefetcher:
+        """Closing the result sets `stop`, for steps that take long to make."""
         preparer = Preparer(self._processor, self._config, self.backend == "dali", epoch if self._augments else None)
-        return Prefetcher(steps, preparer, Filler(preparer, self._assembler, labels), self._threads)
+        filler = Filler(preparer, self._assembler, labels)
+        return Prefetcher(steps, preparer, filler, self._threads, stop or threading.Event())
 
     def release(self) -> None:
         """Free the decoders. The next pass starts new ones."""

@@ -1,5 +1,6 @@
 """Each image's label: the index of its class folder, or its value in a column."""
 
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -10,7 +11,7 @@ from patchline.loaders.sample import Reject, Sample, as_id
 from patchline.loaders.sources.base import Listed, Source
 from patchline.loaders.storage import LocalFile
 
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?|nan", re.IGNORECASE)
 
 
 class Labels:
@@ -27,7 +28,9 @@ class Labels:
             folder, slash, _ = id_.partition("/")
             return self._indices.get(folder) if slash else None
         value = metadata.get(self._name)
-        return float(value) if self._are_floats and value is not None else value
+        value = float(value) if self._are_floats and value not in (None, "") else value
+        is_blank = value == "" if isinstance(value, str) else isinstance(value, float) and math.isnan(value)
+        return None if is_blank else value
 
     def check(self, item: Sample | Reject) -> Sample | Reject:
         if isinstance(item, Reject) or self.of(item.id, item.metadata) is not None:
@@ -41,9 +44,14 @@ class Labels:
         if isinstance(source, Listed):
             rows = [item.metadata for item in source.items if isinstance(item, Sample)]
             columns = list(dict.fromkeys(column for row in rows for column in row))
-            values = [row[self._name] for row in rows if row.get(self._name) is not None]
-            numeric = all(isinstance(v, int | float) or (isinstance(v, str) and _NUMBER.fullmatch(v)) for v in values)
-            self._are_floats = numeric and any(isinstance(value, float) or "." in str(value) for value in values)
+            values = [row.get(self._name) for row in rows]
+            texts = {value for value in values if isinstance(value, str) and value}
+            # Codes such as 1.1 and 1.10 would become one number.
+            are_numbers = all(map(_NUMBER.fullmatch, texts)) and len(set(map(float, texts))) == len(texts)
+            has_fractions = any(isinstance(v, float) for v in values) or not all(map(str.isdecimal, texts))
+            self._are_floats = (
+                are_numbers and has_fractions and all(isinstance(v, int | float | str | None) for v in values)
+            )
         if self._name not in columns and (columns or isinstance(source, Listed)):
             raise PatchlineError(
                 f"labels is {self._name!r}, but {source.name} has no such column: "

@@ -2,8 +2,11 @@
 
 import atexit
 import functools
+import numbers
 import os
+import threading
 import time
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Generator, Iterator, Mapping
@@ -45,6 +48,8 @@ class Loader:
     A file that gives no image goes to `rejects`, or raises with `strict=True`. docs/loading.md and docs/training.md
     have the options.
     """
+
+    batch_sampler = None  # Lightning asks for it wherever there is a `sampler`.
 
     def __init__(
         self,
@@ -93,7 +98,11 @@ class Loader:
         self._engine = Engine(self.processor, config, self.device, dali_ops)
         self.backend = self._engine.backend
         self.rejects: list[Reject] = []
-        self._epoch, self._position, self._resuming = 0, Position(), False
+        self._at = self._next = (
+            0,
+            Position(),
+        )  # the epoch and position that were reached, and where the next pass starts
+        self._was_peek = False
         self._passes: set[Prefetcher] = set()
         self._latest: Prefetcher | None = None  # the pass that moves the state
         self._counts: Counter[str] = Counter()
@@ -123,8 +132,7 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch under way, or else the one that comes next."""
-        left_early = self._position.consumed and not (self._resuming or self._latest in self._passes)
-        return self._epoch + bool(left_early)
+        return (self._at if self._latest in self._passes else self._next)[0]
 
     @property
     def sampler(self) -> Self:
@@ -133,19 +141,22 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """The next pass is this epoch: from the start, unless a state within it has just been loaded."""
-        if not isinstance(epoch, int) or epoch < 0:
+        if not isinstance(epoch, numbers.Integral) or epoch < 0:
             raise PatchlineError(f"epoch is {epoch!r}, but must be a whole number from 0")
-        if not (self._resuming and epoch == self._epoch):
-            self._epoch, self._position, self._resuming, self._latest = epoch, Position(), False, None
+        if epoch != self._next[0]:
+            self._next = int(epoch), Position()
+        # Lightning sets the epoch of a stream after it has taken the first batch.
+        if not (self._latest in self._passes and epoch == self._at[0]):
+            self._at, self._latest = self._next, None
 
     def state_dict(self) -> dict[str, Any]:
         """Where the last batch that was handed out ended. It is small, and JSON."""
-        terms, (consumed, last_id, _) = self._order.terms(self._ranks()[1]), self._position
+        terms, (epoch, (consumed, last_id, _)) = self._order.terms(self._ranks()[1]), self._at
         return State(
             format_version=1,
             data_set=self._data_set,
             order=terms,
-            epoch=self._epoch,
+            epoch=epoch,
             consumed=consumed,
             last_id=last_id,
         ).model_dump()
@@ -153,8 +164,8 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass goes on from there."""
         saved = read_state(state, self._source.name, self._data_set, self._order.terms(self._ranks()[1]))
-        self._epoch, self._position = saved.epoch, Position(saved.consumed, saved.last_id)
-        self._resuming, self._latest = True, None
+        self._at = self._next = saved.epoch, Position(saved.consumed, saved.last_id)
+        self._latest, self._was_peek = None, False
 
     @functools.cached_property
     def _data_set(self) -> DataSet:
@@ -182,12 +193,11 @@ class Loader:
         return batches
 
     def _one_pass(self) -> Generator[Batch, None, None]:
-        if not self._resuming:
-            self.set_epoch(self._epoch + bool(self._position.consumed))
-        epoch, start, ranks, self._resuming = self._epoch, self._position, self._ranks(), False
+        self._at = epoch, start = self._next
         self.rejects = rejects = []
-        delivered, completed = 0, False
-        self._latest = run = self._engine.run(self._order.steps(epoch, start, *ranks), epoch, self._labels)
+        delivered, completed, ranks, stop = 0, False, self._ranks(), threading.Event()
+        steps = self._order.steps(epoch, start, *ranks, stop)
+        self._latest = run = self._engine.run(steps, epoch, self._labels, stop)
         self._passes.add(run)
         try:
             for step, batch, new_rejects in run:
@@ -195,29 +205,34 @@ class Loader:
                 self._counts["rejects"] += len(new_rejects)
                 if rejects and self._config.strict:
                     raise strict_error(rejects[0])
+                completed, delivered = step.tag.is_last, delivered + (batch is not None)
                 if self._latest is run:
-                    self._position = step.tag
-                completed = step.tag.is_last
+                    self._at = epoch, step.tag
+                    # One look at a first batch uses up no epoch. A loop that takes each batch that way must get on.
+                    if delivered > 1 or completed or self._was_peek:
+                        self._next = epoch + 1, Position()
                 if batch is not None:
-                    delivered += 1
                     handed_out = self._hand_out(batch)
                     try:
                         yield batch
                     finally:
                         self._seconds["consumer"] += time.perf_counter() - handed_out
-            if run.closed:
+            if stop.is_set():
                 raise PatchlineError("the loader was closed in the middle of this pass: start a new one")
             completed = True
         finally:
-            batch = None
+            batch, self._was_peek = None, delivered == 1 and not completed
             self._stop(run)
             if not (completed or self._passes):
                 self._engine.release()
         if self._latest is run:
-            self.set_epoch(epoch + 1)
-        if not (delivered or start.consumed) and ranks[1] == 1 and (rejects or not self._config.drop_last):
+            self._at = self._next = epoch + 1, Position()
+        if not (delivered or start.consumed) and (rejects or (ranks[1] == 1 and not self._config.drop_last)):
             first = "".join(f": all {len(rejects)} were rejected, such as {r.id} ({r.reason})" for r in rejects[:1])
-            raise PatchlineError(f"{self._source.name} gave no usable image{first}")
+            if ranks[1] == 1:
+                raise PatchlineError(f"{self._source.name} gave no usable image{first}")
+            # The other ranks may have images, and an error here would leave them waiting.
+            warnings.warn(f"{self._source.name} gave rank {ranks[0]} no usable image{first}", stacklevel=2)
 
     def _hand_out(self, batch: Batch) -> float:
         self._counts.update(batches=1, images=len(batch), repeats=batch.repeats)

@@ -5,6 +5,7 @@ import itertools
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from threading import Event
 from typing import Any, NamedTuple
 
 from patchline.configs.job import LoaderConfig
@@ -16,6 +17,7 @@ from patchline.loaders.shuffle import mixed, permutation
 from patchline.loaders.sources import UserStream
 from patchline.loaders.sources.base import Listed, Source, unique
 from patchline.loaders.sources.counts import count_shards
+from patchline.loaders.sources.ranges import read_range
 from patchline.loaders.steps import Dealer, Step
 
 Item = Sample | Reject
@@ -55,31 +57,31 @@ class Order:
                 return None
             key = (epoch if config.shuffle else 0, rank, world_size)
             if key not in self._budgeted_lengths:
-                self._budgeted_lengths[key] = sum(1 for _ in self.steps(epoch, Position(), rank, world_size))
+                self._budgeted_lengths[key] = sum(1 for _ in self.steps(epoch, Position(), rank, world_size, Event()))
             return self._budgeted_lengths[key]
         total = self._total(rank, world_size)
         if total is None:
             return None
         return sum(config.is_even or size > rank for size in self._dealer(world_size).sizes(total))
 
-    def steps(self, epoch: int, start: Position, rank: int, world_size: int) -> Iterator[Step]:
+    def steps(self, epoch: int, start: Position, rank: int, world_size: int, cancel: Event) -> Iterator[Step]:
         """Each step's tag is the position after it."""
+        consumed, total = start.consumed, self._total(rank, world_size, cancel)
         config, dealer = self._config, self._dealer(world_size)
         least = (config.batch_size or 1) if config.drop_last and not config.max_patches else 1
         dealt: Iterator[tuple[int, str | None, list[Item]]]
         if self._splits_shards(world_size):
-            dealt = self._from_own_shards(epoch, start.consumed, rank, world_size)
+            dealt = self._from_own_shards(epoch, start.consumed, total or 0, rank, world_size, cancel)
         else:
-            items = self._sequence(epoch, start, rank, world_size)
+            items = self._sequence(epoch, start, cancel)
             budget = config.max_patches
             cuts = dealer.by_cost(self._patches(items), rank, budget) if budget else dealer.by_count(items, rank)
             dealt = ((len(step), step[-1].id if self._is_users else None, own) for step, own in cuts)
-        consumed, total = start.consumed, self._total(rank, world_size)
         for size, last_id, own in dealt:
             consumed += size
             position = Position(consumed, last_id, total is not None and not any(dealer.sizes(total - consumed)))
             if config.is_even:
-                spares = functools.partial(self._spares, own, f"{config.seed}/{epoch}/{consumed}/{rank}")
+                spares = functools.partial(self._spares, own, total, f"{config.seed}/{epoch}/{consumed}/{rank}", cancel)
                 yield Step(own, position, least, spares)
             elif own:
                 yield Step(own, position)
@@ -91,13 +93,13 @@ class Order:
         """Whether each rank reads its own stretch of the shards. Otherwise all walk through one sequence."""
         return world_size > 1 and not (isinstance(self._source, Listed) or self._is_users or self._config.max_patches)
 
-    def _total(self, rank: int, world_size: int) -> int | None:
+    def _total(self, rank: int, world_size: int, cancel: Event | None = None) -> int | None:
         if not self._config.max_patches and (self._config.is_even or world_size > 1):
-            count_shards(self._source.parts, rank, world_size)
+            count_shards(self._source.parts, rank, world_size, cancel)
         counts = [part.count for part in self._source.parts if part.count is not None]
         return sum(counts) if len(counts) == len(self._source.parts) else None
 
-    def _sequence(self, epoch: int, start: Position, rank: int, world_size: int) -> Iterator[Item]:
+    def _sequence(self, epoch: int, start: Position, cancel: Event) -> Iterator[Item]:
         source, config = self._source, self._config
         if isinstance(source, Listed):
             count = len(source.items)
@@ -105,10 +107,9 @@ class Order:
             return map(source.items.__getitem__, order[start.consumed :])
         if not (config.shuffle or start.consumed):
             return iter(source)
-        self._total(rank, world_size)
         if start.last_id is None:
-            return self._stretch(epoch, 0, None, start.consumed)
-        items = self._stretch(epoch, 0, None, start.consumed - 1)
+            return self._stretch(epoch, 0, None, start.consumed, cancel)
+        items = self._stretch(epoch, 0, None, start.consumed - 1, cancel)
         found = next((item.id for item in items), None)
         if found != start.last_id:
             raise PatchlineError(
@@ -118,53 +119,39 @@ class Order:
         return items
 
     def _from_own_shards(
-        self, epoch: int, consumed: int, rank: int, world_size: int
+        self, epoch: int, consumed: int, total: int, rank: int, world_size: int, cancel: Event
     ) -> Iterator[tuple[int, None, list[Item]]]:
-        sizes = list(self._dealer(world_size).sizes(self._total(rank, world_size) or 0))
+        sizes = list(self._dealer(world_size).sizes(total))
         done = sum(end <= consumed for end in itertools.accumulate(sizes))
 
         def share(steps: Sequence[int], ranks: range) -> int:
             return sum(len(range(r, size, world_size)) * times for size, times in Counter(steps).items() for r in ranks)
 
-        first, stop = share(sizes, range(rank)), share(sizes, range(rank + 1))
-        items = self._stretch(epoch, first, stop, share(sizes[:done], range(rank, rank + 1)))
+        # The stretches start somewhere else in each epoch. Otherwise the end of a single shard is always dropped.
+        origin = int(random.Random(f"{self._config.seed}/{epoch}").random() * total) if self._config.shuffle else 0
+        first, stop = origin + share(sizes, range(rank)), origin + share(sizes, range(rank + 1))
+        items = self._stretch(epoch, first, stop, share(sizes[:done], range(rank, rank + 1)), cancel)
         for size in sizes[done:]:
             yield size, None, list(itertools.islice(items, len(range(rank, size, world_size))))
 
-    def _stretch(self, epoch: int, first: int, stop: int | None, skip: int) -> Iterator[Item]:
+    def _stretch(self, epoch: int, first: int, stop: int | None, skip: int, cancel: Event) -> Iterator[Item]:
         """Inputs `first` to `stop` of the epoch's shards, mixed, without the first `skip` of the result."""
         config, parts = self._config, self._source.parts
         if not config.shuffle:
-            return unique(self._source.name, _read(parts, first + skip, stop))
+            return unique(self._source.name, read_range(parts, first + skip, stop, cancel))
         parts = [parts[index] for index in permutation(len(parts), config.seed, epoch)]
         key = f"{config.seed}/{epoch}/{first}"
-        items = mixed(lambda offset: _read(parts, first + offset, stop), config.shuffle_buffer, key, skip)
+        items = mixed(lambda offset: read_range(parts, first + offset, stop, cancel), config.shuffle_buffer, key, skip)
         return unique(self._source.name, items)
 
-    def _spares(self, own: list[Item], key: str) -> Iterator[Item]:
+    def _spares(self, own: list[Item], total: int | None, key: str, cancel: Event) -> Iterator[Item]:
         """Candidates to stand in for rejects: any input if there is random access, or else what is within reach."""
-        source = self._source
+        source, generator = self._source, random.Random(key)
         if isinstance(source, Listed):
-            generator, count = random.Random(key), len(source.items)
-            yield from (source.items[int(generator.random() * count)] for _ in range(16 + 2 * len(own)))
+            yield from (source.items[int(generator.random() * len(source.items))] for _ in range(16 + 2 * len(own)))
         yield from own
-        for part in source.parts:
-            yield from part.head if isinstance(part, UserStream) else part
-
-
-def _read(parts: Sequence[Source], start: int, stop: int | None) -> Iterator[Item]:
-    """A range of the parts' inputs. A part that was counted gives exactly that many, and is passed over unread."""
-    at = 0
-    for part in parts:
-        if part.count is None or isinstance(part, UserStream):
-            for item in part:
-                at += 1
-                if at > start:
-                    yield item
-            continue
-        low, high = max(start - at, 0), part.count if stop is None else min(stop - at, part.count)
-        at += part.count
-        if low < high:
-            reason = "unreadable: the shard has changed since it was counted, or cannot be reached"
-            lost = (Reject(f"{part.name}#{index}", reason) for index in itertools.count(low))
-            yield from itertools.islice(itertools.chain(part.slice(low, high), lost), high - low)
+        if isinstance(source.parts[0], UserStream):
+            yield from source.parts[0].head
+        else:
+            first = int(generator.random() * (total or 0))
+            yield from read_range(source.parts, first, total and first + total, cancel)

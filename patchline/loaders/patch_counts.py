@@ -43,7 +43,7 @@ class PatchCounts:
             try:
                 count = self._processor.patch_count(self._processor.geometry(*self._size(item)))
             except BadImageError:
-                count = 0
+                return 0  # Not remembered: a read that failed once must not set this rank apart for ever.
             if self._remember:
                 self._known[item.id] = count
         return count if count <= (self._config.max_patches or 0) else 0

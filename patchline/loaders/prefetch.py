@@ -25,24 +25,27 @@ _REMOTE_READERS = 32
 _LOCAL_CHUNK = 32
 _AHEAD_BYTES = 256 * 2**20
 _AHEAD_SAMPLES = 1024
+_PATIENCE_SECONDS = 3  # A feeder that is stuck inside its source ends by itself when the source returns.
 
 
 class Prefetcher:
     """Steps come out in the order they went in, and an error in any thread is raised at its place in that order."""
 
-    def __init__(self, steps: Iterable[Step], preparer: Preparer, filler: Filler, threads: int) -> None:
+    def __init__(
+        self, steps: Iterable[Step], preparer: Preparer, filler: Filler, threads: int, stop: threading.Event
+    ) -> None:
         self._steps, self._preparer, self._filler = steps, preparer, filler
         self.waited = dict.fromkeys(STAGES, 0.0)  # the seconds for which each stage kept the consumer waiting
         self._local, self._remote, self._decoders, self._assemblers = (
             ThreadPoolExecutor(count, "patchline") for count in (_LOCAL_READERS, _REMOTE_READERS, threads, _ASSEMBLERS)
         )
         self._queue: queue.Queue[_Queued | BaseException | None] = queue.Queue(_ASSEMBLERS)
-        self.closed = False
+        self._stop = stop
         self._feeder = threading.Thread(target=self._feed, name="patchline-feeder", daemon=True)
         self._feeder.start()
 
     def __iter__(self) -> Iterator[tuple[Step, Batch | None, list[Reject]]]:
-        while not self.closed:
+        while not self._stop.is_set():
             asked, entry, dequeued = time.perf_counter(), self._queue.get(), time.perf_counter()
             if entry is None:
                 return
@@ -56,7 +59,7 @@ class Prefetcher:
             yield step, batch, rejects
 
     def close(self) -> None:
-        self.closed = True
+        self._stop.set()
         pools = (self._local, self._remote, self._decoders, self._assemblers)
         for pool in pools:
             pool.shutdown(wait=False, cancel_futures=True)
@@ -64,13 +67,15 @@ class Prefetcher:
         if threading.current_thread().name.startswith(("patchline_", self._feeder.name)):
             self._drain()
             return
-        while self._feeder.is_alive():
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while self._feeder.is_alive() and time.monotonic() < deadline:
             self._drain()
             self._feeder.join(0.01)
         for pool in pools:
             pool.shutdown()
         self._drain()
-        self._queue.put(None)
+        with contextlib.suppress(queue.Full):
+            self._queue.put_nowait(None)
 
     def _drain(self) -> None:
         with contextlib.suppress(queue.Empty):

@@ -28,7 +28,7 @@ class DataSet(pydantic.BaseModel):
             if isinstance(part, Listed):
                 names.update(ascii([item.id for item in part.items]).encode())
             else:
-                names.update(ascii((part.name, part.file.size()) if isinstance(part, Shard) else part.count).encode())
+                names.update(ascii((part.name, _size(part)) if isinstance(part, Shard) else part.count).encode())
         items = source.items if isinstance(source, Listed) else []
         spots = items[:: len(items) // _SPOT_CHECKS + 1]
         return cls(names=names.hexdigest()[:32], spot_checks=[_checksum(item, max_file_bytes) for item in spots])
@@ -37,6 +37,13 @@ class DataSet(pydantic.BaseModel):
         """Mending a few files does not make it another data set."""
         changed = sum(ours != theirs for ours, theirs in zip(self.spot_checks, other.spot_checks, strict=False))
         return self.names == other.names and 2 * changed <= len(self.spot_checks)
+
+
+def _size(shard: Shard) -> int | None:
+    try:
+        return shard.file.size()
+    except OSError:
+        return None
 
 
 def _checksum(item: Sample | Reject, limit: int) -> int:

@@ -49,7 +49,7 @@ def test_variables_expand_and_stay_values(load, monkeypatch):
 def test_set_wins_over_the_file_key_by_key(load):
     text = (
         SMALLEST
-        + "loader: &shared\n  batch_size: 2\n  threads: 010\n  backend: pillow\nprocessor:\n  rescale_factor: 1e-2\nrun:\n"
+        + "loader:\n  batch_size: 2\n  threads: 010\n  backend: pillow\nprocessor:\n  rescale_factor: 1e-2\nrun:\n"
     )
     job = load(text, **{"loader.batch_size": 5, "model.revision": "v1", "loader.backend": None})
     assert job.loader.backend == "auto"

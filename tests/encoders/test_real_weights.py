@@ -1,6 +1,5 @@
 """The real EmbeddingGemma 2 on the CPU, against sentence-transformers. `-s` shows the figures."""
 
-import dataclasses
 
 import pytest
 import torch
@@ -29,7 +28,7 @@ def compare(theirs, paths, tokens):
         image = load_image(batch.ids[0])
         expected = theirs.encode(image, convert_to_tensor=True).double()
         pixels = image_processor(image, return_tensors="pt")["pixel_values"][0, : len(batch.pixels)]
-        their_batch = dataclasses.replace(batch, pixels=(pixels * 255).round().byte())
+        their_batch = patchline.Batch(**vars(batch) | {"pixels": (pixels * 255).round().byte()})
         for cosines, given in ((from_files, batch), (same_pixels, their_batch)):
             cosines.append(float(torch.cosine_similarity(encoder(given)[0].double(), expected, dim=0)))
     mean = sum(from_files) / len(paths)

@@ -122,6 +122,9 @@ def test_operations_that_change_the_shape_or_type_are_refused(vit, dali):
     for ops in (lambda images, random: fn.resize(images, size=[128, 128]), lambda images, random: images * 0.5):
         with pytest.raises(PatchlineError, match="dali_ops must return uint8"):
             load_all(FILES, vit, dali_ops=ops, **dali)
+    for ops in (7, lambda images, random: None):
+        with pytest.raises(PatchlineError, match=r"dali_ops (is 7|returned None)"):
+            load_all(FILES, vit, dali_ops=ops, **dali)
 
 
 def test_what_pillow_cannot_do_is_refused(vit):

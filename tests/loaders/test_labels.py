@@ -50,3 +50,13 @@ def test_columns(tmp_path, vit, device):
     ]:
         with pytest.raises(PatchlineError, match=message):
             batches(labels, source)
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [(["1.1", "1.10"], ["1.1", "1.10"]), (["1e0", "+2", ".5", "NaN"], [1, 2, 0.5]), ([1.5, float("nan"), ""], [1.5])],
+)
+def test_decimals_and_blanks(vit, values, expected):
+    samples = [patchline.Sample(str(n), jpeg(), {"y": value}) for n, value in enumerate(values)]
+    (batch,) = patchline.Loader(samples, vit, labels="y", device="cpu", backend="pillow")
+    assert list(batch.labels) == expected

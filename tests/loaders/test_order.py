@@ -3,10 +3,14 @@
 import itertools
 import json
 import math
+import signal
 import tempfile
+import threading
+import time
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -20,6 +24,8 @@ from patchline.loaders.prepare import Preparer
 from patchline.loaders.shuffle import mixed, permutation
 from patchline.loaders.sources.tar import TarShard
 from tests.helpers import encode, jpeg, picture, processor_folder, tar_of, write_files
+
+pytestmark = pytest.mark.filterwarnings("ignore:.* no usable image")
 
 SIZES = [(16, 16), (32, 16), (24, 40), (48, 48), (8, 8)]
 IMAGES = [encode(picture(n, SIZES[n % 5]), "PNG" if n % 2 else "JPEG") for n in range(10)]
@@ -211,6 +217,49 @@ def test_each_pass_is_a_new_epoch_unless_one_is_set(vit):
     assert ids(loader) == second
 
 
+def test_one_look_at_a_batch_uses_up_no_epoch_but_a_loop_of_looks_gets_on(vit):
+    loader, expected = small(IMAGES, vit), ids(small(IMAGES, vit))
+    assert (next(iter(loader)).ids, loader.epoch, ids(loader)) == (expected[:2], 0, expected)
+    assert len({tuple(next(iter(loader)).ids) for _ in range(6)}) > 3
+
+
+def test_setting_the_epoch_of_a_running_pass_leaves_its_state_right(vit):
+    loader = small(Stream(IMAGES), vit)
+    batches = iter(loader)
+    next(batches)
+    loader.set_epoch(np.int64(0))
+    next(batches)
+    assert (loader.state_dict()["epoch"], loader.state_dict()["consumed"]) == (0, 4)
+
+
+def test_drop_last_drops_other_rows_of_a_single_shard_in_each_epoch(vit, tmp_path):
+    pq.write_table(pa.table({"image": IMAGES + IMAGES[:1]}), tmp_path / "a.parquet")
+    loader = small(tmp_path, vit, batch_size=4, drop_last=True, rank=0, world_size=2)
+    assert len({id_ for _ in range(20) for id_ in ids(loader)}) == 11
+
+
+def test_a_file_that_was_unreadable_once_leaves_no_trace_in_the_budget(native, tmp_path):
+    write_files(tmp_path, {f"{n}.jpg": image for n, image in enumerate(IMAGES)})
+    ours, theirs = (small(tmp_path, native, batch_size=None, max_patches=BUDGET) for _ in range(2))
+    (tmp_path / "3.jpg").rename(tmp_path / "away")
+    len(ours)
+    (tmp_path / "away").rename(tmp_path / "3.jpg")
+    assert contents(ours) == contents(theirs)
+
+
+def test_ctrl_c_does_not_wait_for_the_shuffle_buffer(vit):
+    def endless():
+        for count in itertools.count():
+            if count == 10:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.001)
+            yield IMAGES[0]
+
+    with pytest.raises(KeyboardInterrupt):
+        next(iter(small(endless(), vit, shuffle_buffer=10**6)))
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("patchline")]
+
+
 def test_set_epoch_keeps_a_loaded_position_only_for_its_own_epoch(vit):
     loader = small(IMAGES, vit)
     whole = ids(loader)
@@ -248,7 +297,7 @@ def test_each_rank_reads_only_its_own_shards(vit, tmp_path, monkeypatch):
     opened, open_shard = [], TarShard.__iter__
     monkeypatch.setattr(TarShard, "__iter__", lambda self: opened.append(self.name) or open_shard(self))
     assert len({id_ for rank in range(4) for id_ in ids(small(tmp_path, vit, rank=rank, world_size=4))}) == 32
-    assert len(opened) == 8
+    assert len(opened) <= 8 + 4  # Two ranks share a shard where their stretches meet.
 
 
 def test_a_shard_that_vanishes_costs_rejects_and_no_steps(vit, tmp_path):
@@ -296,3 +345,5 @@ def test_a_token_budget_packs_without_padding(native, route):
 def test_training_on_nothing_but_rejects_is_an_error(vit):
     with pytest.raises(PatchlineError, match=r"no usable image.*empty"):
         list(small([b""] * 5, vit, rank=1, world_size=2))
+    with pytest.warns(UserWarning, match=r"rank 1 no usable image.*empty"):
+        list(small([b""] * 5, vit, rank=1, world_size=2, shuffle=False))

@@ -25,7 +25,7 @@ _TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _PARQUET = (".parquet",)
 _LISTS = (".csv", ".tsv", ".jsonl", ".ndjson", ".txt", ".lst")
 _REMOTE_PROBES = 32
-_HEAD_ENTRIES = 32
+_HEAD_ENTRIES = 256
 _OUR_FIRST_PLAN = "_plans/plan-000000.parquet"  # marks an output, whose parts are no shards
 
 

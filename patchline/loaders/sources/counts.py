@@ -4,7 +4,9 @@ import contextlib
 import hashlib
 import os
 from collections.abc import Sequence
+from concurrent.futures import CancelledError
 from pathlib import Path
+from threading import Event
 
 from patchline.loaders.sources.base import Source
 from patchline.loaders.sources.tar import TarShard
@@ -12,11 +14,13 @@ from patchline.loaders.sources.tar import TarShard
 _RULES = 1  # Raise this when the rules for what is an input change.
 
 
-def count_shards(parts: Sequence[Source], rank: int = 0, world_size: int = 1) -> None:
+def count_shards(parts: Sequence[Source], rank: int = 0, world_size: int = 1, stop: Event | None = None) -> None:
     """Fill in the shards' `count`. Each rank starts at another place, so ranks that share the cache share the work."""
     first = rank * len(parts) // world_size
     for part in (*parts[first:], *parts[:first]):
         if isinstance(part, TarShard) and part.count is None:
+            if stop is not None and stop.is_set():
+                raise CancelledError
             part.count = _count(part)
 
 
