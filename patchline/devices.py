@@ -1,13 +1,19 @@
 """Where this process runs: its device, its rank and its cores."""
 
+import contextlib
+import math
 import os
 import re
+from pathlib import Path
 
 import torch
 
 from patchline.errors import PatchlineError
 
 DEVICE_NAME = re.compile(r"auto|cpu|cuda(:(0|[1-9]\d?))?")
+_CGROUP = Path("/sys/fs/cgroup")
+_QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))  # cgroup 2, cgroup 1
+_MAX_THREADS = 32
 
 
 def resolve_device(device: str | torch.device) -> torch.device:
@@ -49,5 +55,18 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may run on, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for names in _QUOTA_FILES:
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((_CGROUP / name).read_text() for name in names).split())
+            if quota > 0:
+                return min(cores, math.ceil(quota / period))
+    return cores
+
+
+def default_threads(processes: int | None = None) -> int:
+    """This process's share of the cores, among `processes` on the machine, or else among torchrun's."""
+    launched = os.environ.get("LOCAL_WORLD_SIZE", "")
+    processes = processes or (launched.isdecimal() and int(launched)) or 1
+    return min(math.ceil(usable_cores() / processes), _MAX_THREADS)

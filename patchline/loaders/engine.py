@@ -10,7 +10,7 @@ import torch
 
 from patchline.configs.job import AugmentConfig, Backend, LoaderConfig
 from patchline.configs.plan import Processor
-from patchline.devices import usable_cores
+from patchline.devices import default_threads
 from patchline.errors import PatchlineError, first_line
 from patchline.loaders.assemble import Assembler, Graph
 from patchline.loaders.fill import Filler
@@ -44,7 +44,7 @@ class Engine:
     ) -> None:
         self._processor, self._config, self._device = processor, config, device
         self.backend = choose_backend(config.backend, device)
-        self._threads = threads = config.threads or min(usable_cores(), 32)
+        self._threads = threads = config.threads or default_threads()
         self._augments = augments = config.augment != AugmentConfig() or dali_ops is not None
         if self.backend != "dali" and (config.augment.jitters or config.augment.policy or dali_ops):
             raise PatchlineError(

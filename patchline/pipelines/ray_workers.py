@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import os
+import socket
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -14,13 +15,14 @@ from unittest import mock
 import torch
 
 from patchline.configs.job import Job
-from patchline.devices import resolve_device, usable_cores
+from patchline.devices import default_threads, resolve_device
 from patchline.errors import JobError, PatchlineError, first_line
 from patchline.pipelines.planning import Task
 from patchline.pipelines.store.folder import Folder
 from patchline.pipelines.worker import Setup, Tally, Worker
 
 _POLL_SECONDS = 0.5
+_CONNECT_SECONDS = 10
 _MAX_STARTS = 3  # in a row that fail
 # The second keeps Ray on the loopback address, and so from looking for a public one.
 _LOCAL_ONLY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -31,7 +33,7 @@ class _Actor:
         self._done = 0
 
     def start(self, job: Job, device: str, folder: Folder, neighbours: int) -> Setup | PatchlineError:
-        threads = job.loader.threads or max(1, min(usable_cores() // neighbours, 32))
+        threads = job.loader.threads or default_threads(neighbours)
         torch.set_num_threads(threads)
         job = job.model_copy(update={"loader": job.loader.model_copy(update={"threads": threads})})
         try:
@@ -107,8 +109,11 @@ class RayWorkers:
             start_local_ray(object_store_memory=2**28)
         elif self._owns_ray:
             try:
+                host, _, port = (job.run.ray or "").removeprefix("ray://").rpartition(":")
+                if host:  # Ray itself would keep trying for many minutes.
+                    socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
                 self._ray.init(job.run.ray, logging_level=logging.ERROR, log_to_driver=False)
-            except ConnectionError as error:
+            except (OSError, OverflowError) as error:
                 raise PatchlineError(
                     f"run.ray: there is no cluster at {job.run.ray} ({first_line(error)}). Start one, or use local"
                 ) from error

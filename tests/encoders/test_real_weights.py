@@ -1,6 +1,5 @@
 """The real EmbeddingGemma 2 on the CPU, against sentence-transformers. `-s` shows the figures."""
 
-
 import pytest
 import torch
 from transformers.image_utils import load_image

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import socket
+import subprocess
 import sys
 
 import pyarrow as pa
@@ -10,8 +12,8 @@ import pytest
 
 from patchline import PatchlineError, Sample
 from patchline.loaders.storage import LocalFile
-from patchline.pipelines.ray_workers import start_local_ray
-from tests.helpers import jpeg, tar_of, write_files
+from patchline.pipelines.ray_workers import _LOCAL_ONLY, start_local_ray
+from tests.helpers import SAMPLES, jpeg, tar_of, write_files
 from tests.outputs import assert_same, embed, photos, stored
 
 ON_RAY = {"run.ray": "auto", "run.workers": 2}
@@ -67,6 +69,20 @@ def test_a_job_of_shards_moves_to_ray_half_way(cluster, tmp_path, tiny_vit, monk
     embed("in", "undisturbed", tiny_vit)
     assert_same("out", "undisturbed")
     assert stored("out")[1].index[0] == "0.tar/001.jpg"
+
+
+def test_a_command_joins_a_running_cluster_by_its_address(cluster, tmp_path, tiny_vit):
+    def embed_at(address):
+        command = [sys.executable, "-m", "patchline", "embed", SAMPLES, "-o", tmp_path, "--model", tiny_vit]
+        environment = os.environ | _LOCAL_ONLY
+        return subprocess.run(
+            [*command, "--set", f"run.ray={address}"], env=environment, capture_output=True, text=True
+        )
+
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        assert "there is no cluster at 127.0.0.1" in embed_at(f"127.0.0.1:{deaf.getsockname()[1]}").stderr
+    assert "Embedded 4 of 4" in embed_at(cluster.get_runtime_context().gcs_address).stdout
 
 
 def test_a_shard_that_is_refused_costs_only_its_unit(cluster, tmp_path, tiny_vit):
