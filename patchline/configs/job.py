@@ -101,7 +101,7 @@ class DecodeConfig(Section):
     threads: Count | None = _about("Threads for decoding on the CPU.")
     max_image_pixels: Count = _about("A larger image is a reject.", MAX_IMAGE_PIXELS)
     max_file_bytes: Count = _about("A larger file is a reject.", MAX_FILE_BYTES)
-    max_batch_pixels: Count = _about("How many pixels are decoded at a time.", MAX_BATCH_PIXELS)
+    max_batch_pixels: Count = _about("How many pixels are decoded at a time, or held by a batch.", MAX_BATCH_PIXELS)
 
 
 class LoaderConfig(DecodeConfig):

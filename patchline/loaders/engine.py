@@ -70,7 +70,9 @@ class Engine:
         """Closing the result sets `stop`, for steps that take long to make."""
         preparer = Preparer(self._processor, self._config, self.backend == "dali", epoch if self._augments else None)
         filler = Filler(preparer, self._assembler, labels)
-        return Prefetcher(steps, preparer, filler, self._threads, stop or threading.Event())
+        return Prefetcher(
+            steps, preparer, filler, self._threads, self._config.max_batch_pixels, stop or threading.Event()
+        )
 
     def release(self) -> None:
         """Free the decoders. The next pass starts new ones."""

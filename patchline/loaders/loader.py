@@ -98,10 +98,8 @@ class Loader:
         self._engine = Engine(self.processor, config, self.device, dali_ops)
         self.backend = self._engine.backend
         self.rejects: list[Reject] = []
-        self._at = self._next = (
-            0,
-            Position(),
-        )  # the epoch and position that were reached, and where the next pass starts
+        self._at = 0, Position()  # the epoch and position that were reached
+        self._next = self._at  # where the next pass starts
         self._was_peek = False
         self._passes: set[Prefetcher] = set()
         self._latest: Prefetcher | None = None  # the pass that moves the state
@@ -151,20 +149,15 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Where the last batch that was handed out ended. It is small, and JSON."""
-        terms, (epoch, (consumed, last_id, _)) = self._order.terms(self._ranks()[1]), self._at
+        (epoch, position), terms = self._at, self._order.terms(self._ranks()[1])
         return State(
-            format_version=1,
-            data_set=self._data_set,
-            order=terms,
-            epoch=epoch,
-            consumed=consumed,
-            last_id=last_id,
+            format_version=1, data_set=self._data_set, order=terms, epoch=epoch, **position._asdict()
         ).model_dump()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next pass goes on from there."""
         saved = read_state(state, self._source.name, self._data_set, self._order.terms(self._ranks()[1]))
-        self._at = self._next = saved.epoch, Position(saved.consumed, saved.last_id)
+        self._at = self._next = saved.epoch, Position(saved.consumed, saved.last_id, saved.within)
         self._latest, self._was_peek = None, False
 
     @functools.cached_property
@@ -227,7 +220,7 @@ class Loader:
                 self._engine.release()
         if self._latest is run:
             self._at = self._next = epoch + 1, Position()
-        if not (delivered or start.consumed) and (rejects or (ranks[1] == 1 and not self._config.drop_last)):
+        if not (delivered or start != Position()) and (rejects or (ranks[1] == 1 and not self._config.drop_last)):
             first = "".join(f": all {len(rejects)} were rejected, such as {r.id} ({r.reason})" for r in rejects[:1])
             if ranks[1] == 1:
                 raise PatchlineError(f"{self._source.name} gave no usable image{first}")

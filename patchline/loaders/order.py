@@ -28,7 +28,11 @@ class Position(NamedTuple):
 
     consumed: int = 0
     last_id: str | None = None  # of a user's stream, which nothing else identifies
+    within: int = 0  # this rank's inputs of the next step that were in a batch cut short
     is_last: bool = False  # as far as that is known
+
+    def further(self, count: int) -> "Position":
+        return self._replace(within=self.within + count)
 
 
 class Order:
@@ -66,7 +70,7 @@ class Order:
 
     def steps(self, epoch: int, start: Position, rank: int, world_size: int, cancel: Event) -> Iterator[Step]:
         """Each step's tag is the position after it."""
-        consumed, total = start.consumed, self._total(rank, world_size, cancel)
+        total = self._total(rank, world_size, cancel)
         config, dealer = self._config, self._dealer(world_size)
         least = (config.batch_size or 1) if config.drop_last and not config.max_patches else 1
         dealt: Iterator[tuple[int, str | None, list[Item]]]
@@ -77,14 +81,17 @@ class Order:
             budget = config.max_patches
             cuts = dealer.by_cost(self._patches(items), rank, budget) if budget else dealer.by_count(items, rank)
             dealt = ((len(step), step[-1].id if self._is_users else None, own) for step, own in cuts)
+        position = start
         for size, last_id, own in dealt:
-            consumed += size
-            position = Position(consumed, last_id, total is not None and not any(dealer.sizes(total - consumed)))
+            before, consumed = position, position.consumed + size
+            position = Position(
+                consumed, last_id, is_last=total is not None and not any(dealer.sizes(total - consumed))
+            )
             if config.is_even:
-                spares = functools.partial(self._spares, own, total, f"{config.seed}/{epoch}/{consumed}/{rank}", cancel)
-                yield Step(own, position, least, spares)
-            elif own:
-                yield Step(own, position)
+                key = f"{config.seed}/{epoch}/{consumed}/{rank}"
+                yield Step(own, position, least, functools.partial(self._spares, own, total, key, cancel))
+            elif own[before.within :]:
+                yield Step(own[before.within :], position, tag_within=before.further)
 
     def _dealer(self, world_size: int) -> Dealer[Item]:
         return Dealer(self._config.batch_size, world_size, self._config.drop_last, self._config.is_even)

@@ -1,6 +1,7 @@
 """The threads of one pass: reading, CPU decoding and batch assembly, all ahead of the consumer."""
 
 import contextlib
+import dataclasses
 import queue
 import threading
 import time
@@ -32,9 +33,16 @@ class Prefetcher:
     """Steps come out in the order they went in, and an error in any thread is raised at its place in that order."""
 
     def __init__(
-        self, steps: Iterable[Step], preparer: Preparer, filler: Filler, threads: int, stop: threading.Event
+        self,
+        steps: Iterable[Step],
+        preparer: Preparer,
+        filler: Filler,
+        threads: int,
+        max_pixels: int,
+        stop: threading.Event,
     ) -> None:
         self._steps, self._preparer, self._filler = steps, preparer, filler
+        self._max_pixels, self._decoding_seconds = max_pixels, 0.0
         self.waited = dict.fromkeys(STAGES, 0.0)  # the seconds for which each stage kept the consumer waiting
         self._local, self._remote, self._decoders, self._assemblers = (
             ThreadPoolExecutor(count, "patchline") for count in (_LOCAL_READERS, _REMOTE_READERS, threads, _ASSEMBLERS)
@@ -84,56 +92,73 @@ class Prefetcher:
 
     def _feed(self) -> None:
         try:
-            with contextlib.closing(self._prepared()) as prepared:
-                for step, items, decoding in prepared:
+            with contextlib.closing(self._batches()) as batches:
+                since = time.perf_counter()
+                for step, items in batches:
+                    decoding = self._decoding_seconds / (time.perf_counter() - since + 1e-9)
                     self._queue.put((step, self._assemblers.submit(self._filler, step, items), decoding))
+                    since, self._decoding_seconds = time.perf_counter(), 0.0
             self._queue.put(None)
         except BaseException as error:
             self._queue.put(error)
 
-    def _started(self) -> Iterator[tuple[_Chunk | Step | Exception, int]]:
-        """Each step's chunks as their reading starts, with their lengths, and then the step itself."""
+    def _started(self) -> Iterator[tuple[Step, _Chunk | None, int] | Exception]:
+        """Each step's chunks as their reading starts, with their lengths, and then None for its end."""
         try:
             for step in self._steps:
                 remote = any(isinstance(item, Sample) and is_remote(item.image) for item in step.items)
                 pool, size = (self._remote, 1) if remote else (self._local, _LOCAL_CHUNK)
                 for start in range(0, len(step.items), size):
                     chunk = step.items[start : start + size]
-                    yield pool.submit(self._probe, chunk), len(chunk)
-                yield step, 0 if step.items else 1
+                    yield step, pool.submit(self._probe, chunk), len(chunk)
+                yield step, None, 0 if step.items else 1
         except Exception as error:
-            yield error, 0
+            yield error
 
-    def _prepared(self) -> Generator[tuple[Step, list[Ready | Reject], float], None, None]:
-        """Read ahead by as many samples as, at the size of the latest ones, fit into `_AHEAD_BYTES`."""
+    def _prepared(self) -> Iterator[tuple[Step, Ready | Reject | None]]:
+        """Each input, then None for its step's end.
+
+        Reads ahead by as many samples as, at the size of the latest ones, fit into `_AHEAD_BYTES`.
+        """
         started = self._started()
-        pending: deque[tuple[_Chunk | Step | Exception, int]] = deque()
-        items: list[Ready | Reject] = []
+        pending: deque[tuple[Step, _Chunk | None, int] | Exception] = deque()
         ahead, allowed, typical_bytes = 0, _LOCAL_CHUNK, _AHEAD_BYTES / _LOCAL_CHUNK
-        since, decoding = time.perf_counter(), 0.0
         while True:
             while ahead < allowed and (new := next(started, None)):
                 pending.append(new)
-                ahead += new[1]
+                ahead += 0 if isinstance(new, Exception) else new[2]
             if not pending:
                 return
-            head, length = pending.popleft()
-            ahead -= length
-            if isinstance(head, Exception):
+            if isinstance(head := pending.popleft(), Exception):
                 raise head
-            if isinstance(head, Step):
-                yield head, items, decoding / (time.perf_counter() - since + 1e-9)
-                items, since, decoding = [], time.perf_counter(), 0.0
-                continue
-            for item in head.result():
+            step, chunk, length = head
+            ahead -= length
+            for item in [None] if chunk is None else chunk.result():
                 if isinstance(item, Future):
                     asked, item = time.perf_counter(), item.result()
-                    decoding += time.perf_counter() - asked
+                    self._decoding_seconds += time.perf_counter() - asked
                 if isinstance(item, Ready):
                     size = len(item.content) if isinstance(item.content, bytes) else item.content.nbytes
                     typical_bytes += (size - typical_bytes) / 8
-                items.append(item)
+                yield step, item
             allowed = min(max(int(_AHEAD_BYTES / typical_bytes), _LOCAL_CHUNK), _AHEAD_SAMPLES)
+
+    def _batches(self) -> Generator[tuple[Step, list[Ready | Reject]], None, None]:
+        """A step that may be cut short becomes several if its resized images are too many pixels together."""
+        items: list[Ready | Reject] = []
+        done = pixels = 0
+        for step, item in self._prepared():
+            if item is None:
+                yield dataclasses.replace(step, items=step.items[done:]), items
+                items, done, pixels = [], 0, 0
+                continue
+            own = item.geometry.rows.canvas * item.geometry.columns.canvas if isinstance(item, Ready) else 0
+            if step.tag_within and own and pixels and pixels + own > self._max_pixels:
+                start, done = done, done + len(items)
+                yield Step(step.items[start:done], step.tag_within(done)), items
+                items, pixels = [], 0
+            items.append(item)
+            pixels += own
 
     def _probe(self, chunk: Sequence[Sample | Reject]) -> list[Ready | Reject | Future[Ready | Reject]]:
         items = self._preparer.probe(self._filler.labelled(chunk))

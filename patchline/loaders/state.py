@@ -60,6 +60,7 @@ class State(pydantic.BaseModel):
     epoch: pydantic.NonNegativeInt
     consumed: pydantic.NonNegativeInt
     last_id: str | None
+    within: pydantic.NonNegativeInt
 
 
 def read_state(stored: Mapping[str, Any], name: str, data_set: DataSet, terms: Mapping[str, Any]) -> State:

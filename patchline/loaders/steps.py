@@ -22,6 +22,7 @@ class Step:
     tag: Any = None
     least: int = 0
     spares: Callable[[], Iterable[Sample | Reject]] = tuple
+    tag_within: Callable[[int], Any] | None = None  # if it may be cut short: the tag after its first so many inputs
 
 
 @dataclass(frozen=True)

@@ -108,7 +108,8 @@ class Worker:
 
     def _run(self, tasks: Sequence[Task], advance: Callable[[int], None], writer: Writer, tally: Tally) -> None:
         in_flight: deque[tuple[Step, list[Reject], list[Encoding]]] = deque()
-        with contextlib.closing(writer), contextlib.closing(self._engine.run(self._steps(tasks, writer))) as steps:
+        work = (step for task in tasks for step in self._steps(task, writer))
+        with contextlib.closing(writer), contextlib.closing(self._engine.run(work)) as steps:
             for step, batch, rejects in steps:
                 with tally.timing("encoder"):
                     in_flight.append((step, rejects, [] if batch is None else self._encoder.start(batch)))
@@ -124,18 +125,17 @@ class Worker:
     def close(self) -> None:
         self._engine.release()
 
-    def _steps(self, tasks: Sequence[Task], writer: Writer) -> Iterator[Step]:
-        """Each task's batches, then a step without inputs that ends it."""
-        for task in tasks:
-            unit, piece, _ = task.target
-            if not isinstance(task.source, UserStream) and self._folder.file(part_name(unit, piece)).exists():
-                continue  # Another run got here first.
-            items, has_news = task.items(), not task.is_finished
-            while unit not in writer.given_up and (chunk := list(itertools.islice(items, self._config.batch_size))):
-                has_news = True
-                yield Step(chunk, task)
-            if has_news:
-                yield Step([], task)
+    def _steps(self, task: Task, writer: Writer) -> Iterator[Step]:
+        """Its batches, then a step without inputs that ends it."""
+        unit, piece, _ = task.target
+        if not isinstance(task.source, UserStream) and self._folder.file(part_name(unit, piece)).exists():
+            return  # Another run got here first.
+        items, has_news = task.items(), not task.is_finished
+        while unit not in writer.given_up and (chunk := list(itertools.islice(items, self._config.batch_size))):
+            has_news = True
+            yield Step(chunk, task, tag_within=lambda count: task)
+        if has_news:
+            yield Step([], task)
 
     def _collect(
         self, step: Step, rejects: list[Reject], encodings: list[Encoding], writer: Writer, tally: Tally

@@ -41,6 +41,7 @@ STATE = {
     "epoch": 2,
     "consumed": 2,
     "last_id": None,
+    "within": 0,
 }
 
 
@@ -139,18 +140,21 @@ def test_in_training_all_ranks_take_the_same_steps(native, data):
 
 @given(st.data())
 def test_in_evaluation_every_image_is_seen_exactly_once(native, data):
-    case = Case(data, native)
+    limit = data.draw(st.sampled_from([1500, 10**6]), "max_batch_pixels")
+    case = Case(data, native, max_batch_pixels=limit)
     loaders = case.loaders()
     epochs = [list(loader) for loader in loaders]
     assert sorted(number(id_) for epoch in epochs for batch in epoch for id_ in batch.ids) == sorted(case.good)
     assert sorted(rejected(loaders)) == sorted(case.bad)
-    if case.kind == "list" and not case.bad:
+    assert all(len(batch) == 1 or batch.pixels.numel() <= 3 * limit for epoch in epochs for batch in epoch)
+    if case.kind == "list" and not case.bad and limit > 1500:
         assert [len(loader) for loader in loaders] == [len(epoch) for epoch in epochs]
 
 
 @given(st.data())
 def test_a_resumed_loader_goes_on_with_the_same_batches(native, data):
     options = {"shuffle": data.draw(st.booleans()), "drop_last": data.draw(st.booleans()), "seed": 7}
+    options["max_batch_pixels"] = data.draw(st.sampled_from([1500, 10**6]))
     case = Case(data, native, augment={"crop": True, "flip": True}, **options)
     rank = data.draw(st.integers(0, case.world_size - 1), "rank")
     first, second = case.loaders()[rank], case.loaders()[rank]

@@ -189,6 +189,13 @@ def test_running_out_of_memory_in_the_decoder_shrinks_the_batch_too(tmp_path, ti
     )
 
 
+def test_batches_of_large_pictures_end_early(tmp_path, tiny_vit, monkeypatch):
+    sizes, encode = [], Vit._encode
+    monkeypatch.setattr(Vit, "_encode", lambda self, batch: sizes.append(len(batch)) or encode(self, batch))
+    settings = {"loader.batch_size": 5, "loader.max_batch_pixels": 2 * 32**2}
+    assert (embed([jpeg()] * 7, tmp_path, tiny_vit, settings=settings).embedded, sizes) == (7, [2, 2, 1, 2])
+
+
 def test_a_device_that_stays_full_stops_the_run(tmp_path, tiny_vit, monkeypatch):
     def full(self, batch):
         raise torch.OutOfMemoryError
