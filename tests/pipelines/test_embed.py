@@ -83,7 +83,7 @@ def test_duckdb_reads_the_output(tmp_path, tiny_model, dtype):
 
     embed(SAMPLES, tmp_path, tiny_model, settings=SMALL_PARTS | {"features.dtype": dtype})
     query = "select count(*), min(len(embedding)) from read_parquet(?)"
-    assert duckdb.execute(query, [f"{tmp_path}/*.parquet"]).fetchone() == (4, 768)
+    assert duckdb.connect().execute(query, [f"{tmp_path}/*.parquet"]).fetchone() == (4, 768)
 
 
 def test_ten_percent_bad_files_change_nothing_for_the_good(tmp_path, tiny_model, device):
