@@ -1,7 +1,6 @@
 import json
 from pathlib import Path
 
-import jsonschema
 import pandas as pd
 import pytest
 import yaml
@@ -99,6 +98,8 @@ def test_a_file_that_is_no_job(tmp_path, text, message):
 
 
 def test_the_json_schema_is_current_and_takes_the_recipes():
+    import jsonschema
+
     schema = json.loads((CONFIGS / "schema.json").read_text())
     assert schema == json_schema(), "run: patchline schema > configs/schema.json"
     validator = jsonschema.Draft202012Validator(schema)
