@@ -13,10 +13,10 @@ def is_url(location: str) -> bool:
 
 
 def without_secrets(location: str) -> str:
-    """A path or URL that may be stored and shown: no password, and no signed query."""
+    """A path or URL that may be stored and shown: no token or password, and no signed query."""
     if not is_url(location):
         return location
-    location = re.sub(r"(?<=://)[^/]*:[^/]*@", "", location)
+    location = re.sub(r"(?<=://)[^/]*@", "", location)
     return location.partition("?")[0] if location.startswith("http") else location
 
 
