@@ -3,11 +3,10 @@
 This is the loader alone, at 224 px, where the cost shows most: behind an encoder it is hidden.
 """
 
+import functools
 import io
 import random
 import shutil
-import statistics
-import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +15,7 @@ import torch
 from PIL import Image
 
 import patchline
-from benchmarks.common import DEVICE, arguments, copy_photos, for_gpu, rate, record
+from benchmarks.common import DEVICE, arguments, copy_photos, for_gpu, rates_in_turns, record
 from benchmarks.seeded import save_processor
 
 Spoil = Callable[[bytes], bytes]
@@ -39,6 +38,10 @@ BAD: list[Spoil] = [lambda _: b"", lambda data: data[: len(data) // 2], lambda _
 ON_CPU: list[Spoil] = [saved_as("PNG"), saved_as("WEBP"), saved_as("JPEG", "CMYK"), saved_as("GIF"), saved_as("TIFF")]
 
 
+def one_pass(loader: patchline.Loader) -> int:
+    return sum(len(batch.to_hf(torch.bfloat16)["pixel_values"]) for batch in loader)
+
+
 def main() -> None:
     options = for_gpu(arguments(__doc__, images=12000))
     with tempfile.TemporaryDirectory() as scratch:
@@ -56,18 +59,12 @@ def main() -> None:
         loaders = {
             name: patchline.Loader(paths, root, batch_size=256, device=DEVICE) for name, paths in sources.items()
         }
-        rates: dict[str, list[float]] = {name: [] for name in loaders}
-        for _ in range(4):  # In turns, so that drift hits all alike. The first round warms up.
-            for name, loader in loaders.items():
-                result = rate(lambda of=loader: sum(len(b.to_hf(torch.bfloat16)["pixel_values"]) for b in of), 1)
-                rates[name].append(result["median"])
-                print(f"{name}: {result['median']:,.0f} images/s", file=sys.stderr)
-    medians = {name: statistics.median(values[1:]) for name, values in rates.items()}
+        rates = rates_in_turns({name: functools.partial(one_pass, loader) for name, loader in loaders.items()})
     results = {
         name: {
-            "images_per_s": {"median": medians[name], "min": min(rates[name][1:]), "max": max(rates[name][1:])},
+            "images_per_s": rates[name],
             "rejects": len(loader.rejects),
-            "ratio_to_clean": round(medians[name] / medians["clean"], 3),
+            "ratio_to_clean": round(rates[name]["median"] / rates["clean"]["median"], 3),
         }
         for name, loader in loaders.items()
     }

@@ -6,6 +6,7 @@ import itertools
 import json
 import shutil
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -67,6 +68,15 @@ def copy_photos(photos: Path, folder: Path, count: int) -> list[Path]:
     return [Path(shutil.copyfile(path, folder / f"{index:07d}{path.suffix}")) for index, path in numbered]
 
 
+def milliseconds(work: Callable[[], object], calls: int = 1) -> float:
+    synchronize()
+    started = time.perf_counter()
+    for _ in range(calls):
+        work()
+    synchronize()
+    return (time.perf_counter() - started) * 1000 / calls
+
+
 def rate(work: Callable[[], int], repeats: int = 3) -> dict[str, float]:
     """Items per second on the wall clock, for warmed-up `work` that returns its item count."""
     rates = []
@@ -77,6 +87,16 @@ def rate(work: Callable[[], int], repeats: int = 3) -> dict[str, float]:
         synchronize()
         rates.append(count / (time.perf_counter() - started))
     return spread(rates)
+
+
+def rates_in_turns(works: Mapping[str, Callable[[], int]]) -> dict[str, dict[str, float]]:
+    """In turns, so that drift hits all alike. The first of four rounds warms up."""
+    rates: dict[str, list[float]] = {name: [] for name in works}
+    for _ in range(4):
+        for name, work in works.items():
+            rates[name].append(rate(work, 1)["median"])
+            print(f"{name}: {rates[name][-1]:,.0f} images/s", file=sys.stderr)
+    return {name: spread(values[1:]) for name, values in rates.items()}
 
 
 def warm_rate(work: Callable[[], int]) -> dict[str, float]:

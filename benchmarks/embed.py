@@ -37,13 +37,11 @@ def compile_layers(peer: Any) -> None:
             module.compile()
 
 
-def files_to_parquet(photos: Path, model: str | Path, warm_up: list[Path], **settings: Any) -> dict[str, float]:
+def files_to_parquet(photos: Path, model: str | Path, warm_up: list[Path]) -> dict[str, float]:
     """Three runs, after one that compiles the kernels."""
     with tempfile.TemporaryDirectory() as outputs:
         sources = enumerate([warm_up, photos, photos, photos])
-        reports = [
-            patchline.embed(s, f"{outputs}/{n}", model=model, device=DEVICE, settings=settings) for n, s in sources
-        ]
+        reports = [patchline.embed(s, f"{outputs}/{n}", model=model, device=DEVICE) for n, s in sources]
     return spread([report.written / report.seconds for report in reports[1:]])
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from benchmarks.common import DEVICE, arguments, for_gpu, rate, record, spread
+from benchmarks.common import DEVICE, arguments, for_gpu, milliseconds, record, spread
 from patchline import ops
 
 # tokens, q heads, kv heads, head dim
@@ -35,12 +35,7 @@ def microseconds(call: Callable[[], object]) -> dict[str, float]:
             calls()
         replay = graph.replay
 
-    def work() -> int:
-        for _ in range(_CALLS):
-            replay()
-        return 10**9  # so that rounding the rate costs no digits
-
-    return spread([1e15 / rate(work, 1)["median"] / _CALLS**2 for _ in range(7)], 2)
+    return spread([1000 * milliseconds(replay, _CALLS) / _CALLS for _ in range(7)], 2)
 
 
 def normalise(patches: int, copy_speed: float) -> dict[str, Any]:

@@ -3,7 +3,6 @@ how it is registered, and whether q and k take one launch or two streams.
 """
 
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,21 +11,12 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
 
 import patchline
-from benchmarks.common import arguments, for_gpu, record
+from benchmarks.common import arguments, for_gpu, milliseconds, record
 from patchline.ops import _qk_norm_autograd as routes
 from patchline.ops._qk_norm_kernels import Arithmetic
 
 ARITHMETIC = Arithmetic(1e-6, 0.0, True)
 SHAPES = [(1, 16, 8, 128), (32, 32, 8, 128), (4096, 32, 8, 128), (76032, 12, 12, 64)]  # tokens, heads of q and k, dim
-
-
-def milliseconds(work: Callable[[], object], calls: int = 1) -> float:
-    torch.cuda.synchronize()
-    started = time.perf_counter()
-    for _ in range(calls):
-        work()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - started) * 1000 / calls
 
 
 def qwen3() -> Any:

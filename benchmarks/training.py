@@ -4,7 +4,6 @@ The same loop is fed by patchline, by tensors that are already on the GPU, and b
 """
 
 import functools
-import statistics
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -16,7 +15,7 @@ from transformers import ViTForImageClassification
 
 import patchline
 from benchmarks import peers
-from benchmarks.common import DEVICE, DTYPE, arguments, copy_photos, for_gpu, rate, record, spread
+from benchmarks.common import DEVICE, DTYPE, arguments, copy_photos, for_gpu, rates_in_turns, record
 from benchmarks.seeded import TINY_VIT, save_vit
 
 Batches = Iterable[tuple[torch.Tensor, torch.Tensor]]
@@ -63,17 +62,14 @@ def main() -> None:
             ),
             "patchline": lambda: ((batch.to_hf(DTYPE)["pixel_values"], batch.labels) for batch in ours),
         }
-        rates: dict[str, list[float]] = {name: [] for name in feeds}
-        for _ in range(4):  # In turns, so that drift hits all alike. The first round warms up.
-            for name, feed in feeds.items():
-                rates[name].append(rate(functools.partial(epoch, feed), 1)["median"])
-    medians = {name: statistics.median(values[1:]) for name, values in rates.items()}
+        rates = rates_in_turns({name: functools.partial(epoch, feed) for name, feed in feeds.items()})
+    medians = {name: rate["median"] for name, rate in rates.items()}
     results = {"weights": "seeded", "images": options.images, "batch_size": size, "loader": ours.stats()}
     ratios = {
         "ViT-S training / tensors already on the GPU": medians["patchline"] / medians["on_gpu"],
         "ViT-S training / DataLoader": medians["patchline"] / medians["data_loader"],
     }
-    record(results | {"images_per_s": {name: spread(values[1:]) for name, values in rates.items()}}, options, ratios)
+    record(results | {"images_per_s": rates}, options, ratios)
 
 
 if __name__ == "__main__":
