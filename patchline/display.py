@@ -18,6 +18,7 @@ from patchline.pipelines.extraction import Progress as ProgressCallback
 from patchline.pipelines.info import causes
 from patchline.pipelines.report import Report
 from patchline.pipelines.search import Match
+from patchline.pipelines.store.settle import REJECTS
 from patchline.pipelines.verify import MAX_PIXEL_ERROR, MIN_COSINE, Verdict
 
 _SHOWN = 5
@@ -120,7 +121,7 @@ def show_report(report: Report) -> None:
         say(f"Passed over {report.skipped:,} (not images, or hidden folders)")
     if report.rejects:
         listed = ", ".join(f"{count:,} {cause}" for cause, count in list(causes(report.rejects).items())[:_SHOWN])
-        say(f"Rejected {len(report.rejects):,} ({listed}); all are in {report.output.rstrip('/')}/_rejects")
+        say(f"Rejected {len(report.rejects):,} ({listed}); all are in {report.output.rstrip('/')}/{REJECTS}")
         for reject in report.rejects[:_SHOWN]:
             say(f"  {reject.id}: {reject.reason}")
     for names, what, done, to_do in (

@@ -42,6 +42,10 @@ class Geometry(NamedTuple):
     def canvas(self) -> tuple[int, int]:
         return self.rows.canvas, self.columns.canvas
 
+    @property
+    def area(self) -> int:
+        return self.rows.canvas * self.columns.canvas
+
 
 class SizeRule(Protocol):
     def __call__(self, height: int, width: int) -> tuple[int, int]:

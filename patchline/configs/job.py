@@ -128,6 +128,10 @@ class FeaturesConfig(Section):
     dim: Count | None = _about("A shorter width that the model is trained for.")
     dtype: Literal["float32", "float16"] = _about("As stored.", "float32")
 
+    @property
+    def normalizes(self) -> bool:
+        return self.pooling != "tokens" if self.normalize is None else self.normalize
+
 
 class OutputConfig(Section):
     main_key = "path"

@@ -78,7 +78,7 @@ class Processor:
 
     def patch_count(self, geometry: Geometry) -> int:
         """An image's rows in `Batch.pixels`."""
-        return geometry.rows.canvas * geometry.columns.canvas // self.patches.size**2 if self.patches else 1
+        return geometry.area // self.patches.size**2 if self.patches else 1
 
     def describe(self) -> dict[str, str]:
         """The plan in words."""

@@ -58,7 +58,7 @@ class Encoder(nn.Module):
     def __init__(self, processor: Processor, features: FeaturesConfig, dim: int, text: TextTower | None = None) -> None:
         super().__init__()
         self.processor, self.dim, self.pooling = processor, dim, features.pooling
-        self.normalize = features.pooling != "tokens" if features.normalize is None else features.normalize
+        self.normalize = features.normalizes
         self._text = text
 
     @property

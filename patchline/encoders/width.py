@@ -1,7 +1,5 @@
 """The size of a model's features, for estimates."""
 
-import math
-
 import torch
 
 from patchline.configs.job import Job
@@ -32,4 +30,4 @@ def feature_shape(files: ModelFiles, job: Job) -> tuple[int, int]:
         dim = build_encoder(files, torch.device("cpu"), job).dim
     if patches := processor.patches:
         patch = patches.size * patches.merge * patches.pool
-    return dim, math.prod(processor.geometry(*_TYPICAL_SIZE).canvas) // patch**2 if features.pooling == "tokens" else 1
+    return dim, processor.geometry(*_TYPICAL_SIZE).area // patch**2 if features.pooling == "tokens" else 1

@@ -1,7 +1,6 @@
 """The DALI graph: decode, resize as Pillow does, crop and patchify. It is the same on the GPU and on the CPU."""
 
 import ctypes
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -125,7 +124,7 @@ class DaliGraph:
         if augmented and (pixels.dtype != types.UINT8 or not np.array_equal(augmented[0].as_array(), feeds["canvas"])):
             raise PatchlineError("dali_ops must return uint8 images of the shape that it was given, channels last")
 
-        size = sum(3 * math.prod(image.geometry.canvas) for image in images)
+        size = sum(3 * image.geometry.area for image in images)
         if self._stream is None:
             return torch.from_numpy(np.concatenate([np.asarray(sample).ravel() for sample in pixels]))
         with torch.cuda.stream(self._stream):

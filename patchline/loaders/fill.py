@@ -22,12 +22,17 @@ class Filler:
         return items if self._labels is None else [self._labels.check(item) for item in items]
 
     def __call__(self, step: Step, prepared: list[Ready | Reject]) -> tuple[Batch | None, list[Reject]]:
-        rejects = [item for item in prepared if isinstance(item, Reject)]
-        pieces = self._assembler.pieces([x for x in prepared if isinstance(x, Ready)], self._preparer, rejects)
+        rejects: list[Reject] = []
+        pieces = self._pieces(prepared, rejects)
         repeats = max(step.least - _count(pieces), 0)
         if repeats:
             pieces += self._stand_ins(step, repeats, rejects)
         return self._assembler.batch(pieces, self._labels, repeats) if pieces else None, rejects
+
+    def _pieces(self, prepared: Sequence[Ready | Reject], rejects: list[Reject]) -> list[Piece]:
+        """Adds to `rejects` whatever gives no image."""
+        rejects += [item for item in prepared if isinstance(item, Reject)]
+        return self._assembler.pieces([item for item in prepared if isinstance(item, Ready)], self._preparer, rejects)
 
     def _stand_ins(self, step: Step, wanted: int, rejects: list[Reject]) -> list[Piece]:
         """A spare that fails is reported in its own step, not here."""
@@ -37,14 +42,13 @@ class Filler:
         while len(failed) < _MAX_FAILED_SPARES and (items := list(itertools.islice(spares, wanted - _count(pieces)))):
             probed = self._preparer.probe(self.labelled(items))
             prepared = [self._preparer.decode(x) if isinstance(x, Encoded) else x for x in probed]
-            failed += [item for item in prepared if isinstance(item, Reject)]
-            pieces += self._assembler.pieces([x for x in prepared if isinstance(x, Ready)], self._preparer, failed)
+            pieces += self._pieces(prepared, failed)
         good = [image for images, _ in pieces for image in images]
         if not good:
             example = "".join(f", such as {reject.id} ({reject.reason})" for reject in (rejects + failed)[:1])
             raise PatchlineError(f"there is no usable image for this step: all that were tried are rejects{example}")
         more = list(itertools.islice(itertools.cycle(good), wanted - _count(pieces)))
-        return pieces + self._assembler.pieces(more, self._preparer, failed)
+        return pieces + self._pieces(more, failed)
 
 
 def _count(pieces: list[Piece]) -> int:

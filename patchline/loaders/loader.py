@@ -26,7 +26,7 @@ from patchline.loaders.engine import DaliOps, Engine
 from patchline.loaders.labels import Labels
 from patchline.loaders.order import Order, Position
 from patchline.loaders.prefetch import STAGES, Prefetcher
-from patchline.loaders.sample import Reject, strict_error
+from patchline.loaders.sample import Reject, no_usable_image, strict_error
 from patchline.loaders.sources import SourceSpec, open_configured, open_source
 from patchline.loaders.state import DataSet, State, read_state
 
@@ -221,11 +221,10 @@ class Loader:
         if self._latest is run:
             self._at = self._next = epoch + 1, Position()
         if not (delivered or start != Position()) and (rejects or (ranks[1] == 1 and not self._config.drop_last)):
-            first = "".join(f": all {len(rejects)} were rejected, such as {r.id} ({r.reason})" for r in rejects[:1])
             if ranks[1] == 1:
-                raise PatchlineError(f"{self._source.name} gave no usable image{first}")
+                raise PatchlineError(no_usable_image(f"{self._source.name} gave", rejects))
             # The other ranks may have images, and an error here would leave them waiting.
-            warnings.warn(f"{self._source.name} gave rank {ranks[0]} no usable image{first}", stacklevel=2)
+            warnings.warn(no_usable_image(f"{self._source.name} gave rank {ranks[0]}", rejects), stacklevel=2)
 
     def _hand_out(self, batch: Batch) -> float:
         self._counts.update(batches=1, images=len(batch), repeats=batch.repeats)

@@ -15,7 +15,7 @@ from patchline.loaders.patch_counts import PatchCounts
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.shuffle import mixed, permutation
 from patchline.loaders.sources import UserStream
-from patchline.loaders.sources.base import Listed, Source, unique
+from patchline.loaders.sources.base import Listed, Source, total_count, unique
 from patchline.loaders.sources.counts import count_shards
 from patchline.loaders.sources.ranges import read_range
 from patchline.loaders.steps import Dealer, Step
@@ -103,8 +103,7 @@ class Order:
     def _total(self, rank: int, world_size: int, cancel: Event | None = None) -> int | None:
         if not self._config.max_patches and (self._config.is_even or world_size > 1):
             count_shards(self._source.parts, rank, world_size, cancel)
-        counts = [part.count for part in self._source.parts if part.count is not None]
-        return sum(counts) if len(counts) == len(self._source.parts) else None
+        return total_count(part.count for part in self._source.parts)
 
     def _sequence(self, epoch: int, start: Position, cancel: Event) -> Iterator[Item]:
         source, config = self._source, self._config

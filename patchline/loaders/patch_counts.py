@@ -11,8 +11,8 @@ from patchline.errors import BadImageError
 from patchline.loaders import pillow_path
 from patchline.loaders.formats import sniff
 from patchline.loaders.prepare import read_bytes
-from patchline.loaders.sample import Blob, Reject, Sample
-from patchline.loaders.storage import File, is_remote, locate
+from patchline.loaders.sample import Reject, Sample
+from patchline.loaders.storage import File, content_of, is_remote
 
 _HEAD_BYTES = 2**15
 _AT_ONCE = 64
@@ -49,7 +49,7 @@ class PatchCounts:
         return count if count <= (self._config.max_patches or 0) else 0
 
     def _size(self, sample: Sample) -> tuple[int, int]:
-        blob = sample.image if isinstance(sample.image, bytes | Blob) else locate(sample.image)
+        blob = content_of(sample)
         if isinstance(blob, File):
             with contextlib.suppress(Exception):  # Reading all of the file then decides.
                 head = blob.head(_HEAD_BYTES)

@@ -152,7 +152,7 @@ class Prefetcher:
                 yield dataclasses.replace(step, items=step.items[done:]), items
                 items, done, pixels = [], 0, 0
                 continue
-            own = item.geometry.rows.canvas * item.geometry.columns.canvas if isinstance(item, Ready) else 0
+            own = item.geometry.area if isinstance(item, Ready) else 0
             if step.tag_within and own and pixels and pixels + own > self._max_pixels:
                 start, done = done, done + len(items)
                 yield Step(step.items[start:done], step.tag_within(done)), items

@@ -15,8 +15,8 @@ from patchline.errors import BadImageError
 from patchline.loaders import pillow_path
 from patchline.loaders.draws import Box, Draw, draw
 from patchline.loaders.jpeg import last_markers, probe_jpeg
-from patchline.loaders.sample import Blob, Reject, Sample, check_length
-from patchline.loaders.storage import locate
+from patchline.loaders.sample import Reject, Sample, check_length
+from patchline.loaders.storage import content_of
 
 # The GPU decoder gets the colours of tiny JPEGs wrong, and they cost the CPU next to nothing.
 _SMALLEST_SIDE_FOR_DALI = 64
@@ -50,10 +50,11 @@ class Encoded:
 
 
 def read_bytes(sample: Sample, limit: int) -> bytes:
-    if isinstance(sample.image, bytes):
-        check_length(len(sample.image), limit)
-        return sample.image
-    return (sample.image if isinstance(sample.image, Blob) else locate(sample.image)).read(limit)
+    content = content_of(sample)
+    if isinstance(content, bytes):
+        check_length(len(content), limit)
+        return content
+    return content.read(limit)
 
 
 def _corners(box: Box) -> tuple[int, int, int, int]:

@@ -1,7 +1,7 @@
 """The source protocol: a source is an iterable of `Sample`, with a `Reject` for whatever it cannot deliver."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +37,11 @@ class Reject:
 
 def strict_error(reject: Reject) -> PatchlineError:
     return JobError(f"{reject.id}: {reject.reason}. Without strict, it would be a reject")
+
+
+def no_usable_image(subject: str, rejects: Sequence[Reject]) -> str:
+    first = f": all {len(rejects)} were rejected, such as {rejects[0].id} ({rejects[0].reason})" if rejects else ""
+    return f"{subject} no usable image{first}"
 
 
 def check_length(length: int, limit: int) -> None:

@@ -11,7 +11,7 @@ from typing import IO, Any, TypeVar
 import fsspec
 
 from patchline.errors import BadImageError, PatchlineError, first_line
-from patchline.loaders.sample import Blob, check_length
+from patchline.loaders.sample import Blob, Sample, check_length
 from patchline.text import is_url
 
 T = TypeVar("T")
@@ -255,3 +255,7 @@ def locate(location: str | os.PathLike[str]) -> File:
             f"{text} cannot be opened ({first_line(error)}): check the scheme, and install its fsspec package"
         ) from error
     return LocalFile(path) if "local" in filesystem.protocol else RemoteFile(text, filesystem, path)
+
+
+def content_of(sample: Sample) -> bytes | Blob:
+    return sample.image if isinstance(sample.image, bytes | Blob) else locate(sample.image)

@@ -30,8 +30,7 @@ def describe(job: Job, model: Manifest, source: Source, stored: Manifest | None,
     root = without_secrets(job.source.root or os.getcwd())
     config["source"] |= {"paths": [without_secrets(path) for path in paths], "root": root}
     config["output"]["path"] = None
-    if job.features.normalize is None:
-        config["features"]["normalize"] = job.features.pooling != "tokens"
+    config["features"]["normalize"] = job.features.normalizes
     dim: Any = job.features.dim or (stored or {}).get("dim")
     if setup is not None:
         dim = setup.dim

@@ -10,7 +10,9 @@ from typing import Any
 
 from patchline.configs.job import Job
 from patchline.errors import PatchlineError
+from patchline.loaders.sample import no_usable_image
 from patchline.loaders.sources import SourceSpec, open_configured
+from patchline.loaders.sources.base import total_count
 from patchline.pipelines.description import describe, pin_model
 from patchline.pipelines.guards import check_difference, check_ids
 from patchline.pipelines.launch import own_device, own_share
@@ -150,18 +152,18 @@ class Extraction:
 
         for round_ in itertools.count():
             settle(ledger)
-            tasks = [
-                task
-                for task in self.inputs.tasks(ledger, stream_again=not round_)
-                if (task.target.unit % shares == index or task.target.unit in own_units)
-                and failures[task.target.unit] < _ATTEMPTS
-            ]
+            ours = (
+                unit
+                for number, unit in ledger.units.items()
+                if (number % shares == index or number in own_units) and failures[number] < _ATTEMPTS
+            )
+            tasks = list(self.inputs.tasks(ledger, ours, stream_again=not round_))
             if not tasks:
                 break
             workers = self._start_workers()
             if not round_:
                 write_manifest(self.folder, self._description() | {"counts": counts(ledger)}, replace=True)
-                total = None if any(task.count is None for task in tasks) else sum(task.count or 0 for task in tasks)
+                total = total_count(task.count for task in tasks)
                 advance(0)
             result = workers.run(tasks, advance)
             if result.overtaken and self.inputs.is_stream:
@@ -180,5 +182,5 @@ class Extraction:
                 "mend or remove it, and run with --refresh"
             )
         if ledger.is_finished and not ledger.rows:
-            first = "".join(f": all {len(rejects)} were rejected, such as {r.id} ({r.reason})" for r in rejects[:1])
-            raise PatchlineError(f"{self.source.name} gave no usable image{first}. Mend that, then run with --refresh")
+            problem = no_usable_image(f"{self.source.name} gave", rejects)
+            raise PatchlineError(f"{problem}. Mend that, then run with --refresh")

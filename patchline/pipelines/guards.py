@@ -1,7 +1,5 @@
 """What would lose or double an output's rows, and is more likely a mistake than meant."""
 
-import os
-
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -10,7 +8,7 @@ from patchline.errors import PatchlineError
 from patchline.loaders.sample import Sample
 from patchline.loaders.sources import UserStream
 from patchline.loaders.sources.base import check_unique
-from patchline.loaders.storage import LocalFile, is_remote
+from patchline.loaders.storage import LocalFile, content_of, is_remote
 from patchline.pipelines.planning import STREAM, Difference, Inputs
 from patchline.pipelines.store.ledger import Ledger
 
@@ -54,9 +52,7 @@ def _rows_without_input(inputs: Inputs, ledger: Ledger, difference: Difference) 
 
     def is_missing(id_: str) -> bool:
         item = inputs.images.get(id_)
-        if not isinstance(item, Sample) or isinstance(item.image, bytes) or is_remote(item.image):
-            return False
-        file = LocalFile(str(item.image)) if isinstance(item.image, str | os.PathLike) else item.image
+        file = content_of(item) if isinstance(item, Sample) and not is_remote(item.image) else None
         return isinstance(file, LocalFile) and not file.exists()
 
     gone = {*difference.removed, *filter(is_missing, difference.changed)} - {reject.id for reject in ledger.rejects}

@@ -59,14 +59,16 @@ def check_page_path(path: str, output: str) -> None:
 def write_page(path: str, output: str, matches: Sequence[Match], text: str | None, image: str | None) -> int:
     """Returns how many of the images could not be shown."""
     folder = Folder(output)
-    pictures = {sample.id: _thumbnail(sample) for sample in _originals(folder, matches)}
+    manifest = require_manifest(folder)
+    originals = _originals(folder, SourceConfig(**manifest["config"]["source"]), matches)
+    pictures = {sample.id: _thumbnail(sample) for sample in originals}
     items = [
         f"<li>{pictures.get(match.id) or '<div class=missing>not found</div>'}"
         f"<b>{place}. {match.score:.4f}</b><bdi>{_text(match.id)}</bdi></li>\n"
         for place, match in enumerate(matches, 1)
     ]
     title, query = _text(text or f"Like {image}"), _thumbnail(Sample("", image)) if image else ""
-    about = _text(f"The {len(matches)} nearest in {folder.name}, by cosine, with {require_manifest(folder)['model']}")
+    about = _text(f"The {len(matches)} nearest in {folder.name}, by cosine, with {manifest['model']}")
     header = f"<title>{title}</title>\n<header><h1>{title}</h1><p>{about}</p>{query}</header>"
     page = f"{_START}{header}\n<ol>\n{''.join(items)}</ol>\n"
     try:
@@ -81,9 +83,9 @@ def _text(text: str) -> str:
     return html.escape(as_id(text))
 
 
-def _originals(folder: Folder, matches: Sequence[Match]) -> Iterator[Sample]:
+def _originals(folder: Folder, options: SourceConfig, matches: Sequence[Match]) -> Iterator[Sample]:
     """Of the shards, only those that hold a match are read."""
-    options, wanted = SourceConfig(**require_manifest(folder)["config"]["source"]), {match.id for match in matches}
+    wanted = {match.id for match in matches}
     if not options.paths:  # A long Python list: its ids are its paths.
         paths = {id_: within(options.root, id_) for id_ in wanted}
         yield from (Sample(id_, path) for id_, path in paths.items() if os.path.isfile(path))

@@ -1,7 +1,7 @@
 """Comparing a source with an output: what is new, changed or gone, and the units of work that follow."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from patchline.loaders.sample import Reject, Sample
@@ -138,9 +138,9 @@ class Inputs:
     def are_planned(self, ledger: Ledger) -> bool:
         return self.images.keys() <= ledger.owners.keys() and self.shards.keys() <= ledger.shards.keys()
 
-    def tasks(self, ledger: Ledger, *, stream_again: bool) -> Iterator[Task]:
-        """For every pending unit whose inputs this source has."""
-        for unit in ledger.units.values():
+    def tasks(self, ledger: Ledger, units: Iterable[Unit], *, stream_again: bool) -> Iterator[Task]:
+        """For each of `units` that is pending, and whose inputs this source has."""
+        for unit in units:
             target = Target(unit.number, len(unit.parts), self._column_types)
             if unit.shard is None:
                 ids = _unstored(unit) if unit.is_pending else None

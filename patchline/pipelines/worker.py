@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -69,7 +68,7 @@ def default_batch_size(processor: Processor, device: torch.device) -> int:
     if device.type == "cpu":
         return _CPU_BATCH_SIZE
     if patches is None:
-        return max(1, min(_GPU_BATCH_PATCHES * 16**2 // math.prod(processor.geometry(512, 512).canvas), 256))
+        return max(1, min(_GPU_BATCH_PATCHES * 16**2 // processor.geometry(512, 512).area, 256))
     return max(1, min(_GPU_BATCH_PATCHES // patches.limit, 256)) if patches.limit else 16
 
 
@@ -81,7 +80,7 @@ class Worker:
         self._new_engine = functools.partial(Engine, encoder.processor, device=device)
         self._engine = self._new_engine(config)
         self._encoder = ShrinkingEncoder(encoder, job.features.dtype)
-        self._folder, self._strict, self._no_rows = folder, config.strict, no_rows(job.features, encoder.dim)
+        self._folder, self._no_rows = folder, no_rows(job.features, encoder.dim)
         self._depth = _BATCHES_IN_FLIGHT if device.type == "cuda" else 0
         dtype = str(encoder.dtype).removeprefix("torch.")
         self.setup = Setup(encoder.dim, dtype, str(device), self._engine.backend, batch_size)
@@ -146,8 +145,8 @@ class Worker:
         with tally.timing("writing"):
             for rows, metadata, bad in outcomes:
                 # Under strict, a bad file stays due, so that the next run tries it again.
-                writer.add(task.target, rows, metadata, [] if self._strict else bad)
-            if self._strict and (first := next((bad[0] for _, _, bad in outcomes if bad), None)):
+                writer.add(task.target, rows, metadata, [] if self._config.strict else bad)
+            if self._config.strict and (first := next((bad[0] for _, _, bad in outcomes if bad), None)):
                 raise strict_error(first)
             if not step.items:
                 writer.finish(task.target, task.source.skipped)

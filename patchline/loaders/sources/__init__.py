@@ -132,7 +132,7 @@ def _open_path(path: str, options: SourceConfig, *, alone: bool) -> Source:
     if path.lower().endswith(_TARS + _PARQUET + _LISTS):
         name = posixpath.basename(_spelling(path)) if alone else _spelling(path)
         return combine(path, [_open_container(name, file, options)])
-    if alone and not has_image_extension(path) and _look_inside(file) is False:
+    if alone and not has_image_extension(path) and _look_inside(file) in (False, None):
         kinds = ", ".join(_TARS + _PARQUET + _LISTS)
         raise PatchlineError(f"{path} is not an image, and its name ends in none of {kinds}: unpack or convert it")
     return Listed(path, [Sample(_spelling(path), file)])
@@ -146,12 +146,12 @@ def _open_container(name: str, file: File, options: SourceConfig) -> Source:
     return open_list(name, file, options, posixpath.dirname(name))
 
 
-def _look_inside(file: File) -> bool | str:
-    """Whether the file starts as an image does, or the reason why that cannot be told."""
+def _look_inside(file: File) -> bool | str | None:
+    """Whether the file starts as an image does, or the reason why that cannot be told. None if it is not there."""
     try:
         return sniff(file.head(HEAD_BYTES)) is not None
     except FileNotFoundError:
-        return False
+        return None
     except Exception as error:
         return unreadable(error)
 
@@ -172,7 +172,7 @@ def _from_listing(
     items: list[Sample | Reject] = [Sample(prefix + as_id(n), files[n]) for n in names if verdicts.get(n, True) is True]
     unlisted = [Reject(prefix + reject.id, reject.reason) for reject in listing.rejects]
     rest = Listed(path, unlisted)
-    rest.broken_links = [prefix + as_id(n) for n in unsure if not (verdicts[n] or files[n].remote or files[n].exists())]
+    rest.broken_links = [prefix + as_id(n) for n in unsure if verdicts[n] is None and not files[n].remote]
     outputs = tuple(name.removesuffix(_OUR_FIRST_PLAN) for name in unsure if f"/{name}".endswith(f"/{_OUR_FIRST_PLAN}"))
     visible = [name for name in unsure if not (posixpath.basename(name).startswith(".") or name.startswith(outputs))]
     for extensions in () if items else container_kinds:

@@ -57,8 +57,7 @@ class Chained(Source):
     """Sources one after the other. Their ids are checked as they pass."""
 
     def __init__(self, name: str, parts: Sequence[Source], skipped: int = 0) -> None:
-        counts = [part.count for part in parts if part.count is not None]
-        super().__init__(name, sum(counts) if len(counts) == len(parts) else None)
+        super().__init__(name, total_count(part.count for part in parts))
         self._parts = [inner for part in parts for inner in part.parts if inner.count != 0]
         self.skipped = skipped + sum(part.skipped for part in parts)
         self._skipped_outside = self.skipped - sum(part.skipped for part in self._parts)
@@ -72,6 +71,16 @@ class Chained(Source):
     def __iter__(self) -> Iterator[Sample | Reject]:
         yield from unique(self.name, itertools.chain.from_iterable(self._parts))
         self.skipped = self._skipped_outside + sum(part.skipped for part in self._parts)
+
+
+def total_count(counts: Iterable[int | None]) -> int | None:
+    """None if any is unknown."""
+    total = 0
+    for count in counts:
+        if count is None:
+            return None
+        total += count
+    return total
 
 
 def combine(name: str, parts: Sequence[Source], skipped: int = 0) -> Source:

@@ -21,7 +21,7 @@ class Folder:
     def __init__(self, location: str) -> None:
         if not location:
             raise PatchlineError("the output is an empty path: name a folder")
-        self.location, self.name = location, without_secrets(location)
+        self.name = without_secrets(location)
         self._root = locate(os.path.expanduser(location))
         if isinstance(self._root, LocalFile):  # A worker has another working directory.
             self._root = LocalFile(os.path.abspath(self._root.location))

@@ -17,11 +17,11 @@ Manifest = dict[str, Any]
 
 def read_manifest(folder: Folder) -> Manifest | None:
     """None if the folder has none."""
-    file = folder.files().get(MANIFEST)
-    if file is None:
+    file = folder.file(MANIFEST)
+    if not file.exists() and MANIFEST not in folder.files():  # Listing tells a folder that cannot be read.
         return None
     try:
-        manifest = json.loads(folder.file(MANIFEST).read(2**30))
+        manifest = json.loads(file.read(2**30))
     except BadImageError as error:
         raise PatchlineError(f"{file.location}: {error}. Check your access") from error
     except ValueError:
