@@ -1,18 +1,20 @@
 """The DALI graph: decode, resize as Pillow does, crop and patchify. It is the same on the GPU and on the CPU."""
 
 import ctypes
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from nvidia.dali import Pipeline, backend, fn, types
+from nvidia.dali.tensors import TensorCPU
 
 from patchline.configs.geometry import Exactly, ShortestEdge, Span
-from patchline.configs.plan import Processor
+from patchline.configs.plan import Processor, Resample
 from patchline.errors import PatchlineError
 from patchline.loaders.dali_augment import Augmenter
-from patchline.loaders.edge_weights import edge_factors
+from patchline.loaders.edge_weights import weight_inside
 from patchline.loaders.prepare import Ready
 
 _FILTERS = {
@@ -100,11 +102,11 @@ class DaliGraph:
             image = self._window(image, "frame")
         for step, axes in steps.items():
             region = {key: self._input(f"{step}_{key}") for key in ("size", "roi_start", "roi_end")}
-            image = fn.resize(image, dtype=types.FLOAT, **interpolation, **region)
+            image = fn.resize(image, dtype=types.FLOAT if self._smooth else types.UINT8, **interpolation, **region)
             for axis in axes if self._smooth else ():
-                factors = self._input(f"edges_{axis}", ndim=3)
-                image = image * (factors if self._stream is None else factors.gpu())
-            image = fn.crop_mirror_normalize(image, shift=_ROUND_HALF_UP, dtype=types.UINT8, output_layout="HWC")
+                inside = self._input(f"edges_{axis}", ndim=3)
+                rounding = {"shift": _ROUND_HALF_UP, "dtype": types.UINT8} if axis == axes[-1] else {}
+                image = fn.normalize(image, mean=0.0, stddev=inside, axes=[1 - axis, 2], **rounding)
         return image
 
     def __call__(self, images: Sequence[Ready]) -> torch.Tensor:
@@ -147,7 +149,7 @@ class DaliGraph:
                 # nvImageCodec checks a turned photo's region against its stored size, so all of it is decoded.
                 regions.append((*box[:2], *size, *[max(size) if image.turned else _CROP_MARGIN] * 2))
                 size = box[2:]
-            encoded.append(np.frombuffer(data, np.uint8))
+            encoded.append(TensorCPU(data))
             table.append((*rows, size[0], *columns, size[1]))
             axes.append(((size[0], rows), (size[1], columns)))
         # Each of these is [images, 2]: height, then width.
@@ -179,10 +181,15 @@ class DaliGraph:
             feeds["canvas"] = np.pad(canvas, ((0, 0), (0, 1)), constant_values=3)
         feeds |= {name: np.ascontiguousarray(values, np.int32) for name, values in windows.items()}
         for axis in (0, 1) if self._smooth else ():
-            feeds[f"edges_{axis}"] = [edge_factors(*both[axis], self._processor.resample, axis) for both in axes]
+            feeds[f"edges_{axis}"] = [_edges(*both[axis], self._processor.resample, axis) for both in axes]
         if patches := self._processor.patches:
             feeds["split"] = np.array([patches.split(*size) for size in canvas.tolist()], np.int32)
         return feeds
+
+
+@functools.lru_cache(maxsize=8192)
+def _edges(size: int, span: Span, resample: Resample, axis: int) -> Any:
+    return TensorCPU(weight_inside(size, span, resample).reshape((-1, 1, 1) if axis == 0 else (1, -1, 1)))
 
 
 def release_unused_memory() -> None:

@@ -5,8 +5,6 @@ difference is a few levels in the outer two pixels, and can move a ViT's embeddi
 So the image gets a black frame, which DALI repeats instead, and each result is divided by the weight that fell inside.
 """
 
-import functools
-
 import numpy as np
 
 from patchline.configs.geometry import Span
@@ -26,16 +24,15 @@ def _filter(distance: np.ndarray, resample: Resample) -> np.ndarray:
     return np.where(distance < _RADIUS[resample], weights, 0)
 
 
-@functools.lru_cache(maxsize=8192)
-def edge_factors(size: int, span: Span, resample: Resample, axis: int) -> np.ndarray:
-    """The factor for each kept row (axis 0) or column (axis 1), shaped to broadcast over `[height, width, 3]`."""
+def weight_inside(size: int, span: Span, resample: Resample) -> np.ndarray:
+    """For each kept row or column, the share of its filter that lies within the `size` pixels of the original."""
     step = size / span.resized
     stretch = max(step, 1.0)
     reach = int(_RADIUS[resample] * stretch) + 1
     centres = (np.arange(span.start, span.start + span.length) + 0.5) * step - 0.5
-    factors = np.ones(span.length, np.float32)
+    shares = np.ones(span.length, np.float32)
     at_edge = (centres < reach) | (centres > size - 1 - reach)
     taps = np.floor(centres[at_edge, None]) + np.arange(-reach, reach + 1)
     weights = _filter(np.abs(taps - centres[at_edge, None]) / stretch, resample)
-    factors[at_edge] = weights.sum(1) / (weights * ((taps >= 0) & (taps < size))).sum(1)
-    return factors.reshape((-1, 1, 1) if axis == 0 else (1, -1, 1))
+    shares[at_edge] = (weights * ((taps >= 0) & (taps < size))).sum(1) / weights.sum(1)
+    return shares

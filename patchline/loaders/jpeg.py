@@ -6,7 +6,6 @@ Both decoders turn a cut or corrupted scan into grey or garbage without an error
 import functools
 import operator
 import struct
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -24,7 +23,6 @@ _YCBCR_IDS = {b"\1\2\3", b"\0\1\2"}
 _CODE_SPACE = tuple(1 << bits for bits in range(15, -1, -1))
 _ORIENTATION = 0x0112
 _TYPE_BYTES = {1: 1, 2: 1, 3: 2, 4: 4, 6: 1, 7: 1, 8: 2, 9: 4, 11: 4, 13: 4}  # Other TIFF types take 8.
-_SMALL_FILE = 2**20
 _TRUNCATED = "truncated: the JPEG ends before its end-of-image marker"
 
 
@@ -71,21 +69,11 @@ class _Header:
         self.finished_coefficients += 0 if shift else len(ids) * (last - first + 1)
 
 
-def last_markers(files: Sequence[bytes]) -> list[int]:
-    """For each file, an offset after which the only marker is a closing end-of-image; its length if none is known.
-
-    Searching many small files at once keeps the interpreter lock free for the other threads.
-    """
-    searched = [data if len(data) <= _SMALL_FILE and data.endswith(b"\xff\xd9") else b"" for data in files]
-    stream, lengths = np.frombuffer(b"".join((b"\xff\xd9", *searched)), np.uint8), np.array([*map(len, searched)])
-    candidates = (stream[:-1] == 0xFF).nonzero()[0]
-    markers, ends = candidates[stream[1:][candidates] != 0], 2 + lengths.cumsum()
-    offsets = markers[markers.searchsorted(ends - 2) - 1] - (ends - lengths)
-    return [offset if kept else len(data) for offset, kept, data in zip(offsets.tolist(), searched, files, strict=True)]
-
-
 def probe_jpeg(data: bytes, last_marker: int) -> OrdinaryJpeg | None:
-    """None leaves the file to Pillow. Raises BadImageError for damage. `last_marker` is from `last_markers`."""
+    """None leaves the file to Pillow. Raises BadImageError for damage.
+
+    After `last_marker`, the only marker is a closing end-of-image. It is the file's length if no such offset is known.
+    """
     header = _read_header(data)
     if header is None:
         return None

@@ -12,11 +12,11 @@ from patchline.configs.geometry import Geometry, Span
 from patchline.configs.job import LoaderConfig
 from patchline.configs.plan import Processor
 from patchline.errors import BadImageError
-from patchline.loaders import pillow_path
+from patchline.loaders import native, pillow_path
 from patchline.loaders.draws import Box, Draw, draw
-from patchline.loaders.jpeg import last_markers, probe_jpeg
+from patchline.loaders.jpeg import probe_jpeg
 from patchline.loaders.sample import Reject, Sample, check_length
-from patchline.loaders.storage import content_of
+from patchline.loaders.storage import content_of, local_path
 
 # The GPU decoder gets the colours of tiny JPEGs wrong, and they cost the CPU next to nothing.
 _SMALLEST_SIDE_FOR_DALI = 64
@@ -72,32 +72,35 @@ class Preparer:
 
     def probe(self, samples: Sequence[Sample | Reject]) -> list[Ready | Encoded | Reject]:
         """The quick part."""
-        files = [self._read(sample) if isinstance(sample, Sample) else sample for sample in samples]
-        markers = last_markers([file.content if isinstance(file, Encoded) else b"" for file in files])
-        return [self._route(x, last) if isinstance(x, Encoded) else x for x, last in zip(files, markers, strict=True)]
+        paths = [local_path(sample.image) if isinstance(sample, Sample) else None for sample in samples]
+        read = iter(native.read_files([path for path in paths if path], self._config.max_file_bytes))
+        files = [(path and next(read)) or self._read(sample) for sample, path in zip(samples, paths, strict=True)]
+        findings = native.inspect_jpegs([file if isinstance(file, bytes) else b"" for file in files])
+        return [
+            self._route(sample, file, *found) if isinstance(file, bytes) else file
+            for sample, file, found in zip(samples, files, findings, strict=True)
+        ]
 
-    def _read(self, sample: Sample) -> Encoded | Reject:
+    def _read(self, sample: Sample | Reject) -> bytes | Reject:
         try:
-            return Encoded(sample.id, dict(sample.metadata), read_bytes(sample, self._config.max_file_bytes))
+            return read_bytes(sample, self._config.max_file_bytes) if isinstance(sample, Sample) else sample
         except BadImageError as error:
             return Reject(sample.id, str(error))
 
-    def _route(self, file: Encoded, last_marker: int) -> Ready | Encoded | Reject:
+    def _route(self, sample: Any, file: bytes, height: int, width: int, last_marker: int) -> Ready | Encoded | Reject:
+        """`height` and `width` are those of a plain JPEG, and else 0."""
+        data, turned = file, False
         try:
-            jpeg = probe_jpeg(file.content, last_marker) if file.content.startswith(b"\xff\xd8\xff") else None
-            if jpeg is not None and self._use_dali:
-                self._check_pixels(jpeg.height, jpeg.width)
-                geometry, drawn = self._plan(file.id, jpeg.height, jpeg.width)
-                size = drawn.box[2:] if drawn and drawn.box else (jpeg.height, jpeg.width)
-                if min(jpeg.height, jpeg.width) >= _SMALLEST_SIDE_FOR_DALI and self._dali_resizes_rightly(
-                    size, geometry
-                ):
-                    return Ready(
-                        file.id, file.metadata, jpeg.height, jpeg.width, geometry, jpeg.data, drawn, jpeg.turned
-                    )
+            if not (height and width) and file.startswith(b"\xff\xd8\xff"):
+                height, width, data, turned = probe_jpeg(file, last_marker) or (0, 0, file, False)
+            if height and self._use_dali:
+                self._check_pixels(height, width)
+                geometry, drawn = self._plan(sample.id, height, width)
+                if height >= _SMALLEST_SIDE_FOR_DALI <= width and self._resizes_rightly(height, width, geometry, drawn):
+                    return Ready(sample.id, dict(sample.metadata), height, width, geometry, data, drawn, turned)
         except BadImageError as error:
-            return Reject(file.id, str(error))
-        return file
+            return Reject(sample.id, str(error))
+        return Encoded(sample.id, dict(sample.metadata), file)
 
     def decode(self, item: Encoded) -> Ready | Reject:
         """The slow part, for what DALI does not get."""
@@ -132,11 +135,13 @@ class Preparer:
                 "(loader.max_image_pixels)"
             )
 
-    def _dali_resizes_rightly(self, size: tuple[int, int], geometry: Geometry) -> bool:
+    def _resizes_rightly(self, height: int, width: int, geometry: Geometry, drawn: Draw | None) -> bool:
+        if self._processor.resample != "nearest":
+            return True
         # A sample falls exactly between two pixels when the old size has more factors of two than the new one,
         # and there DALI's nearest neighbour and torch's choose differently.
-        sizes = ((size[0], geometry.rows.resized), (size[1], geometry.columns.resized))
-        return self._processor.resample != "nearest" or all(old & -old <= new & -new for old, new in sizes)
+        sizes = zip(drawn.box[2:] if drawn and drawn.box else (height, width), geometry, strict=True)
+        return all(old & -old <= new.resized & -new.resized for old, new in sizes)
 
     @contextlib.contextmanager
     def _reserve(self, pixels: int) -> Iterator[None]:

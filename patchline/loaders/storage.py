@@ -27,6 +27,13 @@ def is_remote(image: object) -> bool:
     return image.remote if isinstance(image, Blob) else isinstance(image, str) and is_url(image)
 
 
+def local_path(image: object) -> str | None:
+    if type(image) is LocalFile:  # A subclass may read in its own way.
+        return image.location
+    path = os.fspath(image) if isinstance(image, str | os.PathLike) else None
+    return path if isinstance(path, str) and not is_url(path) else None
+
+
 def retrying(action: Callable[[], T]) -> T:
     for pause in _RETRY_PAUSES:
         try:

@@ -1,10 +1,13 @@
+import contextlib
+
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
 from patchline.errors import BadImageError
-from patchline.loaders.jpeg import last_markers, probe_jpeg
+from patchline.loaders import native
+from patchline.loaders.jpeg import probe_jpeg
 from patchline.loaders.pillow_path import decode, open_image
 from tests.helpers import encode, jpeg, picture
 
@@ -17,10 +20,34 @@ SEEDS = [
 
 
 def probe(data):
-    """Between other files, as in the loader. The shortcut must agree with walking the whole scan."""
-    found = probe_jpeg(data, last_markers([b"", SEEDS[0], data, b"\xff", SEEDS[2]])[2])
-    assert found == probe_jpeg(data, len(data))
-    return found
+    """The C code's shortcuts must agree with walking the whole file."""
+    ((height, width, last_marker),) = native.inspect_jpegs([data])
+    if height and width:
+        assert verdict(data, len(data)) == (height, width, data, False)
+    assert verdict(data, last_marker) == verdict(data, len(data))
+    return probe_jpeg(data, last_marker)
+
+
+def verdict(data, last_marker):
+    try:
+        return probe_jpeg(data, last_marker)
+    except BadImageError as error:
+        return str(error)
+
+
+def test_the_c_code_recognises_plain_files_and_leaves_the_rest():
+    plain = [jpeg(size=(40, 24), **options) for options in ({"subsampling": 0}, {"subsampling": 1}, {"optimize": True})]
+    plain += [SEEDS[0], encode(picture(size=(40, 24)).convert("L"))]
+    others = [*SEEDS[1:], b"", b"\xff\xd9", SEEDS[0] + b"\0", encode(picture(), "PNG")]
+    assert [found[:2] for found in native.inspect_jpegs(plain + others)] == [[24, 40]] * 5 + [[0, 0]] * 7
+
+
+def test_the_c_code_agrees_on_every_changed_byte_of_a_header():
+    data = SEEDS[0]
+    for at in range(2, data.index(b"\xff\xda") + 20):
+        for value in {0, 4, 0x10, 0xFF, data[at] ^ 1, data[at] ^ 2}:
+            with contextlib.suppress(BadImageError):
+                probe(data[:at] + bytes([value]) + data[at + 1 :])
 
 
 def test_ordinary_files_go_to_dali_and_others_do_not():

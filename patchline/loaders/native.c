@@ -1,0 +1,127 @@
+/* Reading files and recognising plain JPEGs, many per call, so that the interpreter lock stays free meanwhile.
+ *
+ * Nothing here rejects a file. Whatever it cannot read or does not recognise is left to storage.py and jpeg.py, which
+ * are the reference: a JPEG that is plain here must be ordinary there.
+ */
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { SOF0 = 0xC0, DHT = 0xC4, SOS = 0xDA, DQT = 0xDB, APP0 = 0xE0, APP1 = 0xE1, APP14 = 0xEE, COM = 0xFE };
+enum { AC = 0x10, QUANTISATION = 0x20 }; /* with a slot added, a table's bit in a set of tables */
+
+typedef struct {
+    int64_t height, width; /* 0 unless the file is plain */
+    int64_t last_marker;
+} Findings;
+
+/* -1 for whatever is not a regular file of at most `limit` bytes. */
+void measure_files(int64_t count, const char **paths, int64_t limit, int64_t *sizes) {
+    for (int64_t i = 0; i < count; i++) {
+        struct stat status;
+        bool fits = stat(paths[i], &status) == 0 && S_ISREG(status.st_mode) && status.st_size <= limit;
+        sizes[i] = fits ? status.st_size : -1;
+    }
+}
+
+/* A size becomes -1 if its file cannot be read, or has changed since it was measured. */
+void read_files(int64_t count, const char **paths, uint8_t **contents, int64_t *sizes) {
+    for (int64_t i = 0; i < count; i++) {
+        struct stat status;
+        int file = sizes[i] < 0 ? -1 : open(paths[i], O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+        bool same = file >= 0 && fstat(file, &status) == 0 && S_ISREG(status.st_mode) && status.st_size == sizes[i];
+        if (!same || read(file, contents[i], sizes[i]) != sizes[i]) sizes[i] = -1;
+        if (file >= 0) close(file);
+    }
+}
+
+static int64_t last_marker(const uint8_t *data, int64_t size) {
+    if (size < 4 || memcmp(data + size - 2, "\xff\xd9", 2)) return size;
+    for (const uint8_t *at = data + size - 2; (at = memrchr(data, 0xFF, at - data));)
+        if (at[1]) return at - data;
+    return size;
+}
+
+static bool add_quantisation(const uint8_t *body, int length, uint64_t *tables) {
+    for (int at = 0; at < length; at += 65) {
+        if (body[at] > 3) return false;
+        *tables |= 1ULL << (QUANTISATION + body[at]);
+    }
+    return length > 0 && length % 65 == 0;
+}
+
+static bool add_huffman(const uint8_t *body, int length, uint64_t *tables) {
+    for (int at = 0, codes; at < length; at += 17 + codes) {
+        int space = codes = 0;
+        if (at + 17 > length || body[at] & 0xEC) return false;
+        for (int bits = 1; bits <= 16; bits++) {
+            codes += body[at + bits];
+            space += body[at + bits] << (16 - bits);
+        }
+        if (codes > 256 || at + 17 + codes > length || space >= 1 << 16) return false;
+        for (int code = 0; body[at] < AC && code < codes; code++)
+            if (body[at + 17 + code] > 15) return false;
+        *tables |= 1ULL << body[at];
+    }
+    return length > 0;
+}
+
+/* 8-bit grey, or YCbCr at 4:4:4, 4:2:2 or 4:2:0. */
+static bool is_plain_frame(const uint8_t *frame, int length) {
+    if (length < 9 || length != 6 + 3 * frame[5] || frame[0] != 8) return false;
+    if (frame[5] == 1) return frame[7] == 0x11;
+    return frame[5] == 3 && frame[6] == 1 && frame[9] == 2 && frame[12] == 3 && frame[10] == 0x11 &&
+           frame[13] == 0x11 && (frame[7] == 0x11 || frame[7] == 0x21 || frame[7] == 0x22);
+}
+
+/* All of the frame's channels and coefficients, with tables that are defined. */
+static bool is_plain_scan(const uint8_t *scan, int length, const uint8_t *frame, uint64_t tables) {
+    if (length != 4 + 2 * frame[5] || scan[0] != frame[5] || memcmp(scan + length - 3, "\0\x3f\0", 3)) return false;
+    for (int channel = 0; channel < frame[5]; channel++) {
+        int dc = scan[2 + 2 * channel] >> 4, ac = scan[2 + 2 * channel] & 15, slot = frame[8 + 3 * channel];
+        if (scan[1 + 2 * channel] != frame[6 + 3 * channel] || dc > 3 || ac > 3 || slot > 3) return false;
+        if (!(tables >> dc & tables >> (AC + ac) & tables >> (QUANTISATION + slot) & 1)) return false;
+    }
+    return true;
+}
+
+/* The frame header of a baseline JPEG that has no orientation and no marker inside its one scan, or else NULL. */
+static const uint8_t *plain_frame(const uint8_t *data, int64_t size, int64_t last) {
+    const uint8_t *frame = NULL;
+    uint64_t tables = 0;
+    if (last == size || memcmp(data, "\xff\xd8", 2)) return NULL;
+    for (int64_t at = 2; at + 4 <= size && data[at] == 0xFF;) {
+        const uint8_t *body = data + at + 4;
+        int marker = data[at + 1], length = (data[at + 2] << 8 | data[at + 3]) - 2;
+        at += 4 + length;
+        if (length < 0 || at + 2 > size) return NULL;
+        if (marker == SOS) return frame && last < at && is_plain_scan(body, length, frame, tables) ? frame : NULL;
+        bool plain;
+        if (marker == SOF0) {
+            plain = !frame && is_plain_frame(body, length);
+            frame = body;
+        } else if (marker == DQT) {
+            plain = add_quantisation(body, length, &tables);
+        } else if (marker == DHT) {
+            plain = add_huffman(body, length, &tables);
+        } else if (marker == APP14) {
+            plain = length >= 12 && body[11] == 1;
+        } else {
+            plain = marker == COM || (marker >> 4 == APP0 >> 4 && marker != APP1);
+        }
+        if (!plain) return NULL;
+    }
+    return NULL;
+}
+
+void inspect_jpegs(int64_t count, const uint8_t **contents, const int64_t *sizes, Findings *findings) {
+    for (int64_t i = 0; i < count; i++) {
+        int64_t last = last_marker(contents[i], sizes[i]);
+        const uint8_t *frame = plain_frame(contents[i], sizes[i], last);
+        findings[i] = (Findings){frame ? frame[1] << 8 | frame[2] : 0, frame ? frame[3] << 8 | frame[4] : 0, last};
+    }
+}
