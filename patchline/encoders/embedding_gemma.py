@@ -46,6 +46,12 @@ class Block(nn.Module):
         self.post_attention = frozen(read("post_attention_layernorm.weight", width))
         self.pre_mlp = frozen(read("pre_feedforward_layernorm.weight", width))
         self.post_mlp = frozen(read("post_feedforward_layernorm.weight", width))
+        self._limit_scores()
+        self.register_load_state_dict_post_hook(Block._limit_scores)
+
+    def _limit_scores(self, *_: object) -> None:
+        """A normed head is at most sqrt(head_dim) long before its weight, and RoPE keeps its length."""
+        self.score_limit = self.head_dim * float(self.q_norm.abs().max()) * float(self.k_norm.abs().max())
 
     def forward(
         self, stream: Tensor, x: Tensor, rope: Tensor, sequences: Sequences, next_norm: Tensor | None
@@ -53,7 +59,7 @@ class Block(nn.Module):
         """Update `stream` in place. `x` is the stream under `pre_attention`; the result, under `next_norm`."""
         qkv = F.linear(x, self.qkv).view(len(x), -1, self.head_dim)
         qkv_norm_rope_(qkv, self.q_norm, self.k_norm, rope, self.heads, self.eps)
-        x = attention(qkv, self.heads, sequences, scale=1.0, radius=self.radius)
+        x = attention(qkv, self.heads, sequences, scale=1.0, radius=self.radius, limit=self.score_limit)
         x = residual_norm_(stream, F.linear(x.flatten(1), self.out), self.post_attention, self.pre_mlp, self.eps)
         x = F.linear(geglu(x, self.gate_up), self.down)
         return residual_norm_(stream, x, self.post_mlp, next_norm, self.eps)

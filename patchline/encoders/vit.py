@@ -17,6 +17,7 @@ from patchline.encoders.vit_variants import Variant, VitConfig
 from patchline.errors import PatchlineError
 from patchline.ops._attention import Sequences, attention
 from patchline.ops._input_norm import InputNorm
+from patchline.ops._layer_norm import layer_norm
 
 
 def _quick_gelu(x: Tensor) -> Tensor:
@@ -51,6 +52,10 @@ class Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
 
+    def add_to(self, stream: Tensor, x: Tensor) -> None:
+        """Without the bias, which is left to the norms that read the stream."""
+        stream.addmm_(x, self.weight.T)
+
 
 class Norm(nn.Module):
     def __init__(self, read: Read, name: str, config: VitConfig) -> None:
@@ -58,8 +63,10 @@ class Norm(nn.Module):
         self.weight, self.bias = (frozen(read(f"{name}.{part}", config.hidden_size)) for part in ("weight", "bias"))
         self.eps = config.layer_norm_eps
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)
+    def forward(self, x: Tensor, shift: Tensor | None = None) -> Tensor:
+        if shift is None:
+            return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)
+        return layer_norm(x, shift, self.weight, self.bias, self.eps)
 
 
 class Mlp(nn.Module):
@@ -72,7 +79,10 @@ class Mlp(nn.Module):
         self.activation = _swiglu if gated else _ACTIVATIONS[config.hidden_act]
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(self.activation(self.up(x)))
+        return self.down(self.hidden(x))
+
+    def hidden(self, x: Tensor) -> Tensor:
+        return self.activation(self.up(x))
 
 
 class Block(nn.Module):
@@ -86,10 +96,11 @@ class Block(nn.Module):
         self.mlp = Mlp(read, variant.mlp, config, scales[1])
         self.attention_norm, self.mlp_norm = (Norm(read, name, config) for name in variant.norms)
 
-    def forward(self, stream: Tensor, sequences: Sequences) -> Tensor:
-        qkv = self.qkv(self.attention_norm(stream)).view(len(stream), 3 * self.heads, -1)
-        stream += self.out(attention(qkv, self.heads, sequences, scale=qkv.shape[2] ** -0.5).flatten(1))
-        return stream.add_(self.mlp(self.mlp_norm(stream)))
+    def forward(self, stream: Tensor, shifts: Tensor, sequences: Sequences) -> None:
+        """Update `stream` in place. `shifts` are the biases that it lacks: before the attention, and before the MLP."""
+        qkv = self.qkv(self.attention_norm(stream, shifts[0])).view(len(stream), 3 * self.heads, -1)
+        self.out.add_to(stream, attention(qkv, self.heads, sequences, scale=qkv.shape[2] ** -0.5).flatten(1))
+        self.mlp.down.add_to(stream, self.mlp.hidden(self.mlp_norm(stream, shifts[1])))
 
 
 class AttentionPool(nn.Module):
@@ -220,10 +231,13 @@ class Vit(Encoder):
         stream, grids = self.embeddings(batch)
         stream, leading = self.first_norm(stream), len(self.embeddings.leading)
         sequences = Sequences.of([leading + rows * columns for rows, columns in grids], stream.device)
-        for block in self.blocks:
-            stream = block(stream, sequences)
+        blocks = [block for block in self.blocks if isinstance(block, Block)]
+        biases = [x.bias for block in blocks for x in (block.out, block.mlp.down) if x.bias is not None]
+        shifts = F.pad(torch.stack(biases), (0, 0, 1, 0)).cumsum(0, dtype=torch.float32)
+        for index, block in enumerate(blocks):
+            block(stream, shifts[2 * index :], sequences)
         is_clip = self.variant.head == "projection"  # Its last norm belongs to its head, not to the tokens.
-        stream = stream if is_clip else self.last_norm(stream)
+        stream = stream.add_(shifts[-1]) if is_clip else self.last_norm(stream, shifts[-1])
 
         if self.pooling == "model" and self.pool is not None:
             return self.pool(stream, sequences)

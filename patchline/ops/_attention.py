@@ -19,6 +19,7 @@ from patchline.ops._triton import INTERPRETED, TensorDescriptor, cdiv, has_large
 # padded head dim: queries, keys, warps, stages
 _LARGE_TILES = {64: (128, 64, 4, 3), 128: (128, 64, 8, 3), 256: (64, 32, 4, 2), 512: (64, 32, 8, 2)}
 _SMALL_TILES = {64: (128, 64, 4, 3), 128: (64, 32, 4, 3), 256: (32, 32, 4, 2), 512: (16, 16, 4, 2)}
+_SAFE_SCORE = 50  # e^50 times a million keys and values of 10^10 fits float32, and bfloat16 has the same range.
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,9 @@ class Sequences:
         return cls(tuple(lengths), upload(bounds, device))
 
 
-def reference(qkv: Tensor, q_heads: int, sequences: Sequences, scale: float, radius: int | None) -> Tensor:
+def reference(
+    qkv: Tensor, q_heads: int, sequences: Sequences, scale: float, radius: int | None, bounded: bool = False
+) -> Tensor:
     kv_heads = (qkv.shape[1] - q_heads) // 2
     results = []
     for sequence in qkv.split(list(sequences.lengths)):
@@ -50,20 +53,24 @@ def reference(qkv: Tensor, q_heads: int, sequences: Sequences, scale: float, rad
 
 @jit()
 def _accumulate(
-    scores: tl.tensor, v: tl.tensor, peak: tl.tensor, total: tl.tensor, mixed: tl.tensor, scale: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One step of the online softmax, in base 2."""
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-    weights = tl.exp2(scores * scale - new_peak[:, None])
-    decay = tl.exp2(peak - new_peak)
-    mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None])
-    return new_peak, total * decay + tl.sum(weights, 1), mixed
+    scores: tl.tensor, v: tl.tensor, peak: tl.tensor, total: tl.tensor, mixed: tl.tensor, SCALE: tl.constexpr,
+    BOUNDED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """One step of the softmax, in base 2. `total` has 8 partial sums in a row, so that no thread waits for another."""
+    if BOUNDED:
+        weights = tl.exp2(scores * SCALE)
+    else:
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+        weights, decay = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)[:, None]
+        peak, total, mixed = new_peak, total * decay, mixed * decay
+    total += tl.sum(weights.reshape(weights.shape[0], weights.shape[1] // 8, 8), 1)
+    return peak, total, tl.dot(weights.to(v.dtype), v, mixed)
 
 
 @jit("blocks")
 def _attention_kernel(
-    qkv: tl.tensor, tiles: tl.tensor_descriptor, bounds: tl.tensor, out: tl.tensor, scale: tl.tensor,
-    blocks: tl.tensor, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, RADIUS: tl.constexpr,
+    qkv: tl.tensor, tiles: tl.tensor_descriptor, bounds: tl.tensor, out: tl.tensor, blocks: tl.tensor,
+    SCALE: tl.constexpr, BOUNDED: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, RADIUS: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     WIDTH: tl.constexpr = (Q_HEADS + 2 * KV_HEADS) * DIM
@@ -82,7 +89,7 @@ def _attention_kernel(
     q = tl.load(qkv + query * WIDTH + head * DIM + column, mask=inside, other=0.0)
 
     peak = tl.full([QUERIES], -1e30, tl.float32)  # Finite, since a window can hide a whole block from a query.
-    total = tl.zeros([QUERIES], tl.float32)
+    total = tl.zeros([QUERIES, 8], tl.float32)
     mixed = tl.zeros([QUERIES, COLUMNS], tl.float32)
     if RADIUS is None:
         low, high = length // KEYS * KEYS, length
@@ -93,7 +100,7 @@ def _attention_kernel(
                 rows = qkv + (at + tl.arange(0, KEYS)[:, None]) * WIDTH + column
                 k = tl.load(rows + k_column, mask=column < DIM, other=0.0)
                 v = tl.load(rows + v_column, mask=column < DIM, other=0.0)
-            peak, total, mixed = _accumulate(tl.dot(q, k.T), v, peak, total, mixed, scale)
+            peak, total, mixed = _accumulate(tl.dot(q, k.T), v, peak, total, mixed, SCALE, BOUNDED)
     else:
         low, high = tl.maximum(first - RADIUS, 0), tl.minimum(first + QUERIES + RADIUS, length)
     # Masked loads: not even a NaN in the next sequence can reach this one.
@@ -106,14 +113,14 @@ def _attention_kernel(
         if RADIUS is not None:
             visible = visible & (tl.abs(query - key[None, :]) <= RADIUS)
         scores = tl.where(visible, tl.dot(q, k.T), float("-inf"))
-        peak, total, mixed = _accumulate(scores, v, peak, total, mixed, scale)
+        peak, total, mixed = _accumulate(scores, v, peak, total, mixed, SCALE, BOUNDED)
 
-    total = tl.where(query < length, total[:, None], 1.0)
+    total = tl.where(query < length, tl.sum(total, 1)[:, None], 1.0)
     target = out + ((start.to(tl.int64) + query) * Q_HEADS + head) * DIM + column
     tl.store(target, (mixed / total).to(out.dtype.element_ty), mask=inside)
 
 
-def launch(qkv: Tensor, q_heads: int, sequences: Sequences, scale: float, radius: int | None) -> Tensor:
+def launch(qkv: Tensor, q_heads: int, sequences: Sequences, scale: float, radius: int | None, bounded: bool) -> Tensor:
     tokens, heads, dim = qkv.shape
     if dim > 512 or (qkv.dtype == torch.float32 and not INTERPRETED):  # Tensor cores would round float32 to tf32.
         _op.last = "reference"
@@ -127,7 +134,7 @@ def launch(qkv: Tensor, q_heads: int, sequences: Sequences, scale: float, radius
     out = qkv.new_empty(tokens, q_heads, dim)
     blocks = cdiv(max(sequences.lengths), queries)
     _attention_kernel[(blocks * q_heads * len(sequences.lengths),)](
-        qkv, tiles, sequences.bounds, out, scale * math.log2(math.e), blocks,
+        qkv, tiles, sequences.bounds, out, blocks, scale / math.log(2), bounded and qkv.dtype != torch.float16,
         q_heads, (heads - q_heads) // 2, dim, radius, queries, keys, columns, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return out
@@ -136,10 +143,13 @@ def launch(qkv: Tensor, q_heads: int, sequences: Sequences, scale: float, radius
 _op = Op("attention", reference, launch)
 
 
-def attention(qkv: Tensor, q_heads: int, sequences: Sequences, scale: float, radius: int | None = None) -> Tensor:
+def attention(
+    qkv: Tensor, q_heads: int, sequences: Sequences, scale: float, radius: int | None = None, limit: float = math.inf
+) -> Tensor:
     """`[tokens, q_heads + 2 * kv_heads, head_dim]` to `[tokens, q_heads, head_dim]`.
 
-    With a `radius`, a token sees only those at most that far away.
+    With a `radius`, a token sees only those at most that far away. `limit` is a promise that no scaled score is larger
+    in size. If it is small, as after a QK-norm, no exponential can overflow, and the softmax needs no running maximum.
     """
     kv_heads, odd = divmod(qkv.shape[1] - q_heads, 2)
     if odd or kv_heads < 1 or q_heads % kv_heads or sum(sequences.lengths) != len(qkv) or not qkv.is_contiguous():
@@ -147,4 +157,4 @@ def attention(qkv: Tensor, q_heads: int, sequences: Sequences, scale: float, rad
             f"qkv {list(qkv.shape)} must be contiguous and hold {sum(sequences.lengths)} tokens, "
             f"with {q_heads} query heads and key and value heads that divide them"
         )
-    return _op(qkv.device, qkv, q_heads, sequences, scale, radius)
+    return _op(qkv.device, qkv, q_heads, sequences, scale, radius, limit <= _SAFE_SCORE)

@@ -1,5 +1,7 @@
 """The encoders' kernels and their references, each against the same arithmetic in float64."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ import torch.nn.functional as F
 from patchline import ops
 from patchline.ops._attention import Sequences, attention
 from patchline.ops._geglu import geglu, interleave
+from patchline.ops._layer_norm import layer_norm
 from patchline.ops._qkv_norm_rope import qkv_norm_rope_, rope_table
 from patchline.ops._residual_norm import residual_norm_
 from tests.helpers import assert_rounded, randn, relative_error, rms_norm64
@@ -59,6 +62,14 @@ def test_residual_norm(on, backend, width, pre, scaled):
     assert_rounded(out, rms_norm64(total, weights[1]) if pre else total, slack=4e-6)
 
 
+@pytest.mark.parametrize("width", [384, 1024])
+def test_layer_norm(on, backend, width):
+    x, (shift, weight, bias) = randn(9, width, **on) + 3, randn(3, width, seed=1, **on)
+    expected = F.layer_norm(x.double() + shift.double(), (width,), weight.double(), bias.double(), 1e-6)
+    assert_rounded(layer_norm(x, shift.float(), weight, bias, 1e-6), expected, slack=4e-6)
+    assert ops.last_backend("layer_norm") == backend
+
+
 @pytest.mark.parametrize(("tokens", "depth", "width"), [(1, 512, 256), (300, 72, 200), (1400, 128, 1600)])
 def test_geglu(on, backend, tokens, depth, width):
     x, (gate, up) = randn(tokens, depth, **on), randn(2, width, depth, seed=1, **on) * depth**-0.5
@@ -72,10 +83,11 @@ def test_geglu(on, backend, tokens, depth, width):
     ("q_heads", "kv_heads", "dim", "radius"),
     [(2, 2, 64, None), (4, 2, 256, 40), (4, 2, 256, None), (2, 1, 512, None), (2, 2, 72, None), (1, 1, 128, 0)],
 )
-def test_attention(on, backend, q_heads, kv_heads, dim, radius):
+@pytest.mark.parametrize("limit", [math.inf, 30])
+def test_attention(on, backend, q_heads, kv_heads, dim, radius, limit):
     lengths = [300, 1, 128, 37]
     qkv = randn(sum(lengths), q_heads + 2 * kv_heads, dim, **on)
-    out = attention(qkv, q_heads, Sequences.of(lengths, qkv.device), 2 * dim**-0.5, radius)
+    out = attention(qkv, q_heads, Sequences.of(lengths, qkv.device), 2 * dim**-0.5, radius, limit)
     assert ops.last_backend("attention") == backend
     for sequence, actual in zip(qkv.double().split(lengths), out.split(lengths), strict=True):
         q, k, v = sequence.transpose(0, 1).split([q_heads, kv_heads, kv_heads])
@@ -84,6 +96,14 @@ def test_attention(on, backend, q_heads, kv_heads, dim, radius):
         if radius is not None:
             scores[:, torch.ones_like(scores[0]).tril(radius).triu(-radius) == 0] = -torch.inf
         assert relative_error(actual, (scores.softmax(-1) @ v).transpose(0, 1)) < tolerance(on)
+
+
+@pytest.mark.parametrize("score", [50, -50, 200, -200])
+def test_attention_with_every_score_at_its_limit(on, score):
+    qkv = randn(200, 3, 64, **on)
+    qkv[:, 0], qkv[:, 1] = 1, score / 64
+    out = attention(qkv, 1, Sequences.of([200], qkv.device), 1.0, limit=abs(score))
+    assert relative_error(out, qkv[:, 2:].double().mean(0).expand_as(out)) < tolerance(on)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
