@@ -18,7 +18,8 @@ from patchline.errors import PatchlineError
 from patchline.ops._attention import Sequences, attention
 from patchline.ops._geglu import geglu, interleave
 from patchline.ops._input_norm import InputNorm
-from patchline.ops._qkv_norm_rope import qkv_norm_rope_, rope_table
+from patchline.ops._qkv_norm_rope import Rope
+from patchline.ops._qkv_projection import qkv_projection
 from patchline.ops._residual_norm import residual_norm_
 
 _MATRYOSHKA_DIMS = (512, 256, 128)
@@ -53,12 +54,9 @@ class Block(nn.Module):
         """A normed head is at most sqrt(head_dim) long before its weight, and RoPE keeps its length."""
         self.score_limit = self.head_dim * float(self.q_norm.abs().max()) * float(self.k_norm.abs().max())
 
-    def forward(
-        self, stream: Tensor, x: Tensor, rope: Tensor, sequences: Sequences, next_norm: Tensor | None
-    ) -> Tensor:
+    def forward(self, stream: Tensor, x: Tensor, rope: Rope, sequences: Sequences, next_norm: Tensor | None) -> Tensor:
         """Update `stream` in place. `x` is the stream under `pre_attention`; the result, under `next_norm`."""
-        qkv = F.linear(x, self.qkv).view(len(x), -1, self.head_dim)
-        qkv_norm_rope_(qkv, self.q_norm, self.k_norm, rope, self.heads, self.eps)
+        qkv = qkv_projection(x, self.qkv, self.q_norm, self.k_norm, rope, self.heads, self.eps)
         x = attention(qkv, self.heads, sequences, scale=1.0, radius=self.radius, limit=self.score_limit)
         x = residual_norm_(stream, F.linear(x.flatten(1), self.out), self.post_attention, self.pre_mlp, self.eps)
         x = F.linear(geglu(x, self.gate_up), self.down)
@@ -97,7 +95,7 @@ class VisionTower(nn.Module):
         host_table[2] += np.repeat(lengths.cumsum() - lengths, lengths)
         table = upload(torch.from_numpy(host_table), pixels.device)
         sequences = Sequences.of(lengths.tolist(), pixels.device)
-        rope = rope_table(table[:2].T.contiguous(), config.head_dim, config.rope_parameters.rope_theta)
+        rope = Rope(table[:2].T.contiguous(), config.head_dim, config.rope_parameters.rope_theta)
 
         stream = F.embedding(table[0], self.positions[0]).add_(F.embedding(table[1], self.positions[1]))
         stream.addmm_(self.input_norm(pixels, stream.dtype), self.patch_embedding.T)
@@ -125,7 +123,7 @@ class BackboneLayer(nn.Module):
         self.scale = frozen(read("layer_scalar", 1))
 
     def forward(
-        self, stream: Tensor, x: Tensor, own_input: Tensor, rope: Tensor, sequences: Sequences, next_norm: Tensor
+        self, stream: Tensor, x: Tensor, own_input: Tensor, rope: Rope, sequences: Sequences, next_norm: Tensor
     ) -> Tensor:
         self.block(stream, x, rope, sequences, None)
         x = F.linear(F.gelu(F.linear(stream, self.gate), approximate="tanh").mul_(own_input), self.projection)
@@ -151,7 +149,7 @@ class Backbone(nn.Module):
         """The final hidden states, before `project`."""
         config, eps = self.config, self.config.rms_norm_eps
         layers = [layer for layer in self.layers if isinstance(layer, BackboneLayer)]
-        ropes = {rope: rope_table(positions[:, None], *rope) for rope in {layer.rope for layer in layers}}
+        ropes = {rope: Rope(positions[:, None], *rope) for rope in {layer.rope for layer in layers}}
         norms = [*(layer.block.pre_attention for layer in layers), self.final_norm]
         stream, x = tokens.clone(), _norm(tokens, norms[0], eps)
         for layer, weight, next_norm in zip(layers, self.layer_inputs.chunk(len(layers)), norms[1:], strict=True):

@@ -82,6 +82,8 @@ class Mlp(nn.Module):
         return self.down(self.hidden(x))
 
     def hidden(self, x: Tensor) -> Tensor:
+        if self.activation is _TANH_GELU and x.is_cuda and self.up.bias is not None:  # in cuBLAS's epilogue
+            return torch._addmm_activation(self.up.bias, x, self.up.weight.T, use_gelu=True)
         return self.activation(self.up(x))
 
 
@@ -232,7 +234,7 @@ class Vit(Encoder):
         stream, leading = self.first_norm(stream), len(self.embeddings.leading)
         sequences = Sequences.of([leading + rows * columns for rows, columns in grids], stream.device)
         blocks = [block for block in self.blocks if isinstance(block, Block)]
-        biases = [x.bias for block in blocks for x in (block.out, block.mlp.down) if x.bias is not None]
+        biases: list[Tensor] = [x.bias for block in blocks for x in (block.out, block.mlp.down) if x.bias is not None]
         shifts = F.pad(torch.stack(biases), (0, 0, 1, 0)).cumsum(0, dtype=torch.float32)
         for index, block in enumerate(blocks):
             block(stream, shifts[2 * index :], sequences)

@@ -70,8 +70,8 @@ def _accumulate(
 @jit("blocks")
 def _attention_kernel(
     qkv: tl.tensor, tiles: tl.tensor_descriptor, bounds: tl.tensor, out: tl.tensor, blocks: tl.tensor,
-    SCALE: tl.constexpr, BOUNDED: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, RADIUS: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+    SCALE: tl.constexpr, BOUNDED: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
+    RADIUS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     WIDTH: tl.constexpr = (Q_HEADS + 2 * KV_HEADS) * DIM
     first = tl.program_id(0) % blocks * QUERIES

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from patchline.errors import PatchlineError
 from patchline.ops._dispatch import Op
-from patchline.ops._triton import INTERPRETED, TensorDescriptor, cdiv, has_large_tiles, jit, tl
+from patchline.ops._gemm import is_tuned, launch_tiles, tile_product
+from patchline.ops._triton import INTERPRETED, jit, tl
 
-# rows, output columns, depth, warps, stages
-_TILES = (128, 128, 64, 8, 3)
 _RUN = 8  # A thread's accumulators repeat every 8 columns, so it holds both factors of each of its products.
 
 
@@ -41,34 +40,21 @@ def _gelu_tanh(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
 def _geglu_kernel(
     x: tl.tensor_descriptor, weight: tl.tensor_descriptor, out: tl.tensor_descriptor, tiles: tl.tensor,
     TILES_ACROSS: tl.constexpr, DEPTH: tl.constexpr, PTX: tl.constexpr, RUN: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    # Persistent programs and a flattened loop let the next tile's loads overlap this tile's epilogue.
+    ROWS: tl.constexpr = out.block_shape[0]
+    COLUMNS: tl.constexpr = out.block_shape[1]
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
         row, column = tile // TILES_ACROSS * ROWS, tile % TILES_ACROSS * COLUMNS
-        both = tl.zeros([ROWS, 2 * COLUMNS], tl.float32)
-        for depth in range(0, DEPTH, STEP):
-            both = tl.dot(x.load([row, depth]), weight.load([2 * column, depth]).T, both)
+        both = tile_product(x, weight, row, 2 * column, DEPTH)
         gated, linear = both.reshape(ROWS, COLUMNS // RUN, 2, RUN).permute(0, 1, 3, 2).split()
         out.store([row, column], (_gelu_tanh(gated, PTX) * linear).to(out.dtype).reshape(ROWS, COLUMNS))
 
 
 def launch(x: Tensor, weight: Tensor) -> Tensor:
-    (tokens, depth), width = x.shape, len(weight) // 2
-    tuned = INTERPRETED or (has_large_tiles(x.device) and x.dtype == torch.bfloat16)
-    if not tuned or depth % 8:  # The copy engine needs rows of a multiple of 16 bytes.
+    if not is_tuned(x):
         _op.last = "reference"
         return reference(x, weight)
-    out = x.new_empty(tokens, width)
-    rows, columns, step, warps, stages = _TILES
-    tiles = cdiv(tokens, rows) * cdiv(width, columns)
-    processors = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 2
-    blocks = ((x, [rows, step]), (weight, [2 * columns, step]), (out, [rows, columns]))
-    _geglu_kernel[(min(tiles, processors),)](
-        *(TensorDescriptor.from_tensor(tensor, block) for tensor, block in blocks), tiles,
-        cdiv(width, columns), depth, not INTERPRETED, _RUN, rows, columns, step, num_warps=warps, num_stages=stages,
-    )  # fmt: skip
-    return out
+    return launch_tiles(_geglu_kernel, x, weight, len(weight) // 2, not INTERPRETED, _RUN)
 
 
 _op = Op("geglu", reference, launch)

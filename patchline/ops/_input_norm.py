@@ -15,7 +15,8 @@ from patchline.ops._triton import cdiv, jit, tl
 
 Layout = Literal["images", "channels_first", "channels_last"]
 
-_BLOCK = 2048
+_BLOCK = 4096
+_GROUP = 8
 _ALREADY_NORMALISED = "_patchline_normalised"
 
 
@@ -34,17 +35,17 @@ def _strided(index: tl.tensor, shape: tl.tuple, strides: tl.tuple, DIMS: tl.cons
     return offset
 
 
-@jit("groups_per_run")
+@jit("groups", "groups_per_run")
 def _input_norm_kernel(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, groups: tl.tensor, groups_per_run: tl.tensor,
     shape: tl.tuple, x_strides: tl.tuple, out_strides: tl.tuple,
     DIMS: tl.constexpr, CHANNELS: tl.constexpr, INTERLEAVED: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    # A group is GROUP neighbours that share a channel: it costs one division, and only on 32 bits.
-    first = tl.program_id(0).to(tl.int64) * BLOCK
-    local = tl.arange(0, BLOCK)
-    index = first + local
-    inside = index < groups.to(tl.int64) * GROUP
+    # A row is GROUP neighbours, which one thread holds. It costs one division, and only on 32 bits.
+    first = tl.program_id(0).to(tl.int64) * (BLOCK // GROUP)
+    row, column = tl.arange(0, BLOCK // GROUP)[:, None], tl.arange(0, GROUP)[None, :]
+    index = first * GROUP + (row * GROUP + column)
+    inside = row < tl.minimum(groups - first, BLOCK).to(tl.int32)
     source, target = index, index
     if DIMS > 0:
         source = _strided(index, shape, x_strides, DIMS)
@@ -52,13 +53,14 @@ def _input_norm_kernel(
     values = tl.load(x + source, mask=inside).to(tl.float32)
 
     if INTERLEAVED:
-        channel = ((first % CHANNELS).to(tl.uint32) + local.to(tl.uint32)) % CHANNELS
+        phase = ((first % CHANNELS).to(tl.uint32) + row.to(tl.uint32)) * GROUP
+        channel = (phase + (column % CHANNELS).to(tl.uint32)) % CHANNELS
     else:
-        phase = (first // GROUP % (groups_per_run * CHANNELS)).to(tl.uint32)
-        channel = (phase + (local // GROUP).to(tl.uint32)) // groups_per_run.to(tl.uint32) % CHANNELS
+        phase = (first % (groups_per_run * CHANNELS)).to(tl.uint32)
+        channel = (phase + row.to(tl.uint32)) // groups_per_run.to(tl.uint32) % CHANNELS
     if CHANNELS <= 4:
-        scale = tl.zeros([BLOCK], tl.float32) + tl.load(weight)
-        shift = tl.zeros([BLOCK], tl.float32) + tl.load(bias)
+        scale = tl.zeros(channel.shape, tl.float32) + tl.load(weight)
+        shift = tl.zeros(channel.shape, tl.float32) + tl.load(bias)
         for c in tl.static_range(1, CHANNELS):
             scale = tl.where(channel == c, tl.load(weight + c), scale)
             shift = tl.where(channel == c, tl.load(bias + c), shift)
@@ -69,8 +71,8 @@ def _input_norm_kernel(
 
 def launch(x: Tensor, weight: Tensor, bias: Tensor, run: int, out: Tensor) -> None:
     interleaved = run == 1 or len(weight) == 1
-    # Interleaved channels need no groups; there a group only tells the compiler that 16-byte accesses are safe.
-    group = math.gcd(x.numel() if interleaved else run, 16)
+    # Interleaved channels need no groups; there a group only tells the compiler that wide accesses are safe.
+    group = math.gcd(x.numel() if interleaved else run, _GROUP)
     dense = x.is_contiguous() and out.is_contiguous()
     layout = ((0,), (0,), (0,)) if dense else (tuple(x.shape), x.stride(), out.stride())
     _input_norm_kernel[(cdiv(x.numel(), _BLOCK),)](

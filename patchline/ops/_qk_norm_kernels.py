@@ -16,6 +16,7 @@ from patchline.ops._rms import inverse_rms, rms_norm
 from patchline.ops._triton import cdiv, jit, power_of_2, tl
 
 _TILE = 2048
+_PADDED_TILE = 4096
 _BACKWARD_PROGRAMS = 1024  # Each leaves one partial sum of the weight's gradient.
 
 
@@ -53,8 +54,12 @@ def reference_backward(
 @jit()
 def _offsets(row: tl.tensor, middle: tl.tensor, inner: tl.tensor, strides: tl.tuple, UNIT: tl.constexpr) -> tl.tensor:
     """Where each head starts, as `[rows, 1]`. Triton only notices multiples of 16, so UNIT tells it about 72's 8."""
-    row, middle, inner = row.to(tl.uint32), middle.to(tl.uint32), inner.to(tl.uint32)
-    at = (row // inner // middle).to(tl.int64) * strides[0] + (row // inner % middle).to(tl.int64) * strides[1]
+    row, inner = row.to(tl.uint32), inner.to(tl.uint32)
+    if middle is None:  # With lanes idle, as at 72, a second division would cost more time than the memory does.
+        at = (row // inner).to(tl.int64) * strides[1]
+    else:
+        middle = middle.to(tl.uint32)
+        at = (row // inner // middle).to(tl.int64) * strides[0] + (row // inner % middle).to(tl.int64) * strides[1]
     return tl.multiple_of(at + (row % inner).to(tl.int64) * strides[2], UNIT)[:, None]
 
 
@@ -127,10 +132,10 @@ def _qk_norm_backward_kernel(
         tl.store(partial_sums + tl.program_id(0) * DIM + column, tl.sum(weight_grad, 0)[None, :], mask=column < DIM)
 
 
-def _sizes(x: Tensor) -> tuple[int, int, int]:
-    """The number of heads in all, and the two inner of the three axes that count them."""
+def _sizes(x: Tensor) -> tuple[int, int | None, int]:
+    """The number of heads in all, and the two inner of the three axes that count them, where there are three."""
     outer, middle, inner = (1, 1, 1, *x.shape)[-4:-1]
-    return outer * middle * inner, middle, inner
+    return outer * middle * inner, middle if x.ndim > 3 else None, inner
 
 
 def _strides(x: Tensor) -> tuple[int, ...]:
@@ -143,7 +148,7 @@ _NO_K = (None, None, None, 0, 1, 1, (0,), (0,))
 def launch(inputs: list[Tensor], weights: list[Tensor | None], outputs: list[Tensor], arithmetic: Arithmetic) -> None:
     dim = inputs[0].shape[-1]
     columns = power_of_2(dim)
-    rows, blocks, unit = _TILE // columns, 0, 16
+    rows, blocks, unit = (_TILE if dim == columns else _PADDED_TILE) // columns, 0, 16
     arguments: list[object] = []
     for x, weight, out in zip(inputs, weights, outputs, strict=True):
         sizes, strides, out_strides = _sizes(x), _strides(x), _strides(out)

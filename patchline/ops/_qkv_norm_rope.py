@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -89,9 +91,16 @@ def qkv_norm_rope_(qkv: Tensor, q_weight: Tensor, k_weight: Tensor, rope: Tensor
         _op(qkv.device, qkv, q_weight, k_weight, rope, q_heads, eps)
 
 
-def rope_table(positions: Tensor, head_dim: int, theta: float) -> Tensor:
-    """The `rope` argument for `[tokens, axes]` positions."""
-    pairs = head_dim // (2 * positions.shape[1])
-    exponents = torch.arange(pairs, dtype=torch.float32, device=positions.device) / pairs
-    angles = positions[..., None].float() * (1.0 / theta**exponents)
-    return torch.stack([angles.cos(), angles.sin()], 1)
+@dataclass(frozen=True)
+class Rope:
+    positions: Tensor  # [tokens, axes]
+    head_dim: int
+    theta: float
+
+    @functools.cached_property
+    def table(self) -> Tensor:
+        """The `rope` argument of `qkv_norm_rope_`."""
+        pairs = self.head_dim // (2 * self.positions.shape[1])
+        exponents = torch.arange(pairs, dtype=torch.float32, device=self.positions.device) / pairs
+        angles = self.positions[..., None].float() * (1.0 / self.theta**exponents)
+        return torch.stack([angles.cos(), angles.sin()], 1)

@@ -10,7 +10,8 @@ from patchline import ops
 from patchline.ops._attention import Sequences, attention
 from patchline.ops._geglu import geglu, interleave
 from patchline.ops._layer_norm import layer_norm
-from patchline.ops._qkv_norm_rope import qkv_norm_rope_, rope_table
+from patchline.ops._qkv_norm_rope import Rope, qkv_norm_rope_
+from patchline.ops._qkv_projection import qkv_projection
 from patchline.ops._residual_norm import residual_norm_
 from tests.helpers import assert_rounded, randn, relative_error, rms_norm64
 
@@ -31,24 +32,42 @@ def tolerance(on):
     return 1e-5 if on["dtype"] == torch.float32 else torch.finfo(torch.bfloat16).eps
 
 
+def normed_and_rotated(qkv, weights, positions, q_heads, kv_heads):
+    q, k, v = qkv.split([q_heads, kv_heads, kv_heads], 1)
+    tokens, axes = positions.shape
+    pairs = qkv.shape[2] // axes // 2
+    angles = positions[:, None, :, None] * 100.0 ** -(torch.arange(pairs, device=qkv.device).double() / pairs)
+
+    def rotated(x):
+        turned = torch.complex(*x.view(tokens, -1, axes, 2, pairs).unbind(3)) * torch.exp(1j * angles)
+        return torch.stack([turned.real, turned.imag], 3).flatten(2)
+
+    return torch.cat([rotated(rms_norm64(q, weights[0])), rotated(rms_norm64(k, weights[1])), rms_norm64(v, None)], 1)
+
+
 @pytest.mark.parametrize(
     ("q_heads", "kv_heads", "dim", "axes"), [(12, 12, 64, 2), (4, 2, 256, 1), (4, 1, 512, 1), (3, 3, 72, 2)]
 )
 def test_qkv_norm_rope(on, backend, q_heads, kv_heads, dim, axes):
     qkv, weights = randn(11, q_heads + 2 * kv_heads, dim, **on), randn(2, dim, seed=1, **on)
     positions = (torch.arange(11 * axes, device=qkv.device) * 7 % 13).view(11, axes)
-    q, k, v = qkv.split([q_heads, kv_heads, kv_heads], 1)
-    pairs = dim // axes // 2
-    angles = positions[:, None, :, None] * 100.0 ** -(torch.arange(pairs, device=qkv.device).double() / pairs)
-
-    def rotated(x):
-        turned = torch.complex(*x.view(11, -1, axes, 2, pairs).unbind(3)) * torch.exp(1j * angles)
-        return torch.stack([turned.real, turned.imag], 3).flatten(2)
-
-    expected = [rotated(rms_norm64(q, weights[0])), rotated(rms_norm64(k, weights[1])), rms_norm64(v, None)]
-    qkv_norm_rope_(qkv, *weights, rope_table(positions, dim, 100.0), q_heads, 1e-6)
+    expected = normed_and_rotated(qkv, weights, positions, q_heads, kv_heads)
+    qkv_norm_rope_(qkv, *weights, Rope(positions, dim, 100.0).table, q_heads, 1e-6)
     assert ops.last_backend("qkv_norm_rope") == backend
-    assert_rounded(qkv, torch.cat(expected, 1), slack=2e-5)
+    assert_rounded(qkv, expected, slack=2e-5)
+
+
+@pytest.mark.parametrize(("q_heads", "kv_heads", "is_fused"), [(12, 12, True), (8, 4, True), (3, 3, False)])
+def test_qkv_projection(on, backend, q_heads, kv_heads, is_fused):
+    x, weight = randn(150, 136, **on), randn((q_heads + 2 * kv_heads) * 64, 136, seed=1, **on)
+    norms, farthest = randn(2, 64, seed=2, **on), 3360 if x.is_cuda else 60  # Float32 angles are less exact far out.
+    positions = (torch.arange(300, dtype=torch.int32, device=x.device) * 37 % farthest).view(150, 2)
+    projected = (x.double() @ weight.double().T).view(150, -1, 64)
+    expected = normed_and_rotated(projected, norms, positions, q_heads, kv_heads)
+    actual = qkv_projection(x, weight, *norms, Rope(positions, 64, 100.0), q_heads, 1e-6)
+    assert max(map(relative_error, actual, expected)) < tolerance(on)
+    if x.is_cpu or torch.cuda.get_device_capability()[0] == 9:
+        assert ops.last_backend("qkv_projection") == (backend if is_fused else "reference")
 
 
 @pytest.mark.parametrize(("width", "pre", "scaled"), [(768, True, False), (512, True, True), (512, False, False)])
