@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from patchline.configs.affine import resolve_affine
@@ -96,32 +97,29 @@ class Batch:
         if pixels.is_cuda:
             pixels.record_stream(torch.cuda.current_stream(pixels.device))
         norm = _input_norm(self.processor)
-        extras: dict[str, Any] = {}
         if patches is None:
-            values = norm(pixels, dtype)
-            if self.processor.family == "Gemma3":
-                extras["num_crops"] = np.zeros(len(self), np.int64)
-        elif self.processor.kind == "qwen":
-            copies = pixels.view(len(pixels), 3, 1, -1).expand(-1, -1, patches.frames, -1)
-            values = norm(copies.reshape(len(pixels), -1), dtype)
-            extras["image_grid_thw"] = np.array([(1, *grid) for grid in self.grids], np.int64)
-        else:
-            values, extras = self._padded(norm(pixels, dtype), patches)
-        return {"pixel_values": values} | {k: upload(torch.from_numpy(v), pixels.device) for k, v in extras.items()}
+            is_gemma = self.processor.family == "Gemma3"
+            extras = {"num_crops": pixels.new_zeros(len(self), dtype=torch.int64)} if is_gemma else {}
+            return {"pixel_values": norm(pixels, dtype)} | extras
+        if self.processor.kind != "qwen":
+            return self._padded(norm, dtype, patches)
+        copies = pixels.view(len(pixels), 3, 1, -1).expand(-1, -1, patches.frames, -1)
+        grids = upload(torch.from_numpy(np.array([(1, *grid) for grid in self.grids], np.int64)), pixels.device)
+        return {"pixel_values": norm(copies.reshape(len(pixels), -1), dtype), "image_grid_thw": grids}
 
-    def _padded(self, values: Tensor, patches: Patches) -> tuple[Tensor, dict[str, Any]]:
-        grids = np.array(self.grids, np.int64)
-        counts = grids.prod(1)
-        index = np.arange(patches.limit or 0)
-        real = index < counts[:, None]
-        padded = values.new_zeros(real.size, patches.width)
-        padded[upload(torch.from_numpy(np.flatnonzero(real)), values.device)] = values
-        padded = padded.view(*real.shape, -1)
+    def _padded(self, norm: InputNorm, dtype: torch.dtype, patches: Patches) -> dict[str, Tensor]:
+        pixels = self.pixels
+        values = pixels.new_zeros(len(pixels) + 1, patches.width, dtype=dtype)  # The last row is the padding.
+        norm(pixels, dtype, out=values[:-1])
+        grids = upload(torch.from_numpy(np.array(self.grids, np.int64)), pixels.device)
+        counts, index = grids[:, :1] * grids[:, 1:], torch.arange(patches.limit or 0, device=pixels.device)
+        real = index < counts
+        rows = torch.where(real, counts.cumsum(0) - counts + index, len(pixels))
+        padded = {"pixel_values": F.embedding(rows, values)}
         if self.processor.kind == "naflex":
-            return padded, {"pixel_attention_mask": real.astype(np.int32), "spatial_shapes": grids}
-        y, x = np.divmod(index, grids[:, 1:])
-        positions = np.where(real[..., None], np.stack([x, y], -1), -1)
-        return padded, {"image_position_ids": positions, "num_soft_tokens_per_image": counts // patches.pool**2}
+            return padded | {"pixel_attention_mask": real.int(), "spatial_shapes": grids}
+        positions = torch.where(real[..., None], torch.stack([index % grids[:, 1:], index // grids[:, 1:]], -1), -1)
+        return padded | {"image_position_ids": positions, "num_soft_tokens_per_image": counts[:, 0] // patches.pool**2}
 
 
 def as_column(values: Sequence[Any]) -> Tensor | list[Any]:

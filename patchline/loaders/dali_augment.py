@@ -42,7 +42,8 @@ class Augmenter:
     def define(self, image: Any, new_input: Callable[..., Any]) -> tuple[Any, ...]:
         """The images, then whatever must also be an output, since DALI drops an input that nothing uses."""
         if self.config.flip:
-            image = fn.flip(image, horizontal=new_input("flip", types.INT32, 0))
+            flip = new_input("flip", types.INT32, 0)  # `fn.flip` would launch a kernel for each image.
+            image = fn.crop_mirror_normalize(image, mirror=flip, dtype=types.UINT8, output_layout="HWC")
         if self.config.jitters:
             image = fn.color_twist(image, **{name: new_input(name, types.FLOAT, 0) for name in _JITTERS})
         for turn in range(self._rounds):

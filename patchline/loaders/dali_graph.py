@@ -1,20 +1,18 @@
 """The DALI graph: decode, resize as Pillow does, crop and patchify. It is the same on the GPU and on the CPU."""
 
 import ctypes
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from nvidia.dali import Pipeline, backend, fn, types
-from nvidia.dali.tensors import TensorCPU
 
-from patchline.configs.geometry import Exactly, ShortestEdge, Span
-from patchline.configs.plan import Processor, Resample
+from patchline.configs.geometry import Exactly, ShortestEdge
+from patchline.configs.plan import Processor
 from patchline.errors import PatchlineError
 from patchline.loaders.dali_augment import Augmenter
-from patchline.loaders.edge_weights import weight_inside
+from patchline.loaders.dali_feeds import batch_feeds
 from patchline.loaders.prepare import Ready
 
 _FILTERS = {
@@ -25,7 +23,6 @@ _FILTERS = {
 }
 # DALI rounds halves to even and the reference rounds them up. At ratios such as 2 or 3/4, many pixels are halves.
 _ROUND_HALF_UP = 1e-3
-_CROP_MARGIN = 4  # Chroma upsampling reads a pixel's neighbours, so they are decoded with the crop.
 
 
 class DaliError(RuntimeError):
@@ -79,14 +76,22 @@ class DaliGraph:
         return image, *checks
 
     def _decode(self) -> Any:
-        encoded = self._input("encoded", types.UINT8)
+        """nvImageCodec decodes image by image, at half the speed, if a batch with fancy upsampling mixes samplings."""
+        subsampled = self._input("subsampled", types.BOOL, 0)
+        inputs = [self._input("encoded", types.UINT8)]
+        inputs += [self._input(name, types.INT32) for name in ("region_start", "region_end") if self._crops]
+        halves = [fn._conditional.split(node, predicate=subsampled) for node in inputs]
+        upsampled, full = [half[0] for half in halves[: 3 if self._stream is None else 1]], [half[1] for half in halves]
+        decoded = self._decoder(*upsampled, fancy=True), self._decoder(*full, fancy=False)
+        return fn._conditional.merge(*decoded, predicate=subsampled)
+
+    def _decoder(self, encoded: Any, start: Any = None, end: Any = None, *, fancy: bool) -> Any:
         options: dict[str, Any] = {"device": "cpu"}
         if self._stream is not None:
             # With less than the full load, an image's place in its batch picks its decoder, and so its pixels.
-            options = {"device": "mixed", "jpeg_fancy_upsampling": True, "hw_decoder_load": 1.0, "affine": False}
-        if not self._crops:
+            options = {"device": "mixed", "jpeg_fancy_upsampling": fancy, "hw_decoder_load": 1.0, "affine": False}
+        if start is None:
             return fn.decoders.image(encoded, **options)
-        start, end = self._input("region_start", types.INT32), self._input("region_end", types.INT32)
         return fn.decoders.image_slice(encoded, start=start, end=end, axes=[0, 1], **options)
 
     def _window(self, image: Any, name: str) -> Any:
@@ -137,59 +142,12 @@ class DaliGraph:
         return out
 
     def _feeds(self, images: Sequence[Ready]) -> dict[str, Any]:
-        encoded, table, axes, regions = [], [], [], []
-        for image in images:
-            if isinstance(image.content, bytes):
-                data, (rows, columns), size = image.content, image.geometry, (image.height, image.width)
-            else:  # A finished picture joins as an uncompressed file, which the resize leaves as it is.
-                size = image.geometry.canvas
-                data, (rows, columns) = b"P6 %d %d 255\n" % size[::-1] + image.content.tobytes(), map(Span.whole, size)
-            if self._crops:
-                box = image.draw.box if image.draw and image.draw.box and data is image.content else (0, 0, *size)
-                # nvImageCodec checks a turned photo's region against its stored size, so all of it is decoded.
-                regions.append((*box[:2], *size, *[max(size) if image.turned else _CROP_MARGIN] * 2))
-                size = box[2:]
-            encoded.append(TensorCPU(data))
-            table.append((*rows, size[0], *columns, size[1]))
-            axes.append(((size[0], rows), (size[1], columns)))
-        # Each of these is [images, 2]: height, then width.
-        resized, start, length, offset, canvas, decoded = np.array(table).reshape(-1, 2, 6).transpose(2, 0, 1)
-        frame = int(self._smooth)  # the black pixels around the image
-        low, high = frame + start * decoded / resized, frame + (start + length) * decoded / resized
-        framed = decoded + 2 * frame
-        is_width = np.array([False, True])
-        floats = {
-            "both": (length, low, high),
-            "width": (np.where(is_width, length, framed), low * is_width, np.where(is_width, high, framed)),
-            "height": (length, low * ~is_width, np.where(is_width, length, high)),
-        }
-        feeds: dict[str, Any] = {
-            f"{step}_{key}": np.ascontiguousarray(values, np.float32)
-            for step, arrays in floats.items()
-            for key, values in zip(("size", "roi_start", "roi_end"), arrays, strict=True)
-        }
-        feeds |= {"encoded": encoded, "decoded": decoded, "serial": np.full((len(images), 1), self._serial, np.int64)}
-        windows = {"frame_start": np.full_like(framed, -frame), "frame_shape": framed}
-        windows |= {"canvas_start": -offset, "canvas_shape": canvas}
-        if self._crops:
-            corner, whole, margin = np.array(regions).reshape(-1, 3, 2).transpose(1, 0, 2)
-            first, last = np.maximum(corner - margin, 0), np.minimum(corner + decoded + margin, whole)
-            windows |= {"region_start": first, "region_end": last, "crop_start": corner - first, "crop_shape": decoded}
-            feeds["decoded"] = last - first
+        feeds = batch_feeds(images, self._processor, self._crops, on_gpu=self._stream is not None)
+        feeds["serial"] = np.full((len(images), 1), self._serial, np.int64)
         if self._augmenter is not None:
             feeds |= self._augmenter.feeds([image.draw for image in images if image.draw])
-            feeds["canvas"] = np.pad(canvas, ((0, 0), (0, 1)), constant_values=3)
-        feeds |= {name: np.ascontiguousarray(values, np.int32) for name, values in windows.items()}
-        for axis in (0, 1) if self._smooth else ():
-            feeds[f"edges_{axis}"] = [_edges(*both[axis], self._processor.resample, axis) for both in axes]
-        if patches := self._processor.patches:
-            feeds["split"] = np.array([patches.split(*size) for size in canvas.tolist()], np.int32)
+            feeds["canvas"] = np.pad(feeds["canvas_shape"], ((0, 0), (0, 1)), constant_values=3)
         return feeds
-
-
-@functools.lru_cache(maxsize=8192)
-def _edges(size: int, span: Span, resample: Resample, axis: int) -> Any:
-    return TensorCPU(weight_inside(size, span, resample).reshape((-1, 1, 1) if axis == 0 else (1, -1, 1)))
 
 
 def release_unused_memory() -> None:

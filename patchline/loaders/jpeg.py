@@ -29,6 +29,7 @@ _TRUNCATED = "truncated: the JPEG ends before its end-of-image marker"
 class OrdinaryJpeg(NamedTuple):
     height: int  # once upright
     width: int
+    subsampled: bool  # its chroma
     data: bytes  # with no metadata but the orientation, so that DALI cannot read it differently
     turned: bool = False
 
@@ -87,8 +88,9 @@ def probe_jpeg(data: bytes, last_marker: int) -> OrdinaryJpeg | None:
     height, width = struct.unpack_from(">HH", frame, 1)
     if not (height and width and _is_ordinary(header)):
         return None
+    subsampled = frame[7] != 0x11
     if not header.app1:
-        return OrdinaryJpeg(height, width, data)
+        return OrdinaryJpeg(height, width, subsampled, data)
     orientation = _orientation([data[start + 4 : end] for start, end in header.app1])
     if orientation is None:
         return None
@@ -96,7 +98,7 @@ def probe_jpeg(data: bytes, last_marker: int) -> OrdinaryJpeg | None:
     kept = (memoryview(data)[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
     plain = b"".join((b"\xff\xd8", _exif_segment(orientation), *kept))
     upright = (width, height) if orientation >= 5 else (height, width)
-    return OrdinaryJpeg(*upright, plain, orientation != 1)
+    return OrdinaryJpeg(*upright, subsampled, plain, orientation != 1)
 
 
 def _read_header(data: bytes) -> _Header | None:

@@ -15,7 +15,7 @@ enum { SOF0 = 0xC0, DHT = 0xC4, SOS = 0xDA, DQT = 0xDB, APP0 = 0xE0, APP1 = 0xE1
 enum { AC = 0x10, QUANTISATION = 0x20 }; /* with a slot added, a table's bit in a set of tables */
 
 typedef struct {
-    int64_t height, width; /* 0 unless the file is plain */
+    int64_t height, width, subsampled; /* 0 unless the file is plain */
     int64_t last_marker;
 } Findings;
 
@@ -122,6 +122,7 @@ void inspect_jpegs(int64_t count, const uint8_t **contents, const int64_t *sizes
     for (int64_t i = 0; i < count; i++) {
         int64_t last = last_marker(contents[i], sizes[i]);
         const uint8_t *frame = plain_frame(contents[i], sizes[i], last);
-        findings[i] = (Findings){frame ? frame[1] << 8 | frame[2] : 0, frame ? frame[3] << 8 | frame[4] : 0, last};
+        findings[i] = (Findings){0, 0, 0, last};
+        if (frame) findings[i] = (Findings){frame[1] << 8 | frame[2], frame[3] << 8 | frame[4], frame[7] != 0x11, last};
     }
 }

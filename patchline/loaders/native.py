@@ -31,10 +31,10 @@ def _build() -> ctypes.CDLL | None:
         return None
     try:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            source, target = Path(__file__).with_suffix(".c"), Path(folder, "native.so")
+            source, target = str(Path(__file__).with_suffix(".c")), f"{folder}/native.so"
             command = [*shlex.split(os.environ.get("CC") or "cc"), "-O1", "-shared", "-fPIC", source, "-o", target]
             subprocess.run(command, check=True, capture_output=True, stdin=subprocess.DEVNULL)
-            return ctypes.CDLL(str(target))
+            return ctypes.CDLL(target)
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
         warnings.warn(
             f"patchline's file reader could not be compiled ({first_line(error)}), so Python reads the files, with "
@@ -51,7 +51,7 @@ def _library() -> ctypes.CDLL | None:
 
 def _pointers(values: Sequence[bytes]) -> Any:
     pointers = (ctypes.c_char_p * len(values))()
-    pointers[:] = values
+    pointers[:] = [*values]
     return pointers
 
 
@@ -73,9 +73,9 @@ def read_files(paths: Sequence[str], limit: int) -> list[bytes | None]:
 
 
 def inspect_jpegs(contents: Sequence[bytes]) -> list[list[int]]:
-    """For each file, its height and width if it is a plain JPEG and else zeros, then `last_marker` for `probe_jpeg`."""
-    findings = np.zeros((len(contents), 3), np.int64)
-    findings[:, 2] = sizes = np.fromiter(map(len, contents), np.int64, len(contents))
+    """For each file, `height`, `width` and `subsampled` if it is a plain JPEG and else zeros, then `last_marker`."""
+    findings = np.zeros((len(contents), 4), np.int64)
+    findings[:, 3] = sizes = np.fromiter(map(len, contents), np.int64, len(contents))
     if (library := _library()) is not None:
         library.inspect_jpegs(ctypes.c_int64(len(contents)), _pointers(contents), sizes.ctypes, findings.ctypes)
     return findings.tolist()

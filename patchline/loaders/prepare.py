@@ -34,6 +34,7 @@ class Ready:
     content: bytes | np.ndarray
     draw: Draw | None = None  # its augmentation. A finished picture is already cropped.
     turned: bool = False  # a JPEG with an orientation
+    subsampled: bool = False  # a JPEG with fewer chroma samples than pixels
 
     @property
     def device_pixels(self) -> int:
@@ -77,7 +78,7 @@ class Preparer:
         files = [(path and next(read)) or self._read(sample) for sample, path in zip(samples, paths, strict=True)]
         findings = native.inspect_jpegs([file if isinstance(file, bytes) else b"" for file in files])
         return [
-            self._route(sample, file, *found) if isinstance(file, bytes) else file
+            self._route(sample, file, found) if isinstance(file, bytes) else file
             for sample, file, found in zip(samples, files, findings, strict=True)
         ]
 
@@ -87,17 +88,17 @@ class Preparer:
         except BadImageError as error:
             return Reject(sample.id, str(error))
 
-    def _route(self, sample: Any, file: bytes, height: int, width: int, last_marker: int) -> Ready | Encoded | Reject:
-        """`height` and `width` are those of a plain JPEG, and else 0."""
-        data, turned = file, False
+    def _route(self, sample: Any, file: bytes, findings: list[int]) -> Ready | Encoded | Reject:
+        (height, width, subsampled, last_marker), data, turned = findings, file, False
         try:
             if not (height and width) and file.startswith(b"\xff\xd8\xff"):
-                height, width, data, turned = probe_jpeg(file, last_marker) or (0, 0, file, False)
+                height, width, subsampled, data, turned = probe_jpeg(file, last_marker) or (0, 0, False, file, False)
             if height and self._use_dali:
                 self._check_pixels(height, width)
                 geometry, drawn = self._plan(sample.id, height, width)
                 if height >= _SMALLEST_SIDE_FOR_DALI <= width and self._resizes_rightly(height, width, geometry, drawn):
-                    return Ready(sample.id, dict(sample.metadata), height, width, geometry, data, drawn, turned)
+                    metadata = dict(sample.metadata)
+                    return Ready(sample.id, metadata, height, width, geometry, data, drawn, turned, bool(subsampled))
         except BadImageError as error:
             return Reject(sample.id, str(error))
         return Encoded(sample.id, dict(sample.metadata), file)

@@ -162,7 +162,7 @@ def test_damage_that_shows_only_inside_dali(vit, route, monkeypatch):
     clean, *_ = load_all(files, vit, batch_size=8, **route)
     files[3] = files[4] = files[23] = files[39] = b"\xff\xd8\xff\xe0" + bytes(100)
     files[9] = jpeg(9, (130, 90))  # DALI decodes it to another size than the probe says, and Pillow steps in.
-    monkeypatch.setattr(prepare.native, "inspect_jpegs", lambda contents: [(90, 120, 0)] * len(contents))
+    monkeypatch.setattr(prepare.native, "inspect_jpegs", lambda contents: [(90, 120, 1, 0)] * len(contents))
     pixels, _, loader = load_all(files, vit, batch_size=8, **route)
     assert list(reasons(loader)) == ["3", "4", "23", "39"]
     assert [name for name in pixels if not torch.equal(pixels[name], clean[name])] == ["9"]

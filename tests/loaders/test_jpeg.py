@@ -21,9 +21,9 @@ SEEDS = [
 
 def probe(data):
     """The C code's shortcuts must agree with walking the whole file."""
-    ((height, width, last_marker),) = native.inspect_jpegs([data])
+    ((height, width, subsampled, last_marker),) = native.inspect_jpegs([data])
     if height and width:
-        assert verdict(data, len(data)) == (height, width, data, False)
+        assert verdict(data, len(data)) == (height, width, subsampled, data, False)
     assert verdict(data, last_marker) == verdict(data, len(data))
     return probe_jpeg(data, last_marker)
 
