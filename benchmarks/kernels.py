@@ -5,6 +5,7 @@ Calls are replayed from a CUDA graph, so the host is not in the figures. FlashIn
 
 import functools
 import importlib.util
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -89,7 +90,9 @@ def qk_norm(tokens: int, q_heads: int, kv_heads: int, dim: int, copy_speed: floa
 def main() -> None:
     options = for_gpu(arguments(__doc__))
     source = torch.empty(2**16 if options.smoke else 2**30, dtype=torch.uint8, device=DEVICE)
-    copy_speed = 2 * source.nbytes / microseconds(functools.partial(torch.empty_like(source).copy_, source))["median"]
+    copy = functools.partial(torch.empty_like(source).copy_, source)
+    # Not from a graph, where a copy goes to the slower copy engines.
+    copy_speed = 2 * source.nbytes / (1000 * statistics.median(milliseconds(copy, 5 * _CALLS) for _ in range(7)))
     shapes = [(2, 4, 2, 72)] if options.smoke else _QK_SHAPES
     results = {
         "copy_gb_per_s": round(copy_speed / 1e3),

@@ -1,5 +1,6 @@
 """Size rules: where an image of a given size ends up. They agree with transformers to the pixel, rounding included."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -37,6 +38,11 @@ class Span(NamedTuple):
 class Geometry(NamedTuple):
     rows: Span
     columns: Span
+
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def whole(height: int, width: int) -> "Geometry":
+        return Geometry(Span.whole(height), Span.whole(width))
 
     @property
     def canvas(self) -> tuple[int, int]:

@@ -1,8 +1,7 @@
 """Ready images to a `Batch` on the device, through DALI or, without it, through NumPy."""
 
-import queue
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -10,11 +9,11 @@ import torch
 from patchline.batch import Batch, as_column
 from patchline.configs.plan import Processor
 from patchline.loaders import pillow_path
+from patchline.loaders.graph_pool import Graph, GraphPool
 from patchline.loaders.labels import Labels
 from patchline.loaders.prepare import Encoded, Preparer, Ready
 from patchline.loaders.sample import Reject
 
-Graph = Callable[[Sequence[Ready]], torch.Tensor]
 Piece = tuple[list[Ready], torch.Tensor]  # images, and their finished bytes on the device
 
 
@@ -25,14 +24,13 @@ class Assembler:
         self,
         processor: Processor,
         device: torch.device,
-        new_graph: Callable[[], Graph] | None,
+        graphs: GraphPool | None,
         max_images: int,
         max_pixels: int,
     ) -> None:
-        self._processor, self._device, self._new_graph = processor, device, new_graph
+        self._processor, self._device, self._graphs = processor, device, graphs
         self._max_images, self._max_pixels = max_images, max_pixels
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._idle: queue.SimpleQueue[Graph] = queue.SimpleQueue()
 
     def pieces(self, images: list[Ready], preparer: Preparer, rejects: list[Reject]) -> list[Piece]:
         """Adds to `rejects` the images whose damage shows only now."""
@@ -40,15 +38,10 @@ class Assembler:
             return []
         if self._stream is not None:  # A new thread starts on GPU 0, and leaving a stream would open a context there.
             torch.cuda.set_device(self._device)
-        if self._new_graph is None:
+        if self._graphs is None:
             return [(images, self._without_dali(images))]
-        try:
-            graph = self._idle.get_nowait()
-        except queue.Empty:
-            graph = self._new_graph()
-        pieces = [piece for run in self._runs(images) for piece in self._through(graph, run, preparer, rejects)]
-        self._idle.put(graph)
-        return pieces
+        with self._graphs.borrow() as graph:
+            return [piece for run in self._runs(images) for piece in self._through(graph, run, preparer, rejects)]
 
     def batch(self, pieces: list[Piece], labels: Labels | None, repeats: int) -> Batch:
         images = [image for part, _ in pieces for image in part]
@@ -65,11 +58,6 @@ class Assembler:
             labels=self._completed(lambda: values.to(self._device)) if isinstance(values, torch.Tensor) else values,
             repeats=repeats,
         )
-
-    def release(self) -> bool:
-        """Drop the graphs, with their threads and memory. False if there were none."""
-        had_graphs, self._idle = not self._idle.empty(), queue.SimpleQueue()
-        return had_graphs
 
     def _runs(self, images: list[Ready]) -> Iterator[list[Ready]]:
         """What a graph decodes at once."""
@@ -93,7 +81,7 @@ class Assembler:
             first = images[0]
             if len(images) == 1 and re.search("out of memory|bad_alloc|can't allocate", str(error), re.IGNORECASE):
                 raise MemoryError(str(error)) from error
-            if len(images) == 1 and not isinstance(first.content, bytes):
+            if len(images) == 1 and isinstance(first.content, np.ndarray):
                 raise  # No file is to blame when a finished picture fails.
         if len(images) > 1:
             halves = images[: len(images) // 2], images[len(images) // 2 :]

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,42 +18,46 @@ _CROP_MARGIN = 4  # Chroma upsampling reads a pixel's neighbours, so they are de
 _WHOLE = 2**16  # as a margin
 
 
-def batch_feeds(images: Sequence[Ready], processor: Processor, crops: bool, on_gpu: bool) -> dict[str, Any]:
+def batch_feeds(
+    images: Sequence[Ready], processor: Processor, crops: bool, on_gpu: bool, hardware_load: float
+) -> dict[str, Any]:
     """By name. `decoded` is no input: it has the sizes that the decoder must give."""
-    encoded, sizes, geometries = zip(*map(_as_file, images), strict=True)
-    feeds: dict[str, Any] = {
-        "encoded": list(map(TensorCPU, encoded)),
-        "subsampled": np.array([image.subsampled for image in images]),
-        "decoded": _table(sizes),
-    }
+    images = [_as_file(image) if isinstance(image.content, np.ndarray) else image for image in images]
+    subsampled, turned = np.array([x.subsampled for x in images]), np.array([x.turned for x in images])
+    sizes = np.array([[x.height for x in images], [x.width for x in images]]).T
+    files: list[Any] = [x.content for x in images]
+    feeds: dict[str, Any] = {"encoded": [*map(TensorCPU, files)], "subsampled": subsampled, "decoded": sizes}
+    if hardware_load < 1:
+        lots = np.array([zlib.crc32(file[-256:], len(file)) for file in files])
+        feeds["on_cores"] = lots >= hardware_load * 2**32
     if crops:
-        boxes = [_box(image, size) for image, size in zip(images, sizes, strict=True)]
-        # nvImageCodec checks a turned photo's region against its stored size, and nvJPEG before 13.2 gets the edge of
-        # a subsampled region wrong. Of those, all is decoded.
-        margin = np.array([_WHOLE if x.turned or (x.subsampled and on_gpu) else _CROP_MARGIN for x in images])[:, None]
-        corner, shape = np.hsplit(_table(boxes), 2)
-        first, last = np.maximum(corner - margin, 0), np.minimum(corner + shape + margin, feeds["decoded"])
+        boxes = _table([x.draw.box if x.draw and x.draw.box else (0, 0, x.height, x.width) for x in images])
+        # nvImageCodec checks a turned photo's region against its stored size, and nvJPEG before 13.2 gets a region's
+        # edge wrong under fancy upsampling. Of those, all is decoded.
+        is_fancy = (subsampled | feeds.get("on_cores", False)) & on_gpu
+        margin = np.where(turned | is_fancy, _WHOLE, _CROP_MARGIN)[:, None]
+        corner, shape = boxes[:, :2], boxes[:, 2:]
+        first, last = np.maximum(corner - margin, 0), np.minimum(corner + shape + margin, sizes)
         feeds |= _as(np.int32, region_start=first, region_end=last, crop_start=corner - first, crop_shape=shape)
-        feeds["decoded"], sizes = last - first, tuple(box[2:] for box in boxes)
-    return feeds | _resize_feeds(sizes, geometries, processor)
+        feeds["decoded"], sizes = last - first, shape
+    return feeds | _resize_feeds(sizes, [image.geometry for image in images], processor)
 
 
-def _as_file(image: Ready) -> tuple[bytes, tuple[int, ...], Geometry]:
+def _as_file(image: Ready) -> Ready:
     """A finished picture joins as an uncompressed file, which the resize leaves as it is."""
-    if isinstance(image.content, bytes):
-        return image.content, (image.height, image.width), image.geometry
-    size = image.geometry.canvas
-    return b"P6 %d %d 255\n" % size[::-1] + image.content.tobytes(), size, Geometry(*map(Span.whole, size))
+    height, width = image.geometry.canvas
+    content = b"P6 %d %d 255\n" % (width, height) + np.asarray(image.content).tobytes()
+    return Ready(image.id, image.metadata, height, width, Geometry.whole(height, width), content)
 
 
-def _box(image: Ready, size: tuple[int, ...]) -> tuple[int, ...]:
-    return image.draw.box if image.draw and image.draw.box and isinstance(image.content, bytes) else (0, 0, *size)
-
-
-def _resize_feeds(sizes: Sequence[Any], geometries: Sequence[Geometry], processor: Processor) -> dict[str, Any]:
-    # Each of these is [images, 2]: height, then width.
-    resized, start, length, offset, canvas = _table([*itertools.chain(*geometries)]).T.reshape(5, -1, 2)
-    original, frame = _table(sizes), int(processor.resample != "nearest")  # the black pixels around the image
+def _resize_feeds(original: np.ndarray, geometries: Sequence[Geometry], processor: Processor) -> dict[str, Any]:
+    resample, frame = processor.resample, int(processor.resample != "nearest")  # the black pixels around the image
+    axes = [
+        [*map(_axis, sizes, spans, itertools.repeat(resample), itertools.repeat(axis))]
+        for axis, (sizes, spans) in enumerate(zip(original.T.tolist(), zip(*geometries, strict=True), strict=True))
+    ]
+    spans = np.frombuffer(b"".join([span for axis in axes for span, _ in axis]), np.int64)
+    resized, start, length, offset, canvas = spans.reshape(2, -1, 5).T  # Each is [images, 2]: height, then width.
     low, high = frame + start * original / resized, frame + (start + length) * original / resized
     framed, is_width = original + 2 * frame, np.array([False, True])
     steps = {
@@ -65,9 +70,7 @@ def _resize_feeds(sizes: Sequence[Any], geometries: Sequence[Geometry], processo
     for step, (size, first, last) in steps.items():
         feeds |= _as(np.float32, **{f"{step}_size": size, f"{step}_roi_start": first, f"{step}_roi_end": last})
     for axis in (0, 1) if frame else ():
-        pairs = zip(sizes, geometries, strict=True)
-        edges = [_edges(size[axis], geometry[axis], processor.resample, axis) for size, geometry in pairs]
-        feeds[f"edges_{axis}"] = TensorListCPU(edges)  # Joined, they reach the GPU in one copy.
+        feeds[f"edges_{axis}"] = TensorListCPU([edges for _, edges in axes[axis]])  # joined, for one copy to the GPU
     if patches := processor.patches:
         feeds["split"] = _table([patches.split(*size) for size in canvas.tolist()]).astype(np.int32)
     return feeds
@@ -82,5 +85,8 @@ def _as(dtype: type, **arrays: np.ndarray) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=8192)
-def _edges(size: int, span: Span, resample: Resample, axis: int) -> Any:
-    return TensorCPU(weight_inside(size, span, resample).reshape((-1, 1, 1) if axis == 0 else (1, -1, 1)))
+def _axis(size: int, span: Span, resample: Resample, axis: int) -> tuple[bytes, Any]:
+    """The span as a row of a table, and its weights, shaped to broadcast over `[height, width, 3]`."""
+    weights = None if resample == "nearest" else weight_inside(size, span, resample)
+    edges = None if weights is None else TensorCPU(weights.reshape((-1, 1, 1) if axis == 0 else (1, -1, 1)))
+    return np.array(span, np.int64).tobytes(), edges

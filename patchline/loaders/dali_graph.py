@@ -23,6 +23,7 @@ _FILTERS = {
 }
 # DALI rounds halves to even and the reference rounds them up. At ratios such as 2 or 3/4, many pixels are halves.
 _ROUND_HALF_UP = 1e-3
+_PADDING = {"device_memory_padding": 0, "host_memory_padding": 0}  # Otherwise each thread reserves 32 MB at the start.
 
 
 class DaliError(RuntimeError):
@@ -33,8 +34,15 @@ class DaliGraph:
     """One batch at a time, so that a failure belongs to that batch alone. Run several graphs to overlap batches."""
 
     def __init__(
-        self, processor: Processor, device: torch.device, batch_size: int, threads: int, augmenter: Augmenter | None
+        self,
+        processor: Processor,
+        device: torch.device,
+        batch_size: int,
+        threads: int,
+        augmenter: Augmenter | None,
+        hardware_load: float,
     ) -> None:
+        self._hardware_load = hardware_load
         self._processor, self._device, self._augmenter = processor, device, augmenter
         self._crops = augmenter is not None and augmenter.config.crop
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -76,23 +84,34 @@ class DaliGraph:
         return image, *checks
 
     def _decode(self) -> Any:
-        """nvImageCodec decodes image by image, at half the speed, if a batch with fancy upsampling mixes samplings."""
-        subsampled = self._input("subsampled", types.BOOL, 0)
-        inputs = [self._input("encoded", types.UINT8)]
-        inputs += [self._input(name, types.INT32) for name in ("region_start", "region_end") if self._crops]
-        halves = [fn._conditional.split(node, predicate=subsampled) for node in inputs]
-        upsampled, full = [half[0] for half in halves[: 3 if self._stream is None else 1]], [half[1] for half in halves]
-        decoded = self._decoder(*upsampled, fancy=True), self._decoder(*full, fancy=False)
-        return fn._conditional.merge(*decoded, predicate=subsampled)
+        """An image's decoder depends on that image alone, and so do its pixels.
 
-    def _decoder(self, encoded: Any, start: Any = None, end: Any = None, *, fancy: bool) -> Any:
+        DALI's own `hw_decoder_load` would go by the place in the batch. And with fancy upsampling, nvImageCodec decodes
+        image by image, at half the speed, if a batch mixes samplings.
+        """
+        nodes = {"encoded": self._input("encoded", types.UINT8), "subsampled": self._input("subsampled", types.BOOL, 0)}
+        for name in ("region_start", "region_end") if self._crops else ():
+            nodes[name] = self._input(name, types.INT32)
+        if self._hardware_load == 1:
+            return self._in_hardware(nodes)
+        on_cores = self._input("on_cores", types.BOOL, 0)
+        chosen, rest = _split(nodes, on_cores)
+        return fn._conditional.merge(self._decoder(chosen, True, 0.0), self._in_hardware(rest), predicate=on_cores)
+
+    def _in_hardware(self, nodes: dict[str, Any]) -> Any:
+        subsampled, full = _split(nodes, nodes["subsampled"])
+        decoded = self._decoder(subsampled, True, 1.0), self._decoder(full, False, 1.0)
+        return fn._conditional.merge(*decoded, predicate=nodes["subsampled"])
+
+    def _decoder(self, nodes: dict[str, Any], fancy: bool, load: float) -> Any:
         options: dict[str, Any] = {"device": "cpu"}
         if self._stream is not None:
-            # With less than the full load, an image's place in its batch picks its decoder, and so its pixels.
-            options = {"device": "mixed", "jpeg_fancy_upsampling": fancy, "hw_decoder_load": 1.0, "affine": False}
-        if start is None:
-            return fn.decoders.image(encoded, **options)
-        return fn.decoders.image_slice(encoded, start=start, end=end, axes=[0, 1], **options)
+            options = {"device": "mixed", "jpeg_fancy_upsampling": fancy, "hw_decoder_load": load, "affine": False}
+            options |= _PADDING
+        if not self._crops or (fancy and self._stream is not None):
+            return fn.decoders.image(nodes["encoded"], **options)
+        region = {"start": nodes["region_start"], "end": nodes["region_end"], "axes": [0, 1]}
+        return fn.decoders.image_slice(nodes["encoded"], **region, **options)
 
     def _window(self, image: Any, name: str) -> Any:
         """A part of the image, black where it reaches outside."""
@@ -142,12 +161,18 @@ class DaliGraph:
         return out
 
     def _feeds(self, images: Sequence[Ready]) -> dict[str, Any]:
-        feeds = batch_feeds(images, self._processor, self._crops, on_gpu=self._stream is not None)
+        feeds = batch_feeds(images, self._processor, self._crops, self._stream is not None, self._hardware_load)
         feeds["serial"] = np.full((len(images), 1), self._serial, np.int64)
         if self._augmenter is not None:
             feeds |= self._augmenter.feeds([image.draw for image in images if image.draw])
             feeds["canvas"] = np.pad(feeds["canvas_shape"], ((0, 0), (0, 1)), constant_values=3)
         return feeds
+
+
+def _split(nodes: dict[str, Any], predicate: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The samples for which it holds, and the others. This is the operator behind an `if` in a DALI pipeline."""
+    halves = {name: fn._conditional.split(node, predicate=predicate) for name, node in nodes.items()}
+    return {name: half[0] for name, half in halves.items()}, {name: half[1] for name, half in halves.items()}
 
 
 def release_unused_memory() -> None:

@@ -3,14 +3,16 @@
 import hashlib
 import math
 import struct
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from patchline.configs.job import AugmentConfig
 
-CHOICES = 24  # two for each of RandAugment's operations, and eight for the user's own
-_CROP_TRIES = 10
-_NUMBERS = struct.Struct(f"<{5 + CHOICES + 2 + 2 * _CROP_TRIES}H")
+# An image gets whole numbers below ONE: one for the flip, then these.
+ONE = 65536
+JITTER = slice(1, 5)
+CHOICES = slice(5, 29)  # two for each of RandAugment's operations, and eight for the user's own
+_CROP_TRIES = range(CHOICES.stop + 2, CHOICES.stop + 22, 2)  # After two for the crop's place, two for each try.
+_NUMBERS = struct.Struct(f"<{_CROP_TRIES.stop}H")
 
 
 class Box(NamedTuple):
@@ -23,26 +25,25 @@ class Box(NamedTuple):
 class Draw(NamedTuple):
     box: Box | None  # in the upright image
     flip: bool
-    jitter: list[float]  # four numbers in [0, 1)
-    choices: list[float]  # in [0, 1)
+    numbers: tuple[int, ...]
 
 
 def draw(config: AugmentConfig, key: str, size: tuple[int, int], canvas: tuple[int, int]) -> Draw:
-    digest = hashlib.shake_128(key.encode(errors="backslashreplace")).digest(_NUMBERS.size)
-    numbers = [number / 65536 for number in _NUMBERS.unpack(digest)]
-    box = _crop(config, iter(numbers[5 + CHOICES :]), *size, canvas[1] / canvas[0]) if config.crop else None
-    return Draw(box, config.flip and numbers[0] < 0.5, numbers[1:5], numbers[5 : 5 + CHOICES])
+    numbers = _NUMBERS.unpack(hashlib.shake_128(key.encode("utf-8", "backslashreplace")).digest(_NUMBERS.size))
+    box = _crop(config, numbers, size[0], size[1], canvas[1] / canvas[0]) if config.crop else None
+    return Draw(box, config.flip and numbers[0] < ONE // 2, numbers)
 
 
-def _crop(config: AugmentConfig, numbers: Iterator[float], height: int, width: int, output_ratio: float) -> Box:
+def _crop(config: AugmentConfig, numbers: tuple[int, ...], height: int, width: int, output_ratio: float) -> Box:
     """torchvision's distribution: the first of ten tries that fits, or else the centre at the nearest ratio."""
-    down, across = next(numbers), next(numbers)
-    (smallest, largest), (narrowest, widest) = config.crop_scale, (output_ratio * r for r in config.crop_ratio)
-    for _ in range(_CROP_TRIES):
-        area = height * width * (smallest + next(numbers) * (largest - smallest))
-        ratio = narrowest * (widest / narrowest) ** next(numbers)
+    (smallest, largest), (narrowest, widest) = config.crop_scale, config.crop_ratio
+    narrowest, widest = output_ratio * narrowest, output_ratio * widest
+    for at in _CROP_TRIES:
+        area = height * width * (smallest + numbers[at] / ONE * (largest - smallest))
+        ratio = narrowest * (widest / narrowest) ** (numbers[at + 1] / ONE)
         rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
         if 0 < rows <= height and 0 < columns <= width:
-            return Box(int(down * (height - rows + 1)), int(across * (width - columns + 1)), rows, columns)
+            down, across = numbers[CHOICES.stop], numbers[CHOICES.stop + 1]
+            return Box(down * (height - rows + 1) // ONE, across * (width - columns + 1) // ONE, rows, columns)
     rows, columns = min(height, max(1, round(width / narrowest))), min(width, max(1, round(height * widest)))
     return Box((height - rows) // 2, (width - columns) // 2, rows, columns)

@@ -12,8 +12,9 @@ from patchline.configs.job import AugmentConfig, Backend, LoaderConfig
 from patchline.configs.plan import Processor
 from patchline.devices import default_threads
 from patchline.errors import PatchlineError, first_line
-from patchline.loaders.assemble import Assembler, Graph
+from patchline.loaders.assemble import Assembler
 from patchline.loaders.fill import Filler
+from patchline.loaders.graph_pool import Graph, GraphPool
 from patchline.loaders.labels import Labels
 from patchline.loaders.prefetch import Prefetcher
 from patchline.loaders.prepare import Preparer
@@ -21,6 +22,9 @@ from patchline.loaders.steps import Step
 
 DaliOps = Callable[[Any, Any], Any]
 _GRAPH_BATCH_SIZE = 256  # with a token budget and no batch size
+_BUSY_CORES = 6  # reading, feeding the hardware decoder, and the caller
+_CORES_PER_HARDWARE = 13  # that decode as fast as Hopper's hardware decoder
+_MOST_DECODING_CORES = 7  # More only queue for the CUDA driver.
 
 
 def choose_backend(backend: Backend, device: torch.device) -> Literal["dali", "pillow"]:
@@ -38,6 +42,12 @@ def choose_backend(backend: Backend, device: torch.device) -> Literal["dali", "p
     return "dali"
 
 
+def hardware_load(threads: int) -> float:
+    """The share of the JPEGs for the hardware decoder at which it and the spare cores finish together."""
+    spare = min(max(threads - _BUSY_CORES, 0), _MOST_DECODING_CORES)
+    return _CORES_PER_HARDWARE / (_CORES_PER_HARDWARE + spare)
+
+
 class Engine:
     def __init__(
         self, processor: Processor, config: LoaderConfig, device: torch.device, dali_ops: DaliOps | None = None
@@ -53,16 +63,18 @@ class Engine:
         if dali_ops is not None and not callable(dali_ops):
             raise PatchlineError(f"dali_ops is {dali_ops!r:.80}, but must be a function of (images, random)")
         size = config.batch_size or _GRAPH_BATCH_SIZE
+        load = hardware_load(threads) if config.hw_decoder_load == "auto" else float(config.hw_decoder_load)
+        self._assemblers = 2 if load == 1 else 3  # Each keeps one kind of decoder busy, and one is resizing.
 
         def new_graph() -> Graph:
             from patchline.loaders.dali_augment import Augmenter
             from patchline.loaders.dali_graph import DaliGraph
 
             augmenter = Augmenter(config.augment, dali_ops) if augments else None
-            return DaliGraph(processor, device, size, max(1, threads // 2), augmenter)
+            return DaliGraph(processor, device, size, max(1, threads // 2), augmenter, load)
 
-        graphs = new_graph if self.backend == "dali" else None
-        self._assembler = Assembler(processor, device, graphs, size, config.max_batch_pixels)
+        self._graphs = GraphPool(new_graph) if self.backend == "dali" else None
+        self._assembler = Assembler(processor, device, self._graphs, size, config.max_batch_pixels)
 
     def run(
         self, steps: Iterable[Step], epoch: int = 0, labels: Labels | None = None, stop: threading.Event | None = None
@@ -71,12 +83,18 @@ class Engine:
         preparer = Preparer(self._processor, self._config, self.backend == "dali", epoch if self._augments else None)
         filler = Filler(preparer, self._assembler, labels)
         return Prefetcher(
-            steps, preparer, filler, self._threads, self._config.max_batch_pixels, stop or threading.Event()
+            steps,
+            preparer,
+            filler,
+            self._threads,
+            self._assemblers,
+            self._config.max_batch_pixels,
+            stop or threading.Event(),
         )
 
     def release(self) -> None:
         """Free the decoders. The next pass starts new ones."""
-        if self._assembler.release() and self._device.type == "cuda":
+        if self._graphs is not None and self._graphs.release() and self._device.type == "cuda":
             from patchline.loaders.dali_graph import release_unused_memory
 
             release_unused_memory()

@@ -19,23 +19,26 @@ typedef struct {
     int64_t last_marker;
 } Findings;
 
-/* -1 for whatever is not a regular file of at most `limit` bytes. */
-void measure_files(int64_t count, const char **paths, int64_t limit, int64_t *sizes) {
-    for (int64_t i = 0; i < count; i++) {
+/* Each path ends in a null, and the next follows. A size is -1 for all but regular files of at most `limit` bytes. */
+void measure_files(int64_t count, const char *path, int64_t limit, int64_t *sizes) {
+    for (int64_t i = 0; i < count; i++, path += strlen(path) + 1) {
         struct stat status;
-        bool fits = stat(paths[i], &status) == 0 && S_ISREG(status.st_mode) && status.st_size <= limit;
+        bool fits = stat(path, &status) == 0 && S_ISREG(status.st_mode) && status.st_size <= limit;
         sizes[i] = fits ? status.st_size : -1;
     }
 }
 
-/* A size becomes -1 if its file cannot be read, or has changed since it was measured. */
-void read_files(int64_t count, const char **paths, uint8_t **contents, int64_t *sizes) {
-    for (int64_t i = 0; i < count; i++) {
+/* One after the other into `block`. A size becomes -1 if its file cannot be read, or no longer has that size. */
+void read_files(int64_t count, const char *path, uint8_t *block, int64_t *sizes) {
+    for (int64_t i = 0; i < count; i++, path += strlen(path) + 1) {
         struct stat status;
-        int file = sizes[i] < 0 ? -1 : open(paths[i], O_RDONLY | O_NONBLOCK | O_CLOEXEC);
-        bool same = file >= 0 && fstat(file, &status) == 0 && S_ISREG(status.st_mode) && status.st_size == sizes[i];
-        if (!same || read(file, contents[i], sizes[i]) != sizes[i]) sizes[i] = -1;
+        int64_t size = sizes[i];
+        if (size < 0) continue;
+        int file = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+        bool same = file >= 0 && fstat(file, &status) == 0 && S_ISREG(status.st_mode) && status.st_size == size;
+        if (!same || read(file, block, size) != size) sizes[i] = -1;
         if (file >= 0) close(file);
+        block += size;
     }
 }
 

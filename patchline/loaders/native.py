@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import os
 import shlex
 import subprocess
@@ -9,19 +10,18 @@ import sys
 import tempfile
 import threading
 import warnings
+import weakref
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from patchline.errors import first_line
 
 _BUILDING = threading.Lock()
-# With a null pointer, this gives bytes for C code to fill.
-_new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
-    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
-)
+_BLOCK_BITS = range(18, 25)  # the sizes of block that are used again, as powers of two
+_SPARE_BLOCKS = 16  # of each size
 
 
 @functools.cache
@@ -49,33 +49,49 @@ def _library() -> ctypes.CDLL | None:
         return _build()
 
 
-def _pointers(values: Sequence[bytes]) -> Any:
-    pointers = (ctypes.c_char_p * len(values))()
-    pointers[:] = [*values]
-    return pointers
+class Reader:
+    """Reads many files into one block of memory, and uses it again: fresh pages cost more than the reading does."""
+
+    def __init__(self) -> None:
+        self._spare: dict[int, deque[np.ndarray]] = {bits: deque(maxlen=_SPARE_BLOCKS) for bits in _BLOCK_BITS}
+
+    def read(self, paths: Sequence[str], limit: int) -> list[memoryview | None]:
+        """None for each file that was not read, whatever the reason."""
+        if not paths or (library := _library()) is None:
+            return [None] * len(paths)
+        try:
+            names = os.fsencode("\0".join(paths))
+        except UnicodeError:
+            return [None] * len(paths)
+        if names.count(0) >= len(paths):  # C would take a path with a null in it for two.
+            return [None] * len(paths)
+        count, sizes = ctypes.c_int64(len(paths)), (ctypes.c_int64 * len(paths))()
+        library.measure_files(count, names, ctypes.c_int64(min(limit, sys.maxsize)), sizes)
+        starts = [0, *itertools.accumulate(max(size, 0) for size in sizes[:])]
+        block = self._block(starts[-1])
+        library.read_files(count, names, block.ctypes, sizes)
+        view = block.data
+        return [view[start : start + size] if size > 0 else None for start, size in zip(starts, sizes[:], strict=False)]
+
+    def _block(self, size: int) -> np.ndarray:
+        if (spare := self._spare.get(size.bit_length())) is None:
+            return np.empty(size, np.uint8)
+        try:
+            whole = spare.pop()
+        except IndexError:
+            whole = np.empty(2 ** size.bit_length(), np.uint8)
+        part = whole[:size]
+        weakref.finalize(part, spare.append, whole).atexit = False  # once no file's view of it is left
+        return part
 
 
-def read_files(paths: Sequence[str], limit: int) -> list[bytes | None]:
-    """None for each file that was not read, whatever the reason."""
-    if not paths or (library := _library()) is None:
-        return [None] * len(paths)
-    try:
-        names = os.fsencode("\0".join(paths)).split(b"\0")
-    except UnicodeError:
-        names = []
-    if len(names) != len(paths):  # C would take a path with a null in it for a shorter one.
-        return [None] * len(paths)
-    count, pointers, sizes = ctypes.c_int64(len(paths)), _pointers(names), np.empty(len(paths), np.int64)
-    library.measure_files(count, pointers, ctypes.c_int64(min(limit, sys.maxsize)), sizes.ctypes)
-    contents = [_new_bytes(None, size) if size > 0 else b"" for size in sizes.tolist()]
-    library.read_files(count, pointers, _pointers(contents), sizes.ctypes)
-    return [content if size >= 0 else None for content, size in zip(contents, sizes.tolist(), strict=True)]
-
-
-def inspect_jpegs(contents: Sequence[bytes]) -> list[list[int]]:
+def inspect_jpegs(contents: Sequence[bytes | memoryview]) -> list[list[int]]:
     """For each file, `height`, `width` and `subsampled` if it is a plain JPEG and else zeros, then `last_marker`."""
-    findings = np.zeros((len(contents), 4), np.int64)
-    findings[:, 3] = sizes = np.fromiter(map(len, contents), np.int64, len(contents))
-    if (library := _library()) is not None:
-        library.inspect_jpegs(ctypes.c_int64(len(contents)), _pointers(contents), sizes.ctypes, findings.ctypes)
+    if (library := _library()) is None:
+        return [[0, 0, 0, len(content)] for content in contents]
+    count, findings = len(contents), np.empty((len(contents), 4), np.int64)
+    starts, sizes = (ctypes.c_char_p * count)(), (ctypes.c_int64 * count)()
+    starts[:] = [x if isinstance(x, bytes) else ctypes.addressof(ctypes.c_char.from_buffer(x)) for x in contents]  # type: ignore[misc]
+    sizes[:] = [*map(len, contents)]
+    library.inspect_jpegs(ctypes.c_int64(count), starts, sizes, findings.ctypes)
     return findings.tolist()

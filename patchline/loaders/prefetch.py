@@ -20,10 +20,9 @@ STAGES = ("reading", "cpu_decoding", "batching")
 _Chunk = Future[list[Ready | Reject | Future[Ready | Reject]]]
 _Queued = tuple[Step, Future[tuple[Batch | None, list[Reject]]], float]  # with the share of its time spent decoding
 
-_ASSEMBLERS = 2
-_LOCAL_READERS = 2  # Local reads are short, so more threads would only queue for the interpreter lock.
+_LOCAL_READERS = 3  # Local reads are short, so more threads would only queue for the interpreter lock.
 _REMOTE_READERS = 32
-_LOCAL_CHUNK = 32
+_LOCAL_CHUNK = 64
 _AHEAD_BYTES = 256 * 2**20
 _AHEAD_SAMPLES = 1024
 _PATIENCE_SECONDS = 3  # A feeder that is stuck inside its source ends by itself when the source returns.
@@ -38,6 +37,7 @@ class Prefetcher:
         preparer: Preparer,
         filler: Filler,
         threads: int,
+        assemblers: int,
         max_pixels: int,
         stop: threading.Event,
     ) -> None:
@@ -45,9 +45,9 @@ class Prefetcher:
         self._max_pixels, self._decoding_seconds = max_pixels, 0.0
         self.waited = dict.fromkeys(STAGES, 0.0)  # the seconds for which each stage kept the consumer waiting
         self._local, self._remote, self._decoders, self._assemblers = (
-            ThreadPoolExecutor(count, "patchline") for count in (_LOCAL_READERS, _REMOTE_READERS, threads, _ASSEMBLERS)
+            ThreadPoolExecutor(count, "patchline") for count in (_LOCAL_READERS, _REMOTE_READERS, threads, assemblers)
         )
-        self._queue: queue.Queue[_Queued | BaseException | None] = queue.Queue(_ASSEMBLERS)
+        self._queue: queue.Queue[_Queued | BaseException | None] = queue.Queue(assemblers)
         self._stop = stop
         self._feeder = threading.Thread(target=self._feed, name="patchline-feeder", daemon=True)
         self._feeder.start()

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from patchline.configs.geometry import Geometry, Span
+from patchline.configs.geometry import Geometry
 from patchline.configs.job import LoaderConfig
 from patchline.configs.plan import Processor
 from patchline.errors import BadImageError
@@ -31,7 +31,7 @@ class Ready:
     height: int
     width: int
     geometry: Geometry
-    content: bytes | np.ndarray
+    content: bytes | memoryview | np.ndarray
     draw: Draw | None = None  # its augmentation. A finished picture is already cropped.
     turned: bool = False  # a JPEG with an orientation
     subsampled: bool = False  # a JPEG with fewer chroma samples than pixels
@@ -40,7 +40,9 @@ class Ready:
     def device_pixels(self) -> int:
         """The size of its largest stage on the device."""
         rows, columns = self.geometry.canvas
-        return max(rows * columns, self.height * max(self.width, columns) if isinstance(self.content, bytes) else 0)
+        if isinstance(self.content, np.ndarray):
+            return rows * columns
+        return max(rows * columns, self.height * self.width, self.height * columns)
 
 
 @dataclass(slots=True)
@@ -68,17 +70,18 @@ class Preparer:
     def __init__(self, processor: Processor, config: LoaderConfig, use_dali: bool, epoch: int | None) -> None:
         """Without an epoch, nothing is drawn for augmentation."""
         self._processor, self._config, self._use_dali, self._epoch = processor, config, use_dali, epoch
+        self._reader = native.Reader()
         self._decoding_pixels = 0
         self._room = threading.Condition()
 
     def probe(self, samples: Sequence[Sample | Reject]) -> list[Ready | Encoded | Reject]:
         """The quick part."""
         paths = [local_path(sample.image) if isinstance(sample, Sample) else None for sample in samples]
-        read = iter(native.read_files([path for path in paths if path], self._config.max_file_bytes))
+        read = iter(self._reader.read([path for path in paths if path], self._config.max_file_bytes))
         files = [(path and next(read)) or self._read(sample) for sample, path in zip(samples, paths, strict=True)]
-        findings = native.inspect_jpegs([file if isinstance(file, bytes) else b"" for file in files])
+        findings = native.inspect_jpegs([b"" if isinstance(file, Reject) else file for file in files])
         return [
-            self._route(sample, file, found) if isinstance(file, bytes) else file
+            file if isinstance(file, Reject) else self._route(sample, file, found)
             for sample, file, found in zip(samples, files, findings, strict=True)
         ]
 
@@ -88,11 +91,12 @@ class Preparer:
         except BadImageError as error:
             return Reject(sample.id, str(error))
 
-    def _route(self, sample: Any, file: bytes, findings: list[int]) -> Ready | Encoded | Reject:
+    def _route(self, sample: Any, file: bytes | memoryview, findings: list[int]) -> Ready | Encoded | Reject:
         (height, width, subsampled, last_marker), data, turned = findings, file, False
         try:
-            if not (height and width) and file.startswith(b"\xff\xd8\xff"):
-                height, width, subsampled, data, turned = probe_jpeg(file, last_marker) or (0, 0, False, file, False)
+            if not (height and width) and file[:3] == b"\xff\xd8\xff":
+                jpeg = probe_jpeg(bytes(file), last_marker)
+                height, width, subsampled, data, turned = jpeg or (0, 0, False, file, False)
             if height and self._use_dali:
                 self._check_pixels(height, width)
                 geometry, drawn = self._plan(sample.id, height, width)
@@ -101,7 +105,7 @@ class Preparer:
                     return Ready(sample.id, metadata, height, width, geometry, data, drawn, turned, bool(subsampled))
         except BadImageError as error:
             return Reject(sample.id, str(error))
-        return Encoded(sample.id, dict(sample.metadata), file)
+        return Encoded(sample.id, dict(sample.metadata), bytes(file))
 
     def decode(self, item: Encoded) -> Ready | Reject:
         """The slow part, for what DALI does not get."""
@@ -126,8 +130,9 @@ class Preparer:
             )
         if self._epoch is None:
             return geometry, None
-        drawn = draw(config.augment, f"{config.seed}/{self._epoch}/{id_}", (height, width), geometry.canvas)
-        return Geometry(*map(Span.whole, geometry.canvas)) if drawn.box else geometry, drawn
+        canvas = geometry.canvas
+        drawn = draw(config.augment, f"{config.seed}/{self._epoch}/{id_}", (height, width), canvas)
+        return Geometry.whole(*canvas) if drawn.box else geometry, drawn
 
     def _check_pixels(self, height: int, width: int) -> None:
         if height * width > self._config.max_image_pixels:

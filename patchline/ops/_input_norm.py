@@ -15,7 +15,7 @@ from patchline.ops._triton import cdiv, jit, tl
 
 Layout = Literal["images", "channels_first", "channels_last"]
 
-_BLOCK = 4096
+_BLOCK = 2048
 _GROUP = 8
 _ALREADY_NORMALISED = "_patchline_normalised"
 

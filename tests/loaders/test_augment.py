@@ -22,10 +22,10 @@ def dali(device):
     return {"backend": "dali", "device": device}
 
 
-def turned(orientation):
+def turned(orientation, **options):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    return jpeg(orientation, (333, 201), exif=exif)
+    return jpeg(orientation, (333, 201), exif=exif, **options)
 
 
 @pytest.mark.parametrize("family", ["ViT", "CLIP"])
@@ -52,9 +52,11 @@ def test_only_the_crop_of_an_upright_jpeg_is_decoded(vit, dali, monkeypatch):
 
     feeds, make = [], DaliGraph._feeds
     monkeypatch.setattr(DaliGraph, "_feeds", lambda self, images: feeds.append(make(self, images)) or feeds[-1])
-    load_all([turned(1), turned(6)], vit, augment={"crop": True, "crop_scale": (0.1, 0.1)}, **dali)
-    ((upright, whole),) = (feed["decoded"] for feed in feeds)  # The graph checks this against what DALI gave.
+    files = [turned(1, subsampling=0), turned(1), turned(6, subsampling=0)]
+    load_all(files, vit, augment={"crop": True, "crop_scale": (0.1, 0.1)}, **dali)
+    ((upright, subsampled, whole),) = (feed["decoded"] for feed in feeds)  # The graph checks this against DALI's.
     assert upright.prod() < 0.15 * 333 * 201
+    assert subsampled.tolist() == [201, 333] if dali["device"] == "cuda" else subsampled.prod() < 0.15 * 333 * 201
     assert whole.tolist() == [333, 201]
 
 

@@ -4,6 +4,7 @@ import pytest
 
 import patchline
 from patchline import PatchlineError, Reject, Sample
+from patchline.loaders import native
 from tests.helpers import encode, jpeg, load_all, picture, reasons, write_files
 
 
@@ -67,6 +68,7 @@ def test_an_unreadable_file_or_folder_is_a_reject(tree, vit, monkeypatch):
 
     monkeypatch.setattr(os, "scandir", denying(os.scandir, "deep/"))  # File modes do not stop root.
     monkeypatch.setattr(os, "open", denying(os.open, "img10.jpg"))
+    monkeypatch.setattr(native.Reader, "read", lambda self, paths, limit: [None] * len(paths))  # as when it is denied
     assert reasons(load_all("a", vit)[2]) == dict.fromkeys(["img10.jpg", "deep/"], "unreadable: Permission denied")
 
 

@@ -1,0 +1,87 @@
+"""Which of DALI's decoders and graphs an image gets."""
+
+import statistics
+import threading
+import time
+
+import pytest
+import torch
+from transformers.image_utils import load_image
+
+import patchline
+from patchline import PatchlineError, Sample
+from patchline.loaders.engine import hardware_load
+from patchline.loaders.graph_pool import GraphPool
+from tests.helpers import PHOTOS, encode, errors_to_transformers, jpeg, load_all, picture, processor_folder
+
+pytest.importorskip("nvidia.dali")
+FILES = [Sample(str(n), jpeg(n, subsampling=n % 3, progressive=n % 7 == 0)) for n in range(48)]
+FILES += [Sample("grey", encode(picture().convert("L"))), Sample("png", encode(picture(), "PNG"))]
+
+
+@pytest.mark.parametrize("augment", [None, {"crop": True, "flip": True}])
+@pytest.mark.parametrize("load", [1, 0.5])
+def test_pixels_do_not_depend_on_batch_mates(vit, device, load, augment, capfd):
+    options = {"device": device, "hw_decoder_load": load, "augment": augment}
+    together, *_ = load_all(FILES, vit, **options)
+    apart, *_ = load_all(FILES[::-1], vit, batch_size=3, **options)
+    by_pillow, *_ = load_all(FILES, vit, backend="pillow", augment=augment)
+    assert [name for name in together if not torch.equal(together[name], apart[name])] == []
+    assert max((together[name].float() - by_pillow[name]).abs().mean() for name in by_pillow) <= 0.5
+    assert "WARNING" not in capfd.readouterr().err
+
+
+def errors_without_the_hardware_decoder(paths, model, device):
+    errors, rejects = errors_to_transformers(paths, model, load_image, batch_size=4, device=device, hw_decoder_load=0)
+    assert not rejects
+    return statistics.fmean(errors.values())
+
+
+def test_the_cores_decode_within_the_tolerance(tmp_path, device):
+    assert errors_without_the_hardware_decoder(PHOTOS, processor_folder(tmp_path, "Siglip"), device) <= 0.05
+
+
+@pytest.mark.parametrize("family", ["Siglip", "Gemma4", "Qwen2VL"])
+def test_the_cores_decode_outside_photos_within_the_tolerance(tmp_path, device, outside_data, family):
+    paths = sorted((outside_data / "photos").iterdir())
+    error = errors_without_the_hardware_decoder(paths, processor_folder(tmp_path, family), device)
+    print(f"{family} without the hardware decoder: {error:.4f}")
+    assert error <= 0.05
+
+
+def test_only_spare_cores_take_a_share():
+    assert [round(hardware_load(cores), 2) for cores in (1, 6, 8, 16, 128)] == [1, 1, 0.87, 0.65, 0.65]
+
+
+@pytest.mark.parametrize("load", [2, -0.1, "fast", True, float("nan")])
+def test_a_load_that_is_no_share_is_refused(vit, load):
+    with pytest.raises(PatchlineError, match=r"hw_decoder_load is \S+: use a share from 0 to 1, or auto$"):
+        patchline.Loader(FILES, vit, hw_decoder_load=load)
+
+
+def test_a_second_graph_starts_only_when_batches_queue():
+    graphs = []
+    pool = GraphPool(lambda: graphs.append(object()) or graphs[-1])
+
+    def work():
+        for _ in range(200):
+            with pool.borrow():
+                time.sleep(0.02 * (len(graphs) < 2 and threading.current_thread() in threads))
+
+    threads = [threading.Thread(target=work) for _ in range(3)]
+    work()
+    assert len(graphs) == 1
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert 2 <= len(graphs) <= 3
+
+
+def test_a_graph_is_replaced_after_an_error():
+    pool = GraphPool(object)
+    with pytest.raises(KeyError), pool.borrow() as first:
+        raise KeyError
+    with pool.borrow() as second:
+        assert second is not first
+    assert [pool.release(), pool.release()] == [True, False]
