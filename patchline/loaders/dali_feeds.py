@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,24 +17,19 @@ _CROP_MARGIN = 4  # Chroma upsampling reads a pixel's neighbours, so they are de
 _WHOLE = 2**16  # as a margin
 
 
-def batch_feeds(
-    images: Sequence[Ready], processor: Processor, crops: bool, on_gpu: bool, hardware_load: float
-) -> dict[str, Any]:
+def batch_feeds(images: Sequence[Ready], processor: Processor, crops: bool, on_gpu: bool) -> dict[str, Any]:
     """By name. `decoded` is no input: it has the sizes that the decoder must give."""
     images = [_as_file(image) if isinstance(image.content, np.ndarray) else image for image in images]
     subsampled, turned = np.array([x.subsampled for x in images]), np.array([x.turned for x in images])
     sizes = np.array([[x.height for x in images], [x.width for x in images]]).T
-    files: list[Any] = [x.content for x in images]
-    feeds: dict[str, Any] = {"encoded": [*map(TensorCPU, files)], "subsampled": subsampled, "decoded": sizes}
-    if hardware_load < 1:
-        lots = np.array([zlib.crc32(file[-256:], len(file)) for file in files])
-        feeds["on_cores"] = lots >= hardware_load * 2**32
+    encoded = [TensorCPU(x.content) for x in images]
+    feeds: dict[str, Any] = {"encoded": encoded, "subsampled": subsampled, "decoded": sizes}
     if crops:
-        boxes = _table([x.draw.box if x.draw and x.draw.box else (0, 0, x.height, x.width) for x in images])
+        drawn = [x.draw.box if x.draw and x.draw.box else (0, 0, x.height, x.width) for x in images]
+        boxes = np.fromiter(itertools.chain(*drawn), np.int64).reshape(-1, 4)
         # nvImageCodec checks a turned photo's region against its stored size, and nvJPEG before 13.2 gets a region's
         # edge wrong under fancy upsampling. Of those, all is decoded.
-        is_fancy = (subsampled | feeds.get("on_cores", False)) & on_gpu
-        margin = np.where(turned | is_fancy, _WHOLE, _CROP_MARGIN)[:, None]
+        margin = np.where(turned | (subsampled & on_gpu), _WHOLE, _CROP_MARGIN)[:, None]
         corner, shape = boxes[:, :2], boxes[:, 2:]
         first, last = np.maximum(corner - margin, 0), np.minimum(corner + shape + margin, sizes)
         feeds |= _as(np.int32, region_start=first, region_end=last, crop_start=corner - first, crop_shape=shape)
@@ -72,12 +66,8 @@ def _resize_feeds(original: np.ndarray, geometries: Sequence[Geometry], processo
     for axis in (0, 1) if frame else ():
         feeds[f"edges_{axis}"] = TensorListCPU([edges for _, edges in axes[axis]])  # joined, for one copy to the GPU
     if patches := processor.patches:
-        feeds["split"] = _table([patches.split(*size) for size in canvas.tolist()]).astype(np.int32)
+        feeds |= _as(np.int32, split=np.stack(np.broadcast_arrays(*patches.split(*canvas.T)), 1))
     return feeds
-
-
-def _table(rows: Sequence[Sequence[int]]) -> np.ndarray:
-    return np.fromiter(itertools.chain(*rows), np.int64).reshape(len(rows), -1)
 
 
 def _as(dtype: type, **arrays: np.ndarray) -> dict[str, Any]:

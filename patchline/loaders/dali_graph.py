@@ -23,6 +23,8 @@ _FILTERS = {
 }
 # DALI rounds halves to even and the reference rounds them up. At ratios such as 2 or 3/4, many pixels are halves.
 _ROUND_HALF_UP = 1e-3
+# From this many JPEGs of mixed samplings, nvImageCodec's fancy upsampling goes image by image, at half the speed.
+_SLOW_MIXTURE = 13
 _PADDING = {"device_memory_padding": 0, "host_memory_padding": 0}  # Otherwise each thread reserves 32 MB at the start.
 
 
@@ -46,22 +48,24 @@ class DaliGraph:
         self._processor, self._device, self._augmenter = processor, device, augmenter
         self._crops = augmenter is not None and augmenter.config.crop
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._inputs: list[str] = []
         self._serial = 0
         self._smooth = processor.resample != "nearest"
-        options = {
-            "batch_size": batch_size,
-            "num_threads": threads,
-            "device_id": device.index,
-            "prefetch_queue_depth": 1,
-        }
-        if augmenter is None:
-            self._pipeline = Pipeline(**options)
-            with self._pipeline:
-                self._pipeline.set_outputs(*self._define())
+        self._options = {"batch_size": batch_size, "num_threads": threads, "device_id": device.index}
+        self._pipeline: Any = None
+        self._inputs: list[str] = []
+        self._splits = False
+
+    def _build(self, *, splits: bool) -> None:
+        self._pipeline, self._inputs, self._splits = None, [], splits
+        options = self._options | {"prefetch_queue_depth": 1}
+        if self._augmenter is None:
+            pipeline = Pipeline(**options)
+            with pipeline:
+                pipeline.set_outputs(*self._define())
         else:
-            self._pipeline = augmenter.pipeline(self._define, options)
-        self._pipeline.build()
+            pipeline = self._augmenter.pipeline(self._define, options)
+        pipeline.build()
+        self._pipeline = pipeline
 
     def _input(self, name: str, dtype: Any = types.FLOAT, ndim: int = 1) -> Any:
         self._inputs.append(name)
@@ -84,34 +88,30 @@ class DaliGraph:
         return image, *checks
 
     def _decode(self) -> Any:
-        """An image's decoder depends on that image alone, and so do its pixels.
+        """With `_splits`, only subsampled JPEGs go to the decoder with fancy upsampling. The others need none."""
+        inputs = [self._input("encoded", types.UINT8)]
+        if not self._splits:
+            return self._decoder(inputs, fancy=True)
+        inputs += [self._input(name, types.INT32) for name in ("region_start", "region_end") if self._crops]
+        subsampled = self._input("subsampled", types.BOOL, 0)
+        halves = [fn._conditional.split(node, predicate=subsampled) for node in inputs]  # as behind DALI's `if`
+        upsampled = self._decoder([half[0] for half in halves], fancy=True)
+        others = self._decoder([half[1] for half in halves], fancy=False)
+        return fn._conditional.merge(upsampled, others, predicate=subsampled)
 
-        DALI's own `hw_decoder_load` would go by the place in the batch. And with fancy upsampling, nvImageCodec decodes
-        image by image, at half the speed, if a batch mixes samplings.
-        """
-        nodes = {"encoded": self._input("encoded", types.UINT8), "subsampled": self._input("subsampled", types.BOOL, 0)}
-        for name in ("region_start", "region_end") if self._crops else ():
-            nodes[name] = self._input(name, types.INT32)
-        if self._hardware_load == 1:
-            return self._in_hardware(nodes)
-        on_cores = self._input("on_cores", types.BOOL, 0)
-        chosen, rest = _split(nodes, on_cores)
-        return fn._conditional.merge(self._decoder(chosen, True, 0.0), self._in_hardware(rest), predicate=on_cores)
-
-    def _in_hardware(self, nodes: dict[str, Any]) -> Any:
-        subsampled, full = _split(nodes, nodes["subsampled"])
-        decoded = self._decoder(subsampled, True, 1.0), self._decoder(full, False, 1.0)
-        return fn._conditional.merge(*decoded, predicate=nodes["subsampled"])
-
-    def _decoder(self, nodes: dict[str, Any], fancy: bool, load: float) -> Any:
+    def _decoder(self, inputs: list[Any], *, fancy: bool) -> Any:
         options: dict[str, Any] = {"device": "cpu"}
         if self._stream is not None:
-            options = {"device": "mixed", "jpeg_fancy_upsampling": fancy, "hw_decoder_load": load, "affine": False}
-            options |= _PADDING
+            options = {"device": "mixed", "jpeg_fancy_upsampling": fancy, "affine": False}
+            options |= _PADDING | {"hw_decoder_load": self._hardware_load}
         if not self._crops or (fancy and self._stream is not None):
-            return fn.decoders.image(nodes["encoded"], **options)
-        region = {"start": nodes["region_start"], "end": nodes["region_end"], "axes": [0, 1]}
-        return fn.decoders.image_slice(nodes["encoded"], **region, **options)
+            return fn.decoders.image(inputs[0], **options)
+        return fn.decoders.image_slice(inputs[0], start=inputs[1], end=inputs[2], axes=[0, 1], **options)
+
+    def _should_split(self, images: Sequence[Ready]) -> bool:
+        """A second decoder takes as long to start as the first, so it waits for a batch that needs it."""
+        kinds = [image.subsampled for image in images if not isinstance(image.content, np.ndarray)]
+        return self._crops or (len(kinds) >= _SLOW_MIXTURE and len(set(kinds)) > 1)
 
     def _window(self, image: Any, name: str) -> Any:
         """A part of the image, black where it reaches outside."""
@@ -135,6 +135,9 @@ class DaliGraph:
 
     def __call__(self, images: Sequence[Ready]) -> torch.Tensor:
         """The images' bytes, flat and one after the other, complete and in memory that torch owns."""
+        splits = self._splits or self._should_split(images)
+        if self._pipeline is None or splits != self._splits:
+            self._build(splits=splits)
         self._serial += 1
         feeds = self._feeds(images)  # DALI reads these in place, so they must outlive the run.
         try:
@@ -161,18 +164,12 @@ class DaliGraph:
         return out
 
     def _feeds(self, images: Sequence[Ready]) -> dict[str, Any]:
-        feeds = batch_feeds(images, self._processor, self._crops, self._stream is not None, self._hardware_load)
+        feeds = batch_feeds(images, self._processor, self._crops, on_gpu=self._stream is not None)
         feeds["serial"] = np.full((len(images), 1), self._serial, np.int64)
         if self._augmenter is not None:
             feeds |= self._augmenter.feeds([image.draw for image in images if image.draw])
             feeds["canvas"] = np.pad(feeds["canvas_shape"], ((0, 0), (0, 1)), constant_values=3)
         return feeds
-
-
-def _split(nodes: dict[str, Any], predicate: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The samples for which it holds, and the others. This is the operator behind an `if` in a DALI pipeline."""
-    halves = {name: fn._conditional.split(node, predicate=predicate) for name, node in nodes.items()}
-    return {name: half[0] for name, half in halves.items()}, {name: half[1] for name, half in halves.items()}
 
 
 def release_unused_memory() -> None:

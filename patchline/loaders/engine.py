@@ -64,14 +64,14 @@ class Engine:
             raise PatchlineError(f"dali_ops is {dali_ops!r:.80}, but must be a function of (images, random)")
         size = config.batch_size or _GRAPH_BATCH_SIZE
         load = hardware_load(threads) if config.hw_decoder_load == "auto" else float(config.hw_decoder_load)
-        self._assemblers = 2 if load == 1 else 3  # Each keeps one kind of decoder busy, and one is resizing.
+        graph_threads = max(1, threads // 2 if load == 1 else threads - 2)
 
         def new_graph() -> Graph:
             from patchline.loaders.dali_augment import Augmenter
             from patchline.loaders.dali_graph import DaliGraph
 
             augmenter = Augmenter(config.augment, dali_ops) if augments else None
-            return DaliGraph(processor, device, size, max(1, threads // 2), augmenter, load)
+            return DaliGraph(processor, device, size, graph_threads, augmenter, load)
 
         self._graphs = GraphPool(new_graph) if self.backend == "dali" else None
         self._assembler = Assembler(processor, device, self._graphs, size, config.max_batch_pixels)
@@ -82,15 +82,9 @@ class Engine:
         """Closing the result sets `stop`, for steps that take long to make."""
         preparer = Preparer(self._processor, self._config, self.backend == "dali", epoch if self._augments else None)
         filler = Filler(preparer, self._assembler, labels)
-        return Prefetcher(
-            steps,
-            preparer,
-            filler,
-            self._threads,
-            self._assemblers,
-            self._config.max_batch_pixels,
-            stop or threading.Event(),
-        )
+        on_wait = self._graphs.kept_waiting if self._graphs else lambda seconds: None
+        limit = self._config.max_batch_pixels
+        return Prefetcher(steps, preparer, filler, self._threads, on_wait, limit, stop or threading.Event())
 
     def release(self) -> None:
         """Free the decoders. The next pass starts new ones."""

@@ -1,9 +1,7 @@
-"""DALI graphs to borrow. One takes a second or more to start, so there is only another once batches queue for them."""
+"""DALI graphs to borrow. One takes about a second to start, so there is a second only if the consumer needs it."""
 
 import contextlib
 import queue
-import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -11,38 +9,40 @@ import torch
 from patchline.loaders.prepare import Ready
 
 Graph = Callable[[Sequence[Ready]], torch.Tensor]
-_QUEUING_SECONDS = 0.3  # of work, in all, with another batch waiting for it to end
+MOST_GRAPHS = 2  # One decodes while the other is fed, or resizes.
+_PATIENCE_SECONDS = 0.5
 
 
 class GraphPool:
-    """Safe to call from many threads."""
+    """`borrow` is safe to call from many threads."""
 
     def __init__(self, new_graph: Callable[[], Graph]) -> None:
-        self._new_graph, self._was_used, self._queued = new_graph, False, 0.0
-        self._waiting: set[int] = set()
+        self._new_graph, self._was_used = new_graph, False
+        self._allowed, self._waited = 0, 0.0
         self.release()
 
     @contextlib.contextmanager
     def borrow(self) -> Iterator[Graph]:
         """A graph that an error has passed through is replaced."""
         idle, self._was_used = self._idle, True
-        self._waiting.add(threading.get_ident())
-        graph, returned, since = idle.get(), None, time.perf_counter()
-        self._waiting.discard(threading.get_ident())
+        graph, returned = idle.get(), None
         try:
-            yield (used := graph or self._new_graph())
-            returned = used
+            graph = graph or self._new_graph()
+            yield graph
+            returned = graph
         finally:
             idle.put(returned)
-        if graph is not None and self._waiting:  # A first run is slow only once.
-            self._queued += time.perf_counter() - since
-        if self._queued > _QUEUING_SECONDS:
-            self._queued = 0.0
-            idle.put(None)
+
+    def kept_waiting(self, seconds: float) -> None:
+        """The consumer has waited so long for a batch."""
+        self._waited += seconds
+        if self._waited > _PATIENCE_SECONDS and self._allowed < MOST_GRAPHS:
+            self._allowed += 1
+            self._idle.put(None)
 
     def release(self) -> bool:
         """Drop the graphs, with their threads and memory. False if there were none."""
-        was_used, self._was_used, self._queued = self._was_used, False, 0.0
+        was_used, self._was_used, self._allowed, self._waited = self._was_used, False, 1, 0.0
         self._idle: queue.SimpleQueue[Graph | None] = queue.SimpleQueue()  # None is the right to start one.
         self._idle.put(None)
         return was_used

@@ -6,11 +6,12 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from patchline.batch import Batch
 from patchline.loaders.fill import Filler
+from patchline.loaders.graph_pool import MOST_GRAPHS
 from patchline.loaders.prepare import Encoded, Preparer, Ready
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.steps import Step
@@ -24,7 +25,7 @@ _LOCAL_READERS = 3  # Local reads are short, so more threads would only queue fo
 _REMOTE_READERS = 32
 _LOCAL_CHUNK = 64
 _AHEAD_BYTES = 256 * 2**20
-_AHEAD_SAMPLES = 1024
+_AHEAD_SAMPLES = 2048
 _PATIENCE_SECONDS = 3  # A feeder that is stuck inside its source ends by itself when the source returns.
 
 
@@ -37,22 +38,24 @@ class Prefetcher:
         preparer: Preparer,
         filler: Filler,
         threads: int,
-        assemblers: int,
+        on_wait: Callable[[float], None],
         max_pixels: int,
         stop: threading.Event,
     ) -> None:
-        self._steps, self._preparer, self._filler = steps, preparer, filler
+        """`on_wait` gets the consumer's wait for the assembly of each batch but the first."""
+        self._steps, self._preparer, self._filler, self._on_wait = steps, preparer, filler, on_wait
         self._max_pixels, self._decoding_seconds = max_pixels, 0.0
         self.waited = dict.fromkeys(STAGES, 0.0)  # the seconds for which each stage kept the consumer waiting
         self._local, self._remote, self._decoders, self._assemblers = (
-            ThreadPoolExecutor(count, "patchline") for count in (_LOCAL_READERS, _REMOTE_READERS, threads, assemblers)
+            ThreadPoolExecutor(count, "patchline") for count in (_LOCAL_READERS, _REMOTE_READERS, threads, MOST_GRAPHS)
         )
-        self._queue: queue.Queue[_Queued | BaseException | None] = queue.Queue(assemblers)
+        self._queue: queue.Queue[_Queued | BaseException | None] = queue.Queue(MOST_GRAPHS)
         self._stop = stop
         self._feeder = threading.Thread(target=self._feed, name="patchline-feeder", daemon=True)
         self._feeder.start()
 
     def __iter__(self) -> Iterator[tuple[Step, Batch | None, list[Reject]]]:
+        has_begun = False
         while not self._stop.is_set():
             asked, entry, dequeued = time.perf_counter(), self._queue.get(), time.perf_counter()
             if entry is None:
@@ -64,6 +67,8 @@ class Prefetcher:
             waits = ((1 - decoding) * (dequeued - asked), decoding * (dequeued - asked), time.perf_counter() - dequeued)
             for stage, seconds in zip(STAGES, waits, strict=True):
                 self.waited[stage] += seconds
+            self._on_wait(waits[-1] * has_begun)
+            has_begun |= batch is not None
             yield step, batch, rejects
 
     def close(self) -> None:

@@ -28,6 +28,7 @@ from patchline.pipelines.store.writer import Writer
 
 STAGES = ("reading", "decoding", "encoder", "writing")
 _GPU_BATCH_PATCHES = 164_000  # 65 images at 280 tokens: enough to fill an H100, in under 3 GB of activations
+_GPU_BATCH_SIZE = 768  # With many fewer small images, launching the kernels takes longer than running them.
 _CPU_BATCH_SIZE = 1  # A larger batch gains nothing there, and the progress bar would stand still.
 _BATCHES_IN_FLIGHT = 2
 
@@ -68,8 +69,8 @@ def default_batch_size(processor: Processor, device: torch.device) -> int:
     if device.type == "cpu":
         return _CPU_BATCH_SIZE
     if patches is None:
-        return max(1, min(_GPU_BATCH_PATCHES * 16**2 // processor.geometry(512, 512).area, 256))
-    return max(1, min(_GPU_BATCH_PATCHES // patches.limit, 256)) if patches.limit else 16
+        return max(1, min(_GPU_BATCH_PATCHES * 16**2 // processor.geometry(512, 512).area, _GPU_BATCH_SIZE))
+    return max(1, min(_GPU_BATCH_PATCHES // patches.limit, _GPU_BATCH_SIZE)) if patches.limit else 16
 
 
 class Worker:

@@ -1,8 +1,7 @@
 """Which of DALI's decoders and graphs an image gets."""
 
+import contextlib
 import statistics
-import threading
-import time
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ import patchline
 from patchline import PatchlineError, Sample
 from patchline.loaders.engine import hardware_load
 from patchline.loaders.graph_pool import GraphPool
+from patchline.loaders.steps import Step
 from tests.helpers import PHOTOS, encode, errors_to_transformers, jpeg, load_all, picture, processor_folder
 
 pytest.importorskip("nvidia.dali")
@@ -20,9 +20,8 @@ FILES += [Sample("grey", encode(picture().convert("L"))), Sample("png", encode(p
 
 
 @pytest.mark.parametrize("augment", [None, {"crop": True, "flip": True}])
-@pytest.mark.parametrize("load", [1, 0.5])
-def test_pixels_do_not_depend_on_batch_mates(vit, device, load, augment, capfd):
-    options = {"device": device, "hw_decoder_load": load, "augment": augment}
+def test_pixels_do_not_depend_on_batch_mates(vit, device, augment, capfd):
+    options = {"device": device, "augment": augment}
     together, *_ = load_all(FILES, vit, **options)
     apart, *_ = load_all(FILES[::-1], vit, batch_size=3, **options)
     by_pillow, *_ = load_all(FILES, vit, backend="pillow", augment=augment)
@@ -59,23 +58,27 @@ def test_a_load_that_is_no_share_is_refused(vit, load):
         patchline.Loader(FILES, vit, hw_decoder_load=load)
 
 
-def test_a_second_graph_starts_only_when_batches_queue():
-    graphs = []
-    pool = GraphPool(lambda: graphs.append(object()) or graphs[-1])
+def test_a_second_decoder_starts_only_for_a_mixed_batch(vit, monkeypatch):
+    from patchline.loaders.dali_graph import DaliGraph
 
-    def work():
-        for _ in range(200):
-            with pool.borrow():
-                time.sleep(0.02 * (len(graphs) < 2 and threading.current_thread() in threads))
+    built, build = [], DaliGraph._build
+    monkeypatch.setattr(DaliGraph, "_build", lambda self, splits: built.append(splits) or build(self, splits=splits))
+    monkeypatch.setattr(GraphPool, "kept_waiting", lambda self, seconds: None)
+    with patchline.Loader(files := [jpeg(n) for n in range(16)], vit, batch_size=16, device="cpu") as loader:
+        engine = loader._engine
+        for items in ([Sample("same", file) for file in files], FILES[:16], FILES[:2]):
+            with contextlib.closing(engine.run([Step(items)])) as steps:
+                assert sum(len(batch) for _, batch, _ in steps) == len(items)
+    assert built == [False, True]
 
-    threads = [threading.Thread(target=work) for _ in range(3)]
-    work()
-    assert len(graphs) == 1
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert 2 <= len(graphs) <= 3
+
+def test_a_second_graph_starts_only_once_the_consumer_has_waited():
+    pool, seen = GraphPool(object), []
+    for seconds in (0, 0.3, 0.3, 9, 9, 9):
+        pool.kept_waiting(seconds)
+        with pool.borrow() as graph:
+            seen.append(graph)
+    assert (len(set(seen[:3])), len(set(seen))) == (1, 2)
 
 
 def test_a_graph_is_replaced_after_an_error():
