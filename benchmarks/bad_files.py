@@ -43,7 +43,7 @@ def one_pass(loader: patchline.Loader) -> int:
 
 
 def main() -> None:
-    options = for_gpu(arguments(__doc__, images=12000))
+    options = for_gpu(arguments(__doc__, images=24000))
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
         save_processor(root, "Siglip")

@@ -4,11 +4,13 @@ import argparse
 import importlib.metadata
 import itertools
 import json
+import math
+import os
 import shutil
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,8 @@ from patchline.loaders.formats import has_image_extension
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
 _SMOKE_IMAGES = 8
+_REAL_COPIES = 4096
+WINDOWS = 4
 
 
 def arguments(description: str | None, images: int | None = None) -> argparse.ArgumentParser:
@@ -63,9 +67,18 @@ def photo_paths(folder: Path) -> list[Path]:
 
 
 def copy_photos(photos: Path, folder: Path, count: int) -> list[Path]:
+    """Past the first few thousand, which are too many for the processor's caches, the copies are hard links."""
     folder.mkdir()
-    numbered = enumerate(itertools.islice(itertools.cycle(photo_paths(photos)), count))
-    return [Path(shutil.copyfile(path, folder / f"{index:07d}{path.suffix}")) for index, path in numbered]
+    originals, paths = photo_paths(photos), []
+    copies = len(originals) * math.ceil(_REAL_COPIES / len(originals))
+    for index in range(count):
+        original = originals[index % len(originals)]
+        paths.append(folder / f"{index:07d}{original.suffix}")
+        if index < copies:
+            shutil.copyfile(original, paths[-1])
+        else:
+            os.link(paths[index % copies], paths[-1])
+    return paths
 
 
 def milliseconds(work: Callable[[], object], calls: int = 1) -> float:
@@ -99,9 +112,15 @@ def rates_in_turns(works: Mapping[str, Callable[[], int]]) -> dict[str, dict[str
     return {name: spread(values[1:]) for name, values in rates.items()}
 
 
-def warm_rate(work: Callable[[], int]) -> dict[str, float]:
-    work()
-    return rate(work)
+def steady_rate(counts: Iterable[int], window: int) -> dict[str, float]:
+    """Items per second in one unbroken pass, over windows of at least `window` items. The first one warms up."""
+    counts = iter(counts)
+
+    def one_window() -> int:
+        return next(total for total in itertools.accumulate(counts) if total >= window)
+
+    one_window()
+    return rate(one_window, WINDOWS - 1)
 
 
 def record(results: dict[str, Any], options: argparse.Namespace, ratios: Mapping[str, float] | None = None) -> None:

@@ -2,10 +2,12 @@
 as it is and with every layer under torch.compile.
 
 The peer gets its inputs ready on the GPU and keeps its outputs there. Loading the weights and compiling the kernels
-are timed on neither side; starting DALI is timed on ours.
+are timed on neither side. Planning and starting DALI are timed on ours, and listing the folder only in `whole_call`.
 """
 
+import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -32,23 +34,39 @@ def peer_rate(peer: Any, paths: list[Path], model: str, batch_size: int) -> dict
 
 
 def compile_layers(peer: Any) -> None:
+    torch._dynamo.config.recompile_limit = 64  # Past the limit, a layer would silently stay as it is.
     for module in peer.modules():
         if type(module).__name__.endswith(("EncoderLayer", "DecoderLayer")):
-            module.compile()
+            module.compile(dynamic=False)
 
 
-def files_to_parquet(photos: Path, model: str | Path, warm_up: list[Path]) -> dict[str, float]:
+def _one_run(source: Path | list[Path], model: str | Path) -> dict[str, float]:
+    marks: list[tuple[float, int]] = []
+
+    def mark(done: int, total: int | None) -> None:
+        marks.append((time.perf_counter(), done))
+
+    with tempfile.TemporaryDirectory() as output:
+        started = time.perf_counter()
+        report = patchline.embed(source, output, model=model, device=DEVICE, progress=mark)
+        whole = time.perf_counter() - started
+    (since, before), (until, after) = marks[len(marks) // 4], marks[-1]
+    rates = {"files_to_parquet": report.written / report.seconds, "whole_call": report.written / whole}
+    shares = {f"{stage}_percent": 100 * seconds / report.seconds for stage, seconds in report.stage_seconds.items()}
+    return rates | {"once_running": (after - before) / (until - since)} | shares
+
+
+def our_rates(photos: Path, model: str | Path, warm_up: list[Path]) -> dict[str, dict[str, float]]:
     """Three runs, after one that compiles the kernels."""
-    with tempfile.TemporaryDirectory() as outputs:
-        sources = enumerate([warm_up, photos, photos, photos])
-        reports = [patchline.embed(s, f"{outputs}/{n}", model=model, device=DEVICE) for n, s in sources]
-    return spread([report.written / report.seconds for report in reports[1:]])
+    _, *runs = (_one_run(source, model) for source in (warm_up, photos, photos, photos))
+    print(runs, file=sys.stderr)
+    return {name: spread([run[name] for run in runs]) for name in runs[0]}
 
 
 def main() -> None:
-    parser = arguments(__doc__, images=9600)
+    parser = arguments(__doc__, images=19200)
     parser.add_argument("--model", help="real weights, such as google/embeddinggemma-2 (default: seeded weights)")
-    parser.add_argument("--peer-batch-sizes", type=int, nargs="+", default=[96, 144, 192])
+    parser.add_argument("--peer-batch-sizes", type=int, nargs="+", default=[96, 192])
     parser.add_argument("--no-compile", action="store_true", help="leave out the compiled peer, which takes minutes")
     options = for_gpu(parser)
     sizes = [2] if options.smoke else options.peer_batch_sizes
@@ -56,8 +74,8 @@ def main() -> None:
         root = Path(scratch)
         model = options.model or str(save_embedding_gemma(root / "model", tiny=options.smoke))
         paths = copy_photos(options.photos, root / "photos", options.images)
-        ours = files_to_parquet(root / "photos", model, paths[:256])
-        results = {"weights": options.model or "seeded", "images": options.images, "patchline_images_per_s": ours}
+        ours = our_rates(root / "photos", model, paths[:256])
+        results = {"weights": options.model or "seeded", "images": options.images, "patchline": ours}
         if DEVICE == "cuda":
             results["patchline_peak_torch_gb"] = round(torch.cuda.max_memory_allocated() / 1e9, 2)
 
@@ -67,7 +85,7 @@ def main() -> None:
                 compile_layers(peer)
             rates = {size: peer_rate(peer, paths, model, size) for size in sizes}
             results[f"{name}_images_per_s_by_batch_size"] = rates
-            ratios[f"EmbeddingGemma 2, files to Parquet / {label}"] = ours["median"] / best(rates)
+            ratios[f"EmbeddingGemma 2, files to Parquet / {label}"] = ours["files_to_parquet"]["median"] / best(rates)
     record(results, options, ratios)
 
 

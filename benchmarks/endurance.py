@@ -35,6 +35,17 @@ def mixed_sizes(photos: Path, folder: Path, count: int) -> None:
         (folder / f"{index}.jpg").write_bytes(data.getvalue())
 
 
+def _gpu_mb() -> int:
+    """This process's share. Where the driver knows it by another id, as in a container, the whole GPU's."""
+    if DEVICE != "cuda":
+        return 0
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    used = dict(line.split(", ") for line in subprocess.check_output(query, text=True).splitlines())
+    free, whole = torch.cuda.mem_get_info()
+    own = used.get(str(os.getpid()), "")
+    return (int(own) * 2**20 if own.isdecimal() else whole - free) // 10**6
+
+
 def measured_run(root: Path, launched: float, seconds: float) -> None:
     """In a process of its own."""
     paths, generator = sorted((root / "photos").iterdir()), random.Random(0)
@@ -48,12 +59,13 @@ def measured_run(root: Path, launched: float, seconds: float) -> None:
 
     def progress(done: int, total: int | None) -> None:
         now = time.time() - launched
-        if done and (not readings or now > readings[0]["seconds"] + len(readings) * seconds / _READINGS):
+        is_due = not readings or now > readings[0]["seconds"] + len(readings) * seconds / _READINGS
+        if done and is_due and len(readings) <= _READINGS:
             pages = int(Path("/proc/self/statm").read_text().split()[1])
-            free, whole = torch.cuda.mem_get_info() if DEVICE == "cuda" else (0, 0)
-            memory = {"host_mb": pages * os.sysconf("SC_PAGE_SIZE") // 10**6, "gpu_mb": (whole - free) // 10**6}
+            memory = {"host_mb": pages * os.sysconf("SC_PAGE_SIZE") // 10**6, "gpu_mb": _gpu_mb()}
             kernels = len(list((root / "kernels").rglob("*.cubin")))
             readings.append({"seconds": round(now, 1), "images": done, "kernels": kernels} | memory)
+            print(readings[-1], file=sys.stderr)
 
     patchline.embed(stream(), root / "features", model=root / "model", device=DEVICE, progress=progress)
     print(json.dumps(readings))

@@ -1,7 +1,8 @@
-"""The usual ways to load images, each as a function that makes one pass and yields tensors on the device."""
+"""The usual ways to load images, each as an unbroken pass."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,30 +10,40 @@ import torch
 from transformers import AutoImageProcessor
 from transformers.image_utils import load_image
 
-from benchmarks.common import DEVICE, DTYPE
+from benchmarks.common import DEVICE, DTYPE, WINDOWS
 from patchline.devices import usable_cores
 
-Pass = Callable[[], Iterator[torch.Tensor]]
+WORKERS = max(usable_cores() - 1, 1)  # all cores but the one that drives the GPU
 
 
-def data_loader(items: Any, batch_size: int, **options: Any) -> torch.utils.data.DataLoader:
-    """With all cores but the one that drives the GPU, and workers that outlive an epoch."""
-    workers = {"num_workers": max(usable_cores() - 1, 1), "persistent_workers": True, "prefetch_factor": 4}
-    return torch.utils.data.DataLoader(items, batch_size, pin_memory=DEVICE == "cuda", **workers, **options)
+def whole_rounds(images: int, batch_size: int) -> int:
+    """Workers deliver in rounds, so a window that ended within one would flatter or harm them."""
+    return max(math.ceil(images / (WORKERS * batch_size)), 1) * WORKERS * batch_size
 
 
-def _process(processor: Any, paths: list[Path]) -> torch.Tensor:
-    return processor([load_image(str(path)) for path in paths], return_tensors="pt")["pixel_values"].to(DTYPE)
+def data_loader(items: Any, batch_size: int, window: int, **options: Any) -> Iterable[Any]:
+    """It goes round `items`, and its workers are still busy when the last window ends."""
+    order = [index % len(items) for index in range((WINDOWS + 1) * window)]
+    options |= {"num_workers": WORKERS, "prefetch_factor": 4, "pin_memory": DEVICE == "cuda"}
+    return torch.utils.data.DataLoader(items, batch_size, sampler=order, **options)
 
 
-def hugging_face(paths: Sequence[Path], model: Path, batch_size: int) -> Pass:
+def _process(processor: Any, paths: list[Path]) -> tuple[torch.Tensor, int]:
+    inputs = processor([load_image(str(path)) for path in paths], return_tensors="pt")
+    return inputs["pixel_values"].to(DTYPE), len(paths)
+
+
+def hugging_face(
+    paths: Sequence[Path], model: Path, batch_size: int, window: int
+) -> Iterator[tuple[torch.Tensor, int]]:
+    """Each batch's pixels on the device, and its number of images."""
     process = functools.partial(_process, AutoImageProcessor.from_pretrained(model))
-    loader = data_loader(paths, batch_size, collate_fn=process)
-    return lambda: (pixels.to(DEVICE, non_blocking=True) for pixels in loader)
+    for pixels, count in data_loader(paths, batch_size, window, collate_fn=process):
+        yield pixels.to(DEVICE, non_blocking=True), count
 
 
-def usual_dali(paths: Sequence[Path], batch_size: int, hardware_share: float) -> Callable[[], int]:
-    """Reader, decode, one resize to 224 and normalise. Its outputs stay in DALI's buffers."""
+def usual_dali(paths: Sequence[Path], batch_size: int, hardware_share: float) -> Iterator[int]:
+    """Reader, decode, one resize to 224 and normalise. It yields counts: its outputs stay in DALI's buffers."""
     from nvidia.dali import Pipeline, fn, types
 
     on_gpu = DEVICE == "cuda"
@@ -42,4 +53,5 @@ def usual_dali(paths: Sequence[Path], batch_size: int, hardware_share: float) ->
         where = {"device": "mixed", "hw_decoder_load": hardware_share} if on_gpu else {"device": "cpu"}
         images = fn.resize(fn.decoders.image(encoded, **where), size=[224, 224], interp_type=types.INTERP_CUBIC)
         pipeline.set_outputs(fn.crop_mirror_normalize(images, mean=[127.5], std=[127.5], dtype=types.FLOAT16))
-    return lambda: sum(len(pipeline.run()[0]) for _ in range(max(len(paths) // batch_size, 1)))
+    while True:
+        yield len(pipeline.run()[0])

@@ -1,6 +1,6 @@
 """SigLIP 2 base at 224 px in bf16: patchline from files to Parquet, against DataLoader, the processor and the model.
 
-The peer's workers are running before its clock starts, and it stores nothing. Starting DALI is timed on our side.
+The peer's workers are running before its clock starts, and it stores nothing. Ours is timed as in `embed`.
 """
 
 import tempfile
@@ -11,28 +11,30 @@ import torch
 from transformers import AutoModel
 
 from benchmarks import peers
-from benchmarks.common import DEVICE, DTYPE, arguments, best, copy_photos, for_gpu, record, warm_rate
-from benchmarks.embed import files_to_parquet
+from benchmarks.common import DEVICE, DTYPE, arguments, best, copy_photos, for_gpu, record, steady_rate
+from benchmarks.embed import our_rates
 from benchmarks.seeded import TINY_VIT, save_vit
 
 
 def peer_rate(peer: Any, paths: list[Path], model: Path, batch_size: int) -> dict[str, float]:
-    batches = peers.hugging_face(paths, model, batch_size)
+    window = peers.whole_rounds(min(len(paths) // 8, 3000), batch_size)
     with torch.no_grad():
-        return warm_rate(lambda: sum(len(peer(pixels).pooler_output) for pixels in batches()))
+        batches = peers.hugging_face(paths, model, batch_size, window)
+        return steady_rate((len(peer(pixels).pooler_output) for pixels, _ in batches), window)
 
 
 def main() -> None:
-    options = for_gpu(arguments(__doc__, images=98304))
+    options = for_gpu(arguments(__doc__, images=196608))
     with tempfile.TemporaryDirectory() as scratch:
         model = save_vit(Path(scratch, "model"), "SiglipVisionModel", "Siglip", **TINY_VIT if options.smoke else {})
         paths = copy_photos(options.photos, Path(scratch, "photos"), options.images)
-        ours = files_to_parquet(Path(scratch, "photos"), model, paths[:512])
+        ours = our_rates(Path(scratch, "photos"), model, paths[:1024])
         peer = AutoModel.from_pretrained(model, dtype=DTYPE).to(DEVICE)
-        theirs = {size: peer_rate(peer, paths[:8192], model, size) for size in (32, 64, 128)}
-    results = {"images": options.images, "patchline_images_per_s": ours, "peer_images_per_s_by_batch_size": theirs}
+        sizes = (1,) if options.smoke else (64, 128)
+        theirs = {size: peer_rate(peer, paths, model, size) for size in sizes}
+    results = {"images": options.images, "patchline": ours, "peer_images_per_s_by_batch_size": theirs}
     label = "SigLIP 2, files to Parquet / DataLoader + transformers"
-    record({"weights": "seeded"} | results, options, {label: ours["median"] / best(theirs)})
+    record({"weights": "seeded"} | results, options, {label: ours["files_to_parquet"]["median"] / best(theirs)})
 
 
 if __name__ == "__main__":

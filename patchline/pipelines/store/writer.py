@@ -15,6 +15,7 @@ from patchline.pipelines.store.parts import encode_part, part_name
 
 _PART_BYTES = 2**28  # Patch tokens reach this long before a unit ends,
 _PART_SECONDS = 300  # and a CPU reaches this.
+_LONG_ROWS, _LONG_SECONDS = 8192, 20  # A stream passes both of these, and would otherwise grow in memory.
 _COMMITS_IN_FLIGHT = 2
 
 
@@ -37,7 +38,7 @@ class Writer:
     def __init__(self, folder: Folder, no_rows: Any) -> None:
         self._folder, self._no_rows = folder, no_rows
         self._entries: list[_Entry] = []
-        self._bytes, self._since = 0, time.monotonic()
+        self._bytes, self._held, self._since = 0, 0, time.monotonic()
         self._thread = ThreadPoolExecutor(1, "patchline-writer")
         self._commits: deque[Future[None]] = deque()
         self._pieces: dict[int, int] = {}
@@ -48,8 +49,9 @@ class Writer:
         """`rows` is a table from `feature_rows`, or None."""
         rows = self._no_rows if rows is None else rows
         self._entries.append(_Entry(target, rows, metadata, rejects))
-        self._bytes += rows.nbytes
-        if self._bytes >= _PART_BYTES or time.monotonic() - self._since > _PART_SECONDS:
+        self._bytes, self._held = self._bytes + rows.nbytes, self._held + len(rows)
+        patience = _LONG_SECONDS if self._held > _LONG_ROWS else _PART_SECONDS
+        if self._bytes >= _PART_BYTES or time.monotonic() - self._since > patience:
             self._submit(is_last=False)
         self._wait(_COMMITS_IN_FLIGHT)
 
@@ -67,7 +69,7 @@ class Writer:
 
     def _submit(self, *, is_last: bool, skipped: int = 0) -> None:
         entries, self._entries = self._entries, []  # In this order, Ctrl-C cannot make them be written twice.
-        self._bytes, self._since = 0, time.monotonic()
+        self._bytes, self._held, self._since = 0, 0, time.monotonic()
         self._commits.append(self._thread.submit(self._commit, entries, is_last, skipped))
 
     def _wait(self, leave: int) -> None:
