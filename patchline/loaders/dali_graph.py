@@ -44,7 +44,8 @@ class DaliGraph:
         augmenter: Augmenter | None,
         hardware_load: float,
     ) -> None:
-        self._hardware_load = hardware_load
+        # nvImageCodec multiplies the load by the size of its first batch, and never gives the hardware more than that.
+        self._hardware_load = float(batch_size) if hardware_load == 1 else hardware_load
         self._processor, self._device, self._augmenter = processor, device, augmenter
         self._crops = augmenter is not None and augmenter.config.crop
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None

@@ -30,6 +30,15 @@ def test_pixels_do_not_depend_on_batch_mates(vit, device, augment, capfd):
     assert "WARNING" not in capfd.readouterr().err
 
 
+def test_a_short_first_batch_changes_no_later_pixels(vit, device, monkeypatch):
+    monkeypatch.setattr(GraphPool, "kept_waiting", lambda self, seconds: None)
+    good = [Sample(str(n), jpeg(n)) for n in range(32)]
+    expected, *_ = load_all(good, vit, batch_size=32, device=device)
+    bad = [Sample(f"empty {n}", b"") for n in range(31)]
+    pixels, *_ = load_all([Sample("alone", jpeg()), *bad, *good], vit, batch_size=32, device=device)
+    assert [name for name in expected if not torch.equal(pixels[name], expected[name])] == []
+
+
 def errors_without_the_hardware_decoder(paths, model, device):
     errors, rejects = errors_to_transformers(paths, model, load_image, batch_size=4, device=device, hw_decoder_load=0)
     assert not rejects
