@@ -14,20 +14,21 @@ from benchmarks.common import DEVICE, DTYPE, WINDOWS, arguments, best, copy_phot
 from benchmarks.seeded import save_processor
 
 _QWEN3_VL = {"patch_size": 16, "size": {"shortest_edge": 256**2, "longest_edge": 4096**2}}
+_DALI_SETTINGS = [(256, 0.65), (256, 0.75), (512, 0.65), (512, 0.75), (512, 1.0)]
 # Each has its family, settings, our batch size, its slow peer's, and the share of a window that this peer gets.
 _WORK: dict[str, tuple[str, dict[str, Any], int, tuple[int, ...], float]] = {
-    "224 px": ("Siglip", {}, 512, (16, 64), 1 / 8),
-    "Gemma 4": ("Gemma4", {}, 256, (2, 8), 1 / 80),
-    "Qwen3-VL": ("Qwen2VL", _QWEN3_VL, 256, (8, 32), 1 / 14),
+    "224 px": ("Siglip", {}, 512, (64, 128), 1 / 5),
+    "Gemma 4": ("Gemma4", {}, 256, (8, 16), 1 / 60),
+    "Qwen3-VL": ("Qwen2VL", _QWEN3_VL, 256, (8, 32), 1 / 10),
 }
 
 
-def our_rate(paths: list[Path], model: Path, batch_size: int, **options: Any) -> dict[str, float]:
+def our_rate(paths: list[Path], model: Path, batch_size: int) -> dict[str, float]:
     def count(batch: patchline.Batch) -> int:
         batch.to_hf(DTYPE)
         return len(batch)
 
-    with patchline.Loader(paths, model, batch_size=batch_size, device=DEVICE, strict=True, **options) as loader:
+    with patchline.Loader(paths, model, batch_size=batch_size, device=DEVICE, strict=True) as loader:
         return steady_rate(map(count, loader), _window(paths))
 
 
@@ -41,7 +42,7 @@ def _window(paths: list[Path]) -> int:
 
 
 def main() -> None:
-    options = for_gpu(arguments(__doc__, images=122880))
+    options = for_gpu(arguments(__doc__, images=81920))
     results: dict[str, Any] = {}
     ratios = {}
     with tempfile.TemporaryDirectory() as scratch:
@@ -49,17 +50,17 @@ def main() -> None:
         for name, (family, settings, batch_size, sizes, share) in _WORK.items():
             model = save_processor(Path(scratch, family), family, **settings)
             batch_size, sizes = (1, (1,)) if options.smoke else (batch_size, sizes)
-            loads = (1.0, "auto") if name == "224 px" else (1.0,)
-            ours = {load: our_rate(paths, model, batch_size, hw_decoder_load=load) for load in loads}
+            ours = our_rate(paths, model, batch_size)
             theirs = {size: data_loader_rate(paths, model, size, share) for size in sizes}
-            results[name] = {"patchline_by_hw_decoder_load": ours, "data_loader_by_batch_size": theirs}
-            ratios[f"Loader, {name} / DataLoader + processor"] = best(ours) / best(theirs)
+            results[name] = {"patchline": ours, "data_loader_by_batch_size": theirs}
+            ratios[f"Loader, {name} / DataLoader + processor"] = ours["median"] / best(theirs)
             print(name, results[name], file=sys.stderr)
-        shares = (0.55, 0.65, 0.75, 1.0) if DEVICE == "cuda" else (0.0,)
-        dali = {x: steady_rate(peers.usual_dali(paths, min(256, len(paths)), x), _window(paths)) for x in shares}
-    results["224 px"]["dali_by_hw_decoder_load"] = dali
-    fastest = best(results["224 px"]["patchline_by_hw_decoder_load"])
-    ratios["Loader, 224 px / DALI's usual recipe"] = fastest / best(dali)
+        dali = {
+            f"{size}, {load}": steady_rate(peers.usual_dali(paths, size, load), _window(paths))
+            for size, load in ([(1, 0.0)] if options.smoke else _DALI_SETTINGS)
+        }
+    results["224 px"]["dali_by_batch_size_and_hw_decoder_load"] = dali
+    ratios["Loader, 224 px / DALI's usual recipe"] = results["224 px"]["patchline"]["median"] / best(dali)
     record({"images": options.images, "images_per_s": results}, options, ratios)
 
 

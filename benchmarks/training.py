@@ -66,7 +66,7 @@ def main() -> None:
             return len(labels)
 
         for size in [2] if options.smoke else options.batch_sizes:
-            window = peers.whole_rounds(options.images // 16, size)
+            window = peers.whole_rounds(options.images // 24, size)
             feeds = _feeds(data, folder, size, window)
             for name in list(feeds):  # Each is dropped before the next starts, and its workers with it.
                 rates[name][size] = steady_rate(itertools.starmap(step, feeds.pop(name)), window)

@@ -113,16 +113,6 @@ class LoaderConfig(DecodeConfig):
     even_steps: bool | None = _about("Training: the same number of steps on every rank. On with shuffle or drop_last.")
     max_patches: Count | None = _about("Training: fills batches by patches.")
     augment: AugmentConfig = AugmentConfig()
-    hw_decoder_load: float | Literal["auto"] = _about(
-        "Training: the share of JPEGs for the GPU's hardware decoder, or auto for the fastest on these cores.", 1.0
-    )
-
-    @field_validator("hw_decoder_load", mode="before")
-    @classmethod
-    def _share_or_auto(cls, value: object) -> object:
-        if value != "auto" and not (isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= 1):
-            raise ValueError("use a share from 0 to 1, or auto")
-        return value
 
     @property
     def is_even(self) -> bool:

@@ -25,7 +25,8 @@ _FILTERS = {
 _ROUND_HALF_UP = 1e-3
 # From this many JPEGs of mixed samplings, nvImageCodec's fancy upsampling goes image by image, at half the speed.
 _SLOW_MIXTURE = 13
-_PADDING = {"device_memory_padding": 0, "host_memory_padding": 0}  # Otherwise each thread reserves 32 MB at the start.
+# Otherwise each thread reserves its buffers at the start, which takes 0.1 s.
+_NO_RESERVE = {"device_memory_padding": 0, "host_memory_padding": 0}
 
 
 class DaliError(RuntimeError):
@@ -36,29 +37,22 @@ class DaliGraph:
     """One batch at a time, so that a failure belongs to that batch alone. Run several graphs to overlap batches."""
 
     def __init__(
-        self,
-        processor: Processor,
-        device: torch.device,
-        batch_size: int,
-        threads: int,
-        augmenter: Augmenter | None,
-        hardware_load: float,
+        self, processor: Processor, device: torch.device, batch_size: int, threads: int, augmenter: Augmenter | None
     ) -> None:
-        # nvImageCodec multiplies the load by the size of its first batch, and never gives the hardware more than that.
-        self._hardware_load = float(batch_size) if hardware_load == 1 else hardware_load
         self._processor, self._device, self._augmenter = processor, device, augmenter
         self._crops = augmenter is not None and augmenter.config.crop
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._serial = 0
         self._smooth = processor.resample != "nearest"
-        self._options = {"batch_size": batch_size, "num_threads": threads, "device_id": device.index}
+        self._batch_size, self._threads = batch_size, threads
         self._pipeline: Any = None
         self._inputs: list[str] = []
         self._splits = False
 
     def _build(self, *, splits: bool) -> None:
         self._pipeline, self._inputs, self._splits = None, [], splits
-        options = self._options | {"prefetch_queue_depth": 1}
+        options = {"batch_size": self._batch_size, "num_threads": self._threads, "device_id": self._device.index}
+        options |= {"prefetch_queue_depth": 1}
         if self._augmenter is None:
             pipeline = Pipeline(**options)
             with pipeline:
@@ -103,8 +97,10 @@ class DaliGraph:
     def _decoder(self, inputs: list[Any], *, fancy: bool) -> Any:
         options: dict[str, Any] = {"device": "cpu"}
         if self._stream is not None:
-            options = {"device": "mixed", "jpeg_fancy_upsampling": fancy, "affine": False}
-            options |= _PADDING | {"hw_decoder_load": self._hardware_load}
+            options = {"device": "mixed", "jpeg_fancy_upsampling": fancy, "affine": False} | _NO_RESERVE
+            # nvImageCodec multiplies the load by the size of its first batch, and never gives the hardware decoder more
+            # images than that. The rest would go to the CUDA decoder, which rounds differently.
+            options["hw_decoder_load"] = float(self._batch_size)
         if not self._crops or (fancy and self._stream is not None):
             return fn.decoders.image(inputs[0], **options)
         return fn.decoders.image_slice(inputs[0], start=inputs[1], end=inputs[2], axes=[0, 1], **options)

@@ -22,9 +22,6 @@ from patchline.loaders.steps import Step
 
 DaliOps = Callable[[Any, Any], Any]
 _GRAPH_BATCH_SIZE = 256  # with a token budget and no batch size
-_BUSY_CORES = 6  # reading, feeding the hardware decoder, and the caller
-_CORES_PER_HARDWARE = 13  # that decode as fast as Hopper's hardware decoder
-_MOST_DECODING_CORES = 7  # More only queue for the CUDA driver.
 
 
 def choose_backend(backend: Backend, device: torch.device) -> Literal["dali", "pillow"]:
@@ -42,12 +39,6 @@ def choose_backend(backend: Backend, device: torch.device) -> Literal["dali", "p
     return "dali"
 
 
-def hardware_load(threads: int) -> float:
-    """The share of the JPEGs for the hardware decoder at which it and the spare cores finish together."""
-    spare = min(max(threads - _BUSY_CORES, 0), _MOST_DECODING_CORES)
-    return _CORES_PER_HARDWARE / (_CORES_PER_HARDWARE + spare)
-
-
 class Engine:
     def __init__(
         self, processor: Processor, config: LoaderConfig, device: torch.device, dali_ops: DaliOps | None = None
@@ -63,15 +54,13 @@ class Engine:
         if dali_ops is not None and not callable(dali_ops):
             raise PatchlineError(f"dali_ops is {dali_ops!r:.80}, but must be a function of (images, random)")
         size = config.batch_size or _GRAPH_BATCH_SIZE
-        load = hardware_load(threads) if config.hw_decoder_load == "auto" else float(config.hw_decoder_load)
-        graph_threads = max(1, threads // 2 if load == 1 else threads - 2)
 
         def new_graph() -> Graph:
             from patchline.loaders.dali_augment import Augmenter
             from patchline.loaders.dali_graph import DaliGraph
 
             augmenter = Augmenter(config.augment, dali_ops) if augments else None
-            return DaliGraph(processor, device, size, graph_threads, augmenter, load)
+            return DaliGraph(processor, device, size, max(1, threads // 2), augmenter)
 
         self._graphs = GraphPool(new_graph) if self.backend == "dali" else None
         self._assembler = Assembler(processor, device, self._graphs, size, config.max_batch_pixels)

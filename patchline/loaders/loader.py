@@ -10,7 +10,7 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Generator, Iterator, Mapping
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import torch
 
@@ -72,7 +72,6 @@ class Loader:
         backend: Backend = "auto",
         strict: bool = False,
         threads: int | None = None,
-        hw_decoder_load: float | Literal["auto"] = 1.0,
         max_image_pixels: int = MAX_IMAGE_PIXELS,
         max_file_bytes: int = MAX_FILE_BYTES,
         max_batch_pixels: int = MAX_BATCH_PIXELS,
@@ -80,8 +79,7 @@ class Loader:
         batch_size = _BATCH_SIZE if batch_size is None and max_patches is None else batch_size
         batching = {"batch_size": batch_size, "max_patches": max_patches, "drop_last": drop_last, "labels": labels}
         order = {"shuffle": shuffle, "seed": seed, "even_steps": even_steps, "shuffle_buffer": shuffle_buffer}
-        decoding: dict[str, Any] = {"backend": backend, "strict": strict, "threads": threads, "augment": augment}
-        decoding |= {"hw_decoder_load": hw_decoder_load}
+        decoding = {"backend": backend, "strict": strict, "threads": threads, "augment": augment}
         limits = {"image_pixels": max_image_pixels, "file_bytes": max_file_bytes, "batch_pixels": max_batch_pixels}
         options = batching | order | decoding | {f"max_{name}": value for name, value in limits.items()}
         self._config = config = build_job({"loader": options}).loader

@@ -20,6 +20,8 @@ import numpy as np
 from patchline.errors import first_line
 
 _BUILDING = threading.Lock()
+_FLAGS = ("-O1", "-shared", "-fPIC", "-x", "c")
+_LARGEST_FILE = 2**23  # Python's share of reading a larger one is nothing, and it would make a block huge.
 _BLOCK_BITS = range(18, 25)  # the sizes of block that are used again, as powers of two
 _SPARE_BLOCKS = 16  # of each size
 
@@ -32,7 +34,7 @@ def _build() -> ctypes.CDLL | None:
     try:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             source, target = str(Path(__file__).with_suffix(".c")), f"{folder}/native.so"
-            command = [*shlex.split(os.environ.get("CC") or "cc"), "-O1", "-shared", "-fPIC", source, "-o", target]
+            command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, source, "-o", target]
             subprocess.run(command, check=True, capture_output=True, stdin=subprocess.DEVNULL)
             return ctypes.CDLL(target)
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
@@ -66,7 +68,7 @@ class Reader:
         if names.count(0) >= len(paths):  # C would take a path with a null in it for two.
             return [None] * len(paths)
         count, sizes = ctypes.c_int64(len(paths)), (ctypes.c_int64 * len(paths))()
-        library.measure_files(count, names, ctypes.c_int64(min(limit, sys.maxsize)), sizes)
+        library.measure_files(count, names, ctypes.c_int64(min(limit, _LARGEST_FILE)), sizes)
         starts = [0, *itertools.accumulate(max(size, 0) for size in sizes[:])]
         block = self._block(starts[-1])
         library.read_files(count, names, block.ctypes, sizes)

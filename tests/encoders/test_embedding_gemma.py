@@ -43,6 +43,13 @@ def test_the_kernels_match_transformers(tiny_model, kernel_device):
     assert relative_error(features, their_features(tiny_model, batch)) < 1e-5
 
 
+def test_large_norm_weights_that_are_loaded_later_do_not_overflow(tiny_model, monkeypatch):
+    monkeypatch.delenv("PATCHLINE_FORCE_REFERENCE")
+    encoder = patchline.load_encoder(tiny_model, device="cpu")
+    encoder.load_state_dict({name: x * 100 if "k_norm" in name else x for name, x in encoder.state_dict().items()})
+    assert encoder(batch_of(SHAPES[:1], encoder)).isfinite().all()
+
+
 def test_tokens_and_their_mean(tiny_model):
     encoder = patchline.load_encoder(tiny_model, device="cpu", pooling="tokens")
     batch, model = batch_of(SHAPES, encoder), reference_model(ModelFiles(tiny_model), torch.device("cpu"))

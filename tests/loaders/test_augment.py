@@ -60,6 +60,12 @@ def test_only_the_crop_of_an_upright_jpeg_is_decoded(vit, dali, monkeypatch):
     assert whole.tolist() == [333, 201]
 
 
+def test_a_saved_state_resumes_with_the_crops_that_its_release_drew():
+    config = AugmentConfig(crop=True, flip=True)
+    drawn = [draw(config, f"0/0/{name}.jpg", (375, 500), (224, 224))[:2] for name in "abc"]
+    assert drawn == [((110, 7, 230, 220), False), ((20, 19, 342, 451), False), ((7, 44, 346, 368), False)]
+
+
 @pytest.mark.parametrize("size", [(300, 400), (40, 2000)])
 def test_crops_are_distributed_as_torchvisions(size):
     crop = pytest.importorskip("torchvision.transforms").RandomResizedCrop

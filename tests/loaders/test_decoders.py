@@ -1,18 +1,15 @@
 """Which of DALI's decoders and graphs an image gets."""
 
 import contextlib
-import statistics
 
 import pytest
 import torch
-from transformers.image_utils import load_image
 
 import patchline
-from patchline import PatchlineError, Sample
-from patchline.loaders.engine import hardware_load
+from patchline import Sample
 from patchline.loaders.graph_pool import GraphPool
 from patchline.loaders.steps import Step
-from tests.helpers import PHOTOS, encode, errors_to_transformers, jpeg, load_all, picture, processor_folder
+from tests.helpers import encode, jpeg, load_all, picture
 
 pytest.importorskip("nvidia.dali")
 FILES = [Sample(str(n), jpeg(n, subsampling=n % 3, progressive=n % 7 == 0)) for n in range(48)]
@@ -37,34 +34,6 @@ def test_a_short_first_batch_changes_no_later_pixels(vit, device, monkeypatch):
     bad = [Sample(f"empty {n}", b"") for n in range(31)]
     pixels, *_ = load_all([Sample("alone", jpeg()), *bad, *good], vit, batch_size=32, device=device)
     assert [name for name in expected if not torch.equal(pixels[name], expected[name])] == []
-
-
-def errors_without_the_hardware_decoder(paths, model, device):
-    errors, rejects = errors_to_transformers(paths, model, load_image, batch_size=4, device=device, hw_decoder_load=0)
-    assert not rejects
-    return statistics.fmean(errors.values())
-
-
-def test_the_cores_decode_within_the_tolerance(tmp_path, device):
-    assert errors_without_the_hardware_decoder(PHOTOS, processor_folder(tmp_path, "Siglip"), device) <= 0.05
-
-
-@pytest.mark.parametrize("family", ["Siglip", "Gemma4", "Qwen2VL"])
-def test_the_cores_decode_outside_photos_within_the_tolerance(tmp_path, device, outside_data, family):
-    paths = sorted((outside_data / "photos").iterdir())
-    error = errors_without_the_hardware_decoder(paths, processor_folder(tmp_path, family), device)
-    print(f"{family} without the hardware decoder: {error:.4f}")
-    assert error <= 0.05
-
-
-def test_only_spare_cores_take_a_share():
-    assert [round(hardware_load(cores), 2) for cores in (1, 6, 8, 16, 128)] == [1, 1, 0.87, 0.65, 0.65]
-
-
-@pytest.mark.parametrize("load", [2, -0.1, "fast", True, float("nan")])
-def test_a_load_that_is_no_share_is_refused(vit, load):
-    with pytest.raises(PatchlineError, match=r"hw_decoder_load is \S+: use a share from 0 to 1, or auto$"):
-        patchline.Loader(FILES, vit, hw_decoder_load=load)
 
 
 def test_a_second_decoder_starts_only_for_a_mixed_batch(vit, monkeypatch):

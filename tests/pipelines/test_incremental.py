@@ -14,6 +14,7 @@ import pytest
 import patchline
 from patchline import PatchlineError, Sample
 from patchline.pipelines import worker
+from patchline.pipelines.store import writer
 from tests.helpers import jpeg, tar_of, write_files
 from tests.outputs import assert_same, embed, photos, snapshot, stored
 from tests.seeded_models import SMALL, saved, seeded
@@ -112,6 +113,13 @@ def test_a_stream_is_resumed_by_id(tmp_path, tiny_vit):
     assert embed(stream(9), tmp_path / "out", tiny_vit, refresh=True).written == 7
     embed(list(stream(9)), tmp_path / "fresh", tiny_vit)
     assert_same(tmp_path / "out", tmp_path / "fresh")
+
+
+def test_a_long_stream_is_committed_as_it_goes(tmp_path, tiny_vit, monkeypatch):
+    monkeypatch.setattr(writer, "_LONG_ROWS", 3)
+    monkeypatch.setattr(writer, "_LONG_SECONDS", 0)
+    embed((Sample(*pair) for pair in photos(10).items()), tmp_path / "out", tiny_vit, settings={"loader.batch_size": 1})
+    assert [pq.read_metadata(part).num_rows for part in sorted((tmp_path / "out").glob("part-*"))] == [4, 4, 2]
 
 
 def test_strict_goes_on_once_the_file_is_mended_or_gone(tmp_path, tiny_vit):
