@@ -15,6 +15,7 @@ import pytest
 import torch
 
 from patchline import PatchlineError
+from patchline.loaders import native
 from patchline.pipelines.info import describe_output
 from patchline.pipelines.store import writer
 from tests.helpers import jpeg, tar_of, write_files
@@ -34,6 +35,7 @@ def doomed_run(fuse, delay, *arguments, **options):
 
         return call
 
+    native.inspect_jpegs([])  # Compiling it has file operations too, which are not the output's.
     for name in ("fsync", "link", "replace", "unlink"):
         setattr(os, name, counted(getattr(os, name)))
     torch.set_num_threads(1)
