@@ -89,6 +89,7 @@ def rank_with_bad_files(rank, folder, processor):
         torch.distributed.all_gather(batches, batch.pixels)
         seen += sum(map(len, batches))
     (folder / f"rank-{rank}").write_text(f"{seen} seen in {len(loader)} steps, {len(loader.rejects)} rejects")
+    torch.distributed.destroy_process_group()  # Otherwise gloo's threads now and then abort the interpreter's exit.
 
 
 def test_two_processes_finish_when_all_files_of_one_are_bad(tmp_path, vit, monkeypatch):
