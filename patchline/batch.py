@@ -109,7 +109,8 @@ class Batch:
 
     def _padded(self, norm: InputNorm, dtype: torch.dtype, patches: Patches) -> dict[str, Tensor]:
         pixels = self.pixels
-        values = pixels.new_zeros(len(pixels) + 1, patches.width, dtype=dtype)  # The last row is the padding.
+        values = pixels.new_empty(len(pixels) + 1, patches.width, dtype=dtype)
+        values[-1].zero_()  # the padding
         norm(pixels, dtype, out=values[:-1])
         grids = upload(torch.from_numpy(np.array(self.grids, np.int64)), pixels.device)
         counts, index = grids[:, :1] * grids[:, 1:], torch.arange(patches.limit or 0, device=pixels.device)

@@ -16,9 +16,11 @@ _PATIENCE_SECONDS = 0.5
 class GraphPool:
     """`borrow` is safe to call from many threads."""
 
+    _allowed: int
+    _waited: float
+
     def __init__(self, new_graph: Callable[[], Graph]) -> None:
         self._new_graph, self._was_used = new_graph, False
-        self._allowed, self._waited = 0, 0.0
         self.release()
 
     @contextlib.contextmanager
