@@ -1,22 +1,26 @@
 """What 1% of bad or CPU-decoded files costs the loader, against the same photos with none.
 
-This is the loader alone, at 224 px, where the cost shows most: behind an encoder it is hidden.
+This is the loader alone, at 224 px, where the cost shows most: behind an encoder it is hidden. Loaders differ
+from each other by about as much as that cost, so one loader makes all passes, and the files change between them.
 """
 
 import functools
 import io
+import itertools
+import operator
 import random
+import statistics
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from PIL import Image
 
 import patchline
-from benchmarks.common import DEVICE, arguments, copy_photos, for_gpu, record
-from benchmarks.loader import our_rate, window_of
+from benchmarks.common import DEVICE, arguments, copy_photos, for_gpu, record, spread, window_rates
+from benchmarks.loader import normalised, window_of
 from benchmarks.seeded import save_processor
 
 Spoil = Callable[[bytes], bytes]
@@ -37,6 +41,7 @@ def overwritten(data: bytes) -> bytes:
 
 BAD: list[Spoil] = [lambda _: b"", lambda data: data[: len(data) // 2], lambda _: b"<html>404</html>", overwritten]
 ON_CPU: list[Spoil] = [saved_as("PNG"), saved_as("WEBP"), saved_as("JPEG", "CMYK"), saved_as("GIF"), saved_as("TIFF")]
+KINDS: dict[str, list[Spoil]] = {"clean": [lambda data: data], "bad": BAD, "cpu_decoded": ON_CPU}
 
 
 @functools.cache
@@ -44,27 +49,40 @@ def spoiled(kind: Spoil, data: bytes) -> bytes:
     return kind(data)
 
 
+def replace(originals: dict[Path, bytes], kinds: list[Spoil]) -> None:
+    for (path, data), kind in zip(originals.items(), itertools.cycle(kinds)):
+        path.unlink()  # It may be a hard link.
+        path.write_bytes(spoiled(kind, data))
+
+
 def main() -> None:
-    options = for_gpu(arguments(__doc__, images=81920))
-    results: dict[str, Any] = {"images": options.images}
+    parser = arguments(__doc__, images=81920)
+    parser.add_argument("--rounds", type=int, default=5)
+    options = for_gpu(parser)
+    rates: dict[str, list[float]] = defaultdict(list)
+    rejects = {}
     with tempfile.TemporaryDirectory() as scratch:
-        root = Path(scratch)
-        save_processor(root, "Siglip")
-        clean = copy_photos(options.photos, root / "photos", options.images)
-        chosen = random.Random(0).sample(range(len(clean)), max(len(clean) // 100, 1))
-        sources = {"clean": clean}
-        for name, kinds in (("bad", BAD), ("cpu_decoded", ON_CPU)):
-            sources[name] = list(clean)
-            for turn, index in enumerate(chosen):
-                path = sources[name][index] = root / f"{name}-{index}.jpg"
-                path.write_bytes(spoiled(kinds[turn % len(kinds)], clean[index].read_bytes()))
-        for name, paths in sources.items():
-            with patchline.Loader(paths, root, batch_size=1 if options.smoke else 512, device=DEVICE) as loader:
-                rates = our_rate(loader, window_of(paths))
-            results[name] = {"images_per_s": rates, "rejects": len(loader.rejects)}
-            results[name]["ratio_to_clean"] = round(rates["median"] / results["clean"]["images_per_s"]["median"], 3)
-            print(name, results[name], file=sys.stderr)
-    record(results, options)
+        model = save_processor(Path(scratch), "Siglip")
+        paths = copy_photos(options.photos, model / "photos", options.images)
+        originals = {path: path.read_bytes() for path in random.Random(0).sample(paths, max(len(paths) // 100, 1))}
+        with patchline.Loader(paths, model, batch_size=1 if options.smoke else 512, device=DEVICE) as loader:
+            for _ in range(1 + options.rounds):  # In the first, the graphs and the helper processes start.
+                for name, kinds in KINDS.items():
+                    replace(originals, kinds)
+                    counts = normalised(loader)
+                    rates[name].append(statistics.harmonic_mean(window_rates(counts, window_of(paths))))
+                    sum(counts)  # for the rest of its rejects
+                    rejects[name] = len(loader.rejects)
+                    print(name, rates[name][-1], file=sys.stderr)
+    results = {
+        name: {
+            "images_per_s": spread(passes[1:]),
+            "ratio_to_clean": spread(list(map(operator.truediv, passes, rates["clean"]))[1:], 3),
+            "rejects": rejects[name],
+        }
+        for name, passes in rates.items()
+    }
+    record({"images": options.images, "rounds": options.rounds} | results, options)
 
 
 if __name__ == "__main__":

@@ -89,8 +89,7 @@ def milliseconds(work: Callable[[], object], calls: int = 1) -> float:
     return (time.perf_counter() - started) * 1000 / calls
 
 
-def rate(work: Callable[[], int], repeats: int = 3) -> dict[str, float]:
-    """Items per second on the wall clock, for warmed-up `work` that returns its item count."""
+def _rates(work: Callable[[], int], repeats: int) -> list[float]:
     rates = []
     for _ in range(repeats):
         synchronize()
@@ -98,10 +97,15 @@ def rate(work: Callable[[], int], repeats: int = 3) -> dict[str, float]:
         count = work()
         synchronize()
         rates.append(count / (time.perf_counter() - started))
-    return spread(rates)
+    return rates
 
 
-def steady_rate(counts: Iterable[int], window: int, warm_up: int = 0) -> dict[str, float]:
+def rate(work: Callable[[], int], repeats: int = 3) -> dict[str, float]:
+    """Items per second on the wall clock, for warmed-up `work` that returns its item count."""
+    return spread(_rates(work, repeats))
+
+
+def window_rates(counts: Iterable[int], window: int, warm_up: int = 0) -> list[float]:
     """Items per second in one unbroken pass, over windows of at least `window` items.
 
     The first window warms up, and has at least `warm_up` items.
@@ -112,7 +116,11 @@ def steady_rate(counts: Iterable[int], window: int, warm_up: int = 0) -> dict[st
         return next(total for total in itertools.accumulate(counts) if total >= size)
 
     one_window(max(window, warm_up))
-    return rate(one_window, WINDOWS - 1)
+    return _rates(one_window, WINDOWS - 1)
+
+
+def steady_rate(counts: Iterable[int], window: int, warm_up: int = 0) -> dict[str, float]:
+    return spread(window_rates(counts, window, warm_up))
 
 
 def record(results: dict[str, Any], options: argparse.Namespace, ratios: Mapping[str, float] | None = None) -> None:

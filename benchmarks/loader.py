@@ -5,6 +5,7 @@ The peers are DataLoader with the Hugging Face processor and, at 224 px, DALI's 
 
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,18 +24,17 @@ _WORK: dict[str, tuple[str, dict[str, Any], int, tuple[int, ...], float]] = {
 }
 
 
+def normalised(loader: patchline.Loader) -> Iterator[int]:
+    """One pass, as each batch's number of images."""
+    for batch in loader:
+        batch.to_hf(DTYPE)
+        yield len(batch)
+
+
 def our_rate(loader: patchline.Loader, window: int) -> dict[str, float]:
     """Of the second pass. In the first, the graphs start."""
-
-    def count(batch: patchline.Batch) -> int:
-        batch.to_hf(DTYPE)
-        return len(batch)
-
-    sum(map(count, loader))
-    counts = map(count, loader)
-    rates = steady_rate(counts, window)
-    sum(counts)  # for the rest of its rejects
-    return rates
+    sum(normalised(loader))
+    return steady_rate(normalised(loader), window)
 
 
 def data_loader_rate(paths: list[Path], model: Path, batch_size: int, share: float) -> dict[str, float]:
