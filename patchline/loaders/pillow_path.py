@@ -40,15 +40,22 @@ def resize(image: Picture, processor: Processor, geometry: Geometry) -> np.ndarr
         (top, bottom), (left, right) = rows.in_source(height), columns.in_source(width)
         image, box = Image.fromarray(image) if isinstance(image, np.ndarray) else image, (left, top, right, bottom)
         kept = np.asarray(image.resize((columns.length, rows.length), _FILTERS[processor.resample], box))
-    else:  # The kernel that transformers itself ends up in, so these pixels are the reference's exactly.
-        pixels = torch.from_numpy(
-            np.require(np.asarray(image), np.float32 if processor.resizes_in_float else None, "W")
-        )
-        size = (rows.resized, columns.resized)
-        pixels = F.interpolate(pixels[None].permute(0, 3, 1, 2), size, mode=processor.resample, antialias=True)
-        kept = pixels[0].permute(1, 2, 0).numpy()[rows.start :, columns.start :][: rows.length, : columns.length]
+    else:
+        pixels = np.require(np.asarray(image), np.float32 if processor.resizes_in_float else None, "W")
+        resized = _interpolate(pixels, (rows.resized, columns.resized), processor.resample)
+        kept = resized[rows.start :, columns.start :][: rows.length, : columns.length]
         kept = kept.round().clip(0, 255).astype(np.uint8) if processor.resizes_in_float else np.ascontiguousarray(kept)
     return _on_canvas(kept, geometry)
+
+
+def _interpolate(pixels: np.ndarray, size: tuple[int, int], mode: str) -> np.ndarray:
+    """The kernel that transformers itself ends up in, so these pixels are the reference's exactly.
+
+    The views are NumPy's: making or dropping one of torch's gives up the interpreter lock, which is slow to get back.
+    """
+    batch = torch.from_numpy(pixels.reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
+    resized: np.ndarray = F.interpolate(batch, size, mode=mode, antialias=True).numpy()
+    return resized[0].transpose(1, 2, 0)
 
 
 def _nearest(span: Span, size: int) -> np.ndarray:
