@@ -1,7 +1,7 @@
 """What 1% of bad or CPU-decoded files costs the loader, against the same photos with none.
 
-This is the loader alone, at 224 px, where the cost shows most: behind an encoder it is hidden. Loaders differ
-from each other by about as much as that cost, so one loader makes all passes, and the files change between them.
+This is the loader alone, at 224 px, where the cost shows most: behind an encoder it is hidden. The rate drifts
+by about as much as that cost, so one loader takes the kinds in turns, and the files change between its passes.
 """
 
 import functools

@@ -104,6 +104,7 @@ def interrupt():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
 @pytest.mark.parametrize("leave", [fail, interrupt])
+@pytest.mark.usefixtures("ctrl_c")
 def test_an_exception_frees_the_decoders_and_their_memory(vit, route, leave):
     def in_use():
         gc.collect()

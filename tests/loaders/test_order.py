@@ -251,6 +251,7 @@ def test_a_file_that_was_unreadable_once_leaves_no_trace_in_the_budget(native, t
     assert contents(ours) == contents(theirs)
 
 
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_does_not_wait_for_the_shuffle_buffer(vit):
     def endless():
         for count in itertools.count():

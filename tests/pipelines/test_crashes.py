@@ -132,6 +132,7 @@ def test_a_run_that_is_overtaken_leaves_the_unit_to_the_other(tmp_path, tiny_vit
     assert (report.written, report.finished, len(stored(tmp_path)[0])) == (0, True, 9)
 
 
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_keeps_the_rows_so_far(tmp_path, tiny_vit):
     def interrupt(done, total):
         if done == 6:
