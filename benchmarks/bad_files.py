@@ -71,7 +71,7 @@ def main() -> None:
                     replace(originals, kinds)
                     counts = normalised(loader)
                     rates[name].append(statistics.harmonic_mean(window_rates(counts, window_of(paths))))
-                    sum(counts)  # for the rest of its rejects
+                    sum(counts)  # Leaving early would stop the graphs, and miss some rejects.
                     rejects[name] = len(loader.rejects)
                     print(name, rates[name][-1], file=sys.stderr)
     results = {

@@ -3,6 +3,7 @@
 import itertools
 import json
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import matplotlib
@@ -14,14 +15,14 @@ _COLOURS = ("#2b6cb0", "#dd8a2e", "#3d9970")  # by machine
 
 def draw(folder: Path) -> Path:
     runs = [run for path in sorted(folder.glob("*.json")) if "ratios" in (run := json.loads(path.read_text()))]
-    machines = [f"{run['gpu'] or 'no GPU'}, {run['cores']} cores" for run in runs]
-    ratios = {label: ratio for run in runs for label, ratio in run["ratios"].items()}
-    figure = Figure(figsize=(9, 0.9 + 0.36 * len(ratios)), layout="constrained")
+    by_machine: dict[str, dict[str, float]] = defaultdict(dict)
+    for run in runs:
+        by_machine[f"{run['gpu'] or 'no GPU'}, {run['cores']} cores"] |= run["ratios"]
+    figure = Figure(figsize=(9, 0.9 + 0.36 * sum(map(len, by_machine.values()))), layout="constrained")
     axes = figure.subplots()
-    for machine, colour in zip(dict.fromkeys(machines), itertools.cycle(_COLOURS)):
-        own = [label for run, its in zip(runs, machines, strict=True) if its == machine for label in run["ratios"]]
-        bars = axes.barh(own, [ratios[label] for label in own], color=colour, height=0.6, label=machine)
-        axes.bar_label(bars, [f"{ratios[label]:.2f}x" for label in own], padding=4)
+    for (machine, ratios), colour in zip(by_machine.items(), itertools.cycle(_COLOURS)):
+        bars = axes.barh(list(ratios), list(ratios.values()), color=colour, height=0.6, label=machine)
+        axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in ratios.values()], padding=4)
     if runs:
         axes.legend(loc="lower right", frameon=False)
     axes.axvline(1, color="#888", linewidth=1, zorder=0)

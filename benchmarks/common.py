@@ -89,7 +89,8 @@ def milliseconds(work: Callable[[], object], calls: int = 1) -> float:
     return (time.perf_counter() - started) * 1000 / calls
 
 
-def _rates(work: Callable[[], int], repeats: int) -> list[float]:
+def timed_rates(work: Callable[[], int], repeats: int = 3) -> list[float]:
+    """Items per second on the wall clock, for warmed-up `work` that returns its item count."""
     rates = []
     for _ in range(repeats):
         synchronize()
@@ -98,11 +99,6 @@ def _rates(work: Callable[[], int], repeats: int) -> list[float]:
         synchronize()
         rates.append(count / (time.perf_counter() - started))
     return rates
-
-
-def rate(work: Callable[[], int], repeats: int = 3) -> dict[str, float]:
-    """Items per second on the wall clock, for warmed-up `work` that returns its item count."""
-    return spread(_rates(work, repeats))
 
 
 def window_rates(counts: Iterable[int], window: int, warm_up: int = 0) -> list[float]:
@@ -116,7 +112,7 @@ def window_rates(counts: Iterable[int], window: int, warm_up: int = 0) -> list[f
         return next(total for total in itertools.accumulate(counts) if total >= size)
 
     one_window(max(window, warm_up))
-    return _rates(one_window, WINDOWS - 1)
+    return timed_rates(one_window, WINDOWS - 1)
 
 
 def steady_rate(counts: Iterable[int], window: int, warm_up: int = 0) -> dict[str, float]:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 import patchline
-from benchmarks.common import DEVICE, DTYPE, arguments, best, copy_photos, for_gpu, rate, record, spread
+from benchmarks.common import DEVICE, DTYPE, arguments, best, copy_photos, for_gpu, record, spread, timed_rates
 from benchmarks.seeded import save_embedding_gemma
 from patchline.configs.model_files import ModelFiles
 from patchline.pipelines import reference
@@ -30,7 +30,7 @@ def peer_rate(peer: Any, paths: list[Path], model: str, batch_size: int) -> dict
         return sum(len(reference.reference_features(peer, inputs)) for _ in range(2))
 
     reference.reference_features(peer, inputs)
-    return rate(work)
+    return spread(timed_rates(work))
 
 
 def compile_layers(peer: Any) -> None:
