@@ -15,10 +15,11 @@ from patchline.configs.model_files import ModelFiles
 from patchline.configs.plan import Processor
 from patchline.encoders.load import build_encoder
 from patchline.errors import PatchlineError, first_line
-from patchline.loaders.engine import Engine
+from patchline.loaders.engine import Engine, choose_backend
 from patchline.loaders.sample import Reject, strict_error
 from patchline.loaders.sources import UserStream
 from patchline.loaders.steps import Step
+from patchline.loaders.video_driver import VideoDriver
 from patchline.pipelines.encoding import Encoding, ShrinkingEncoder
 from patchline.pipelines.planning import Task
 from patchline.pipelines.store.folder import Folder
@@ -75,9 +76,17 @@ def default_batch_size(processor: Processor, device: torch.device) -> int:
 
 class Worker:
     def __init__(self, job: Job, device: torch.device, folder: Folder) -> None:
-        encoder = build_encoder(ModelFiles(job.model.name, job.model.revision), device, job)
+        backend = choose_backend(job.loader.backend, device)
+        self._driver = VideoDriver(device) if (backend, device.type) == ("dali", "cuda") else None
+        try:
+            encoder = build_encoder(ModelFiles(job.model.name, job.model.revision), device, job)
+        except BaseException:
+            if self._driver is not None:
+                self._driver.close()
+            raise
         batch_size = job.loader.batch_size or default_batch_size(encoder.processor, device)
-        self._config = config = job.loader.for_extraction().model_copy(update={"batch_size": batch_size})
+        chosen = {"batch_size": batch_size, "backend": backend}
+        self._config = config = job.loader.for_extraction().model_copy(update=chosen)
         self._new_engine = functools.partial(Engine, encoder.processor, device=device)
         self._engine = self._new_engine(config)
         self._encoder = ShrinkingEncoder(encoder, job.features.dtype)
@@ -89,6 +98,8 @@ class Worker:
     def run(self, tasks: Sequence[Task], advance: Callable[[int], None]) -> Tally:
         """This thread queues work for the device and collects it later. `advance` gets each count of inputs done."""
         tally, writer, ran_out = Tally(), Writer(self._folder, self._no_rows), False
+        if self._driver is not None:
+            self._driver.wait()
         try:
             self._run(tasks, advance, writer, tally)
         except (torch.OutOfMemoryError, MemoryError) as error:  # while decoding. The tasks stay pending.
@@ -124,6 +135,8 @@ class Worker:
 
     def close(self) -> None:
         self._engine.release()
+        if self._driver is not None:
+            self._driver.close()
 
     def _steps(self, task: Task, writer: Writer) -> Iterator[Step]:
         """Its batches, then a step without inputs that ends it."""

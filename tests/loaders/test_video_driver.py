@@ -1,0 +1,71 @@
+import contextlib
+import ctypes
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+import patchline
+from patchline.loaders import video_driver
+from patchline.loaders.video_driver import VideoDriver
+from tests.helpers import SAMPLES
+
+CREATE, CREATE_STATE = "nvjpegCreateEx", "nvjpegJpegStateCreate"
+DESTROY, DESTROY_STATE = "nvjpegDestroy", "nvjpegJpegStateDestroy"
+
+
+@pytest.mark.parametrize(
+    ("handle_status", "state_status", "expected"),
+    [(0, 0, [CREATE, CREATE_STATE, DESTROY_STATE, DESTROY]), (0, 5, [CREATE, CREATE_STATE, DESTROY]), (7, 0, [CREATE])],
+)
+def test_only_what_was_made_is_destroyed_and_only_once(monkeypatch, handle_status, state_status, expected):
+    nvjpeg = mock.Mock(**{f"{CREATE}.return_value": handle_status, f"{CREATE_STATE}.return_value": state_status})
+    monkeypatch.setattr(video_driver, "_nvjpeg", lambda: nvjpeg)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    driver = VideoDriver(torch.device("cuda", 0))
+    driver.close()
+    driver.close()
+    assert [name for name, *_ in nvjpeg.method_calls] == expected
+
+
+def test_nvjpeg_may_be_missing(monkeypatch):
+    pytest.importorskip("nvidia.dali")
+    monkeypatch.setattr(video_driver, "_LIBRARY", "libmissing.so")
+    assert video_driver._nvjpeg() is None
+    with contextlib.closing(VideoDriver(torch.device("cuda", 0))) as driver:
+        driver.wait()
+
+
+def test_the_users_library_path_comes_before_the_wheel(monkeypatch):
+    pytest.importorskip("nvidia.dali")
+    monkeypatch.setenv("LD_LIBRARY_PATH", "/first::/second")
+    monkeypatch.setattr(ctypes, "CDLL", load := mock.Mock(side_effect=OSError))
+    video_driver._nvjpeg()
+    assert [Path(call.args[0]).parent.name for call in load.call_args_list] == ["first", "second", "lib", "lib64", ""]
+
+
+@pytest.mark.gpu
+def test_dali_uses_the_copy_of_nvjpeg_that_it_would_have_found(tmp_path, tiny_model):
+    def loaded_after(call):
+        program = (
+            f"import sys, patchline; photos, model, out = sys.argv[1:]; {call}; print(open('/proc/self/maps').read())"
+        )
+        command = [sys.executable, "-c", program, SAMPLES, tiny_model, tmp_path / "out"]
+        maps = subprocess.run(command, cwd=SAMPLES.parent, capture_output=True, text=True, check=True).stdout
+        return {word for word in maps.split() if "libnvjpeg.so" in word}
+
+    by_dali = loaded_after("list(patchline.Loader(photos, model))")
+    assert len(by_dali) == 1
+    assert loaded_after("patchline.embed(photos, out, model=model)") == by_dali
+
+
+@pytest.mark.gpu
+def test_a_job_lets_go_of_the_driver_also_when_its_model_does_not_load(tmp_path, tiny_model):
+    with mock.patch.object(VideoDriver, "close", autospec=True, side_effect=VideoDriver.close) as close:
+        patchline.embed(SAMPLES, tmp_path / "good", model=tiny_model, device="cuda")
+        with pytest.raises(patchline.PatchlineError, match="float16"):
+            patchline.embed(SAMPLES, tmp_path / "bad", model=tiny_model, settings={"model.dtype": "float16"})
+    assert close.call_count == 2
