@@ -17,6 +17,7 @@ from patchline.ops._triton import cdiv, jit, power_of_2, tl
 
 _TILE = 2048
 _PADDED_TILE = 4096
+_SMALL_HEAD_TILE = 1024  # for heads of up to 64
 _BACKWARD_PROGRAMS = 1024  # Each leaves one partial sum of the weight's gradient.
 
 
@@ -148,7 +149,8 @@ _NO_K = (None, None, None, 0, 1, 1, (0,), (0,))
 def launch(inputs: list[Tensor], weights: list[Tensor | None], outputs: list[Tensor], arithmetic: Arithmetic) -> None:
     dim = inputs[0].shape[-1]
     columns = power_of_2(dim)
-    rows, blocks, unit = (_TILE if dim == columns else _PADDED_TILE) // columns, 0, 16
+    tile = _PADDED_TILE if dim != columns else _TILE if dim > 64 else _SMALL_HEAD_TILE
+    rows, blocks, unit = tile // columns, 0, 16
     arguments: list[object] = []
     for x, weight, out in zip(inputs, weights, outputs, strict=True):
         sizes, strides, out_strides = _sizes(x), _strides(x), _strides(out)
