@@ -3,6 +3,7 @@ as it is and with every layer under torch.compile.
 
 The peer gets its inputs ready on the GPU and keeps its outputs there. Loading the weights and compiling the kernels
 are timed on neither side. Planning and starting DALI are timed on ours, and listing the folder only in `whole_call`.
+The hardware decoder's driver loads beside the weights, so that too is wholly timed only there.
 """
 
 import sys
