@@ -31,9 +31,9 @@ def _nvjpeg() -> ctypes.CDLL | None:
 class VideoDriver:
     """Loads in the background. Without nvJPEG or a hardware decoder it holds nothing, and DALI says what follows."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, *, wanted: bool = True) -> None:
         self._thread, self._held = ThreadPoolExecutor(1, "patchline"), contextlib.ExitStack()
-        nvjpeg = _nvjpeg()
+        nvjpeg = _nvjpeg() if wanted and device.type == "cuda" else None
         self._loading = nvjpeg and self._thread.submit(self._load, nvjpeg, device)
 
     def _load(self, nvjpeg: ctypes.CDLL, device: torch.device) -> None:

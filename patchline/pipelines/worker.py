@@ -77,12 +77,11 @@ def default_batch_size(processor: Processor, device: torch.device) -> int:
 class Worker:
     def __init__(self, job: Job, device: torch.device, folder: Folder) -> None:
         backend = choose_backend(job.loader.backend, device)
-        self._driver = VideoDriver(device) if (backend, device.type) == ("dali", "cuda") else None
+        self._driver = VideoDriver(device, wanted=backend == "dali")
         try:
             encoder = build_encoder(ModelFiles(job.model.name, job.model.revision), device, job)
         except BaseException:
-            if self._driver is not None:
-                self._driver.close()
+            self._driver.close()
             raise
         batch_size = job.loader.batch_size or default_batch_size(encoder.processor, device)
         chosen = {"batch_size": batch_size, "backend": backend}
@@ -98,8 +97,7 @@ class Worker:
     def run(self, tasks: Sequence[Task], advance: Callable[[int], None]) -> Tally:
         """This thread queues work for the device and collects it later. `advance` gets each count of inputs done."""
         tally, writer, ran_out = Tally(), Writer(self._folder, self._no_rows), False
-        if self._driver is not None:
-            self._driver.wait()
+        self._driver.wait()
         try:
             self._run(tasks, advance, writer, tally)
         except (torch.OutOfMemoryError, MemoryError) as error:  # while decoding. The tasks stay pending.
@@ -135,8 +133,7 @@ class Worker:
 
     def close(self) -> None:
         self._engine.release()
-        if self._driver is not None:
-            self._driver.close()
+        self._driver.close()
 
     def _steps(self, task: Task, writer: Writer) -> Iterator[Step]:
         """Its batches, then a step without inputs that ends it."""

@@ -31,6 +31,14 @@ def test_only_what_was_made_is_destroyed_and_only_once(monkeypatch, handle_statu
     assert [name for name, *_ in nvjpeg.method_calls] == expected
 
 
+@pytest.mark.parametrize(("device", "wanted"), [("cpu", True), ("cuda:0", False)])
+def test_nothing_is_loaded_unless_dali_decodes_on_a_gpu(monkeypatch, device, wanted):
+    monkeypatch.setattr(video_driver, "_nvjpeg", find := mock.Mock())
+    with contextlib.closing(VideoDriver(torch.device(device), wanted=wanted)) as driver:
+        driver.wait()
+    find.assert_not_called()
+
+
 def test_nvjpeg_may_be_missing(monkeypatch):
     pytest.importorskip("nvidia.dali")
     monkeypatch.setattr(video_driver, "_LIBRARY", "libmissing.so")
