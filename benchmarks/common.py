@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from patchline.devices import usable_cores
-from patchline.loaders.formats import has_image_extension
+from patchline.loaders.probe.formats import has_image_extension
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32

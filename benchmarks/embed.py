@@ -17,8 +17,8 @@ import torch
 import patchline
 from benchmarks.common import DEVICE, DTYPE, arguments, best, copy_photos, for_gpu, record, spread, timed_rates
 from benchmarks.seeded import save_embedding_gemma
-from patchline.configs.model_files import ModelFiles
-from patchline.pipelines import reference
+from patchline.io.model_files import ModelFiles
+from patchline.pipelines.tools import reference
 
 _PEERS = {"transformers": "transformers' model alone", "compiled": "that model compiled"}
 

@@ -2,7 +2,6 @@
 
 from patchline import ops, work_queues
 from patchline.batch import Batch, load_input_norm
-from patchline.configs.processor import load_processor
 from patchline.encoders.base import PatchTokens
 from patchline.encoders.fusion import fuse_qk_norm
 from patchline.encoders.load import load_encoder
@@ -10,9 +9,10 @@ from patchline.errors import PatchlineError
 from patchline.loaders.loader import Loader
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources import open_source
-from patchline.pipelines.embed import embed, run
-from patchline.pipelines.report import Report
-from patchline.pipelines.search import search
+from patchline.pipelines.extract.embed import embed, run
+from patchline.pipelines.extract.report import Report
+from patchline.pipelines.tools.search import search
+from patchline.processors.load import load_processor
 
 __all__ = [
     "Batch",

@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from patchline.configs.affine import resolve_affine
-from patchline.configs.model_files import ModelFiles
-from patchline.configs.plan import Patches, Processor
-from patchline.configs.settings import read_settings
 from patchline.devices import upload
 from patchline.errors import PatchlineError
+from patchline.io.model_files import ModelFiles
 from patchline.ops._input_norm import InputNorm, Layout
+from patchline.processors.affine import resolve_affine
+from patchline.processors.plan import Patches, Processor
+from patchline.processors.settings import read_settings
 
 
 class Batch:

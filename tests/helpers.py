@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 import patchline
-from patchline.configs.model_files import ModelFiles
-from patchline.pipelines.reference import pixel_error, reference_processor
+from patchline.io.model_files import ModelFiles
+from patchline.pipelines.tools.reference import pixel_error, reference_processor
 
 SAMPLES = Path(__file__).parent.parent / "samples"
 PHOTOS = sorted(SAMPLES.glob("*.jpg"))

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from patchline.configs.families import FAMILIES
 from patchline.configs.job import keys
+from patchline.processors.families import FAMILIES
 from tests.helpers import PHOTOS, SAMPLES, write_files
 
 ROOT = Path(__file__).parent.parent

@@ -9,7 +9,7 @@ import patchline
 from patchline import cli
 from patchline.configs.job import keys
 from patchline.encoders.base import Encoder
-from patchline.pipelines.search import Match
+from patchline.pipelines.tools.search import Match
 
 PROMISED = Path(__file__).with_name("promised.txt")
 

@@ -8,10 +8,10 @@ from typing import Any
 import pydantic
 import yaml
 
-from patchline.configs.families import FAMILIES
 from patchline.configs.job import Job, keys, sections
-from patchline.configs.settings import NORM_KEYS
 from patchline.errors import PatchlineError
+from patchline.processors.families import FAMILIES
+from patchline.processors.settings import NORM_KEYS
 
 _SECTIONS, _KEYS = sections(), keys()
 _PROCESSOR_KEYS = sorted({*NORM_KEYS, "image_processor_type"}.union(*(f.defaults for f in FAMILIES.values())))

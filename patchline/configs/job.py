@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from patchline.configs.model_files import DEFAULT_MODEL
 from patchline.devices import DEVICE_NAME
+from patchline.io.model_files import DEFAULT_MODEL
 
 Count = Annotated[int, Field(gt=0, strict=True)]
 Pooling = Literal["model", "cls", "mean", "tokens"]

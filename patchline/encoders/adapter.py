@@ -10,11 +10,11 @@ from torch import Tensor
 
 from patchline.batch import Batch
 from patchline.configs.job import FeaturesConfig, Pooling
-from patchline.configs.model_files import ModelFiles
-from patchline.configs.plan import Processor
 from patchline.encoders.base import Encoder, PatchTokens, check_features
 from patchline.encoders.transformers_parts import TEXT_SIDE, load_without
 from patchline.errors import PatchlineError, first_line
+from patchline.io.model_files import ModelFiles
+from patchline.processors.plan import Processor
 
 Outputs = dict[Pooling, Tensor | PatchTokens]
 _MOST_LEADING_TOKENS = 16  # class, distillation and register tokens

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from patchline.batch import Batch
 from patchline.configs.job import FeaturesConfig, Pooling
-from patchline.configs.plan import Processor
 from patchline.devices import upload
 from patchline.errors import PatchlineError
+from patchline.processors.plan import Processor
 
 TextTower = Callable[[list[str], torch.device, torch.dtype], Tensor]
 

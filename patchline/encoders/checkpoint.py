@@ -8,8 +8,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from patchline.configs.model_files import WEIGHT_FILES, ModelFiles
 from patchline.errors import PatchlineError, first_line
+from patchline.io.model_files import WEIGHT_FILES, ModelFiles
 
 Read = Callable[..., Tensor]
 

@@ -9,18 +9,18 @@ import torch
 
 from patchline.configs.build import build_job
 from patchline.configs.job import Job, Pooling
-from patchline.configs.model_files import DEFAULT_MODEL, ModelFiles
-from patchline.configs.processor import resolve_processor
 from patchline.devices import resolve_device
 from patchline.encoders.adapter import Adapter
 from patchline.encoders.base import Encoder
 from patchline.encoders.checkpoint import Checkpoint
-from patchline.encoders.embedding_gemma import EmbeddingGemma2
-from patchline.encoders.gemma_config import GemmaConfig
+from patchline.encoders.models.embedding_gemma import EmbeddingGemma2
+from patchline.encoders.models.gemma_config import GemmaConfig
+from patchline.encoders.models.vit import Vit
+from patchline.encoders.models.vit_variants import VARIANTS, VitConfig, vision_settings
 from patchline.encoders.text import TextSide
-from patchline.encoders.vit import Vit
-from patchline.encoders.vit_variants import VARIANTS, VitConfig, vision_settings
 from patchline.errors import PatchlineError
+from patchline.io.model_files import DEFAULT_MODEL, ModelFiles
+from patchline.processors.load import resolve_processor
 
 Config = TypeVar("Config", bound=pydantic.BaseModel)
 

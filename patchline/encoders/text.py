@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from patchline.configs.model_files import ModelFiles
 from patchline.encoders.transformers_parts import IMAGE_SIDE, load_without, quietly
 from patchline.errors import PatchlineError
+from patchline.io.model_files import ModelFiles
 
 _QUERIES_AT_ONCE = 64
 _GEMMA_CONTEXT = 8192

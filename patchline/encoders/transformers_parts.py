@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from patchline.configs.model_files import ModelFiles
 from patchline.errors import PatchlineError, first_line
+from patchline.io.model_files import ModelFiles
 
 TEXT_SIDE = ("language_model", "text_model", "lm_head")
 IMAGE_SIDE = ("vision_model", "vision_tower", "embed_vision")

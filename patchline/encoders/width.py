@@ -3,13 +3,13 @@
 import torch
 
 from patchline.configs.job import Job
-from patchline.configs.model_files import ModelFiles
-from patchline.configs.processor import resolve_processor
 from patchline.encoders.base import check_features
-from patchline.encoders.embedding_gemma import EmbeddingGemma2
-from patchline.encoders.gemma_config import GemmaConfig
 from patchline.encoders.load import build_encoder, model_type, parse_config
-from patchline.encoders.vit_variants import VARIANTS, VitConfig, vision_settings
+from patchline.encoders.models.embedding_gemma import EmbeddingGemma2
+from patchline.encoders.models.gemma_config import GemmaConfig
+from patchline.encoders.models.vit_variants import VARIANTS, VitConfig, vision_settings
+from patchline.io.model_files import ModelFiles
+from patchline.processors.load import resolve_processor
 
 _TYPICAL_SIZE = (480, 640)
 _TYPICAL_PATCH = 16

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from patchline.batch import Batch, as_column
-from patchline.configs.plan import Processor
 from patchline.loaders import pillow_path
 from patchline.loaders.graph_pool import DaliError, GraphPool
 from patchline.loaders.labels import Labels
 from patchline.loaders.prepare import Encoded, Preparer, Ready
 from patchline.loaders.sample import Reject
+from patchline.processors.plan import Processor
 
 Piece = tuple[list[Ready], torch.Tensor]  # images, and their finished bytes on the device
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from nvidia.dali.tensors import TensorCPU, TensorListCPU
 
-from patchline.configs.geometry import Geometry, Span
-from patchline.configs.plan import Processor, Resample
 from patchline.loaders.dali_augment import Augmenter
 from patchline.loaders.edge_weights import weight_inside
 from patchline.loaders.prepare import Ready
+from patchline.processors.geometry import Geometry, Span
+from patchline.processors.plan import Processor, Resample
 
 _CROP_MARGIN = 4  # Chroma upsampling reads a pixel's neighbours, so they are decoded with the crop.
 _WHOLE = 2**16  # as a margin

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from nvidia.dali import Pipeline, backend, fn, types
 
-from patchline.configs.geometry import Exactly, ShortestEdge
-from patchline.configs.plan import Patches, Processor
 from patchline.errors import PatchlineError
 from patchline.loaders.dali_augment import Augmenter
 from patchline.loaders.graph_pool import DaliError
 from patchline.loaders.prepare import Ready
+from patchline.processors.geometry import Exactly, ShortestEdge
+from patchline.processors.plan import Patches, Processor
 
 _FILTERS = {
     "nearest": types.INTERP_NN,

@@ -7,8 +7,8 @@ So the image gets a black frame, which DALI repeats instead, and each result is 
 
 import numpy as np
 
-from patchline.configs.geometry import Span
-from patchline.configs.plan import Resample
+from patchline.processors.geometry import Span
+from patchline.processors.plan import Resample
 
 _RADIUS = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
 

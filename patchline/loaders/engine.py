@@ -11,7 +11,6 @@ import torch
 
 from patchline import work_queues
 from patchline.configs.job import AugmentConfig, Backend, LoaderConfig
-from patchline.configs.plan import Processor
 from patchline.devices import default_threads
 from patchline.errors import PatchlineError, first_line
 from patchline.loaders.assemble import Assembler
@@ -21,7 +20,8 @@ from patchline.loaders.helpers import Helpers
 from patchline.loaders.labels import Labels
 from patchline.loaders.prefetch import Prefetcher
 from patchline.loaders.prepare import Preparer
-from patchline.loaders.steps import Step
+from patchline.loaders.schedule.steps import Step
+from patchline.processors.plan import Processor
 
 DaliOps = Callable[[Any, Any], Any]
 _GRAPH_BATCH_SIZE = 256  # with a token budget and no batch size

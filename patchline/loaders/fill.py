@@ -9,7 +9,7 @@ from patchline.loaders.assemble import Assembler, Piece
 from patchline.loaders.labels import Labels
 from patchline.loaders.prepare import Encoded, Preparer, Ready
 from patchline.loaders.sample import Reject, Sample
-from patchline.loaders.steps import Step
+from patchline.loaders.schedule.steps import Step
 
 _MAX_FAILED_SPARES = 10_000
 

@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from patchline.loaders.formats import sniff
 from patchline.loaders.helper_main import ANSWER, REQUEST, receive
+from patchline.loaders.probe.formats import sniff
 
 _FILES_BEFORE_HELP = 32
 _FEWEST_THREADS = 4  # With fewer, the cores and not the lock set the pace, and sending pictures only costs.

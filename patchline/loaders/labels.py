@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from patchline.errors import PatchlineError
+from patchline.io.files import LocalFile
 from patchline.loaders.sample import Reject, Sample, as_id
 from patchline.loaders.sources.base import Listed, Source
-from patchline.loaders.storage import LocalFile
 
 _NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?|nan", re.IGNORECASE)
 

@@ -18,17 +18,17 @@ from patchline.batch import Batch
 from patchline.configs.build import build_job
 from patchline.configs.job import MAX_BATCH_PIXELS, MAX_FILE_BYTES, MAX_IMAGE_PIXELS, SHUFFLE_BUFFER, Backend
 from patchline.configs.job_file import load_job
-from patchline.configs.plan import Processor
-from patchline.configs.processor import load_processor
 from patchline.devices import resolve_device, resolve_ranks
 from patchline.errors import PatchlineError
 from patchline.loaders.engine import DaliOps, Engine
 from patchline.loaders.labels import Labels
-from patchline.loaders.order import Order, Position
 from patchline.loaders.prefetch import STAGES, Prefetcher
 from patchline.loaders.sample import Reject, no_usable_image, strict_error
+from patchline.loaders.schedule.order import Order, Position
+from patchline.loaders.schedule.state import DataSet, State, read_state
 from patchline.loaders.sources import SourceSpec, open_configured, open_source
-from patchline.loaders.state import DataSet, State, read_state
+from patchline.processors.load import load_processor
+from patchline.processors.plan import Processor
 
 _BATCH_SIZE = 64
 _OPEN_PASSES: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
 from patchline.errors import BadImageError, first_line
-from patchline.loaders.formats import sniff, why_not_an_image
+from patchline.loaders.probe.formats import sniff, why_not_an_image
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,

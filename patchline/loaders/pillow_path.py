@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from patchline.configs.geometry import Geometry, Span
-from patchline.configs.plan import Patches, Processor
 from patchline.loaders.draws import Box
+from patchline.processors.geometry import Geometry, Span
+from patchline.processors.plan import Patches, Processor
 
 Picture = Image.Image | np.ndarray  # RGB
 

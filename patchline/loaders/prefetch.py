@@ -10,12 +10,12 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from patchline.batch import Batch
+from patchline.io.files import is_remote
 from patchline.loaders.fill import Filler
 from patchline.loaders.graph_pool import MOST_GRAPHS
 from patchline.loaders.prepare import Encoded, Preparer, Ready
 from patchline.loaders.sample import Reject, Sample
-from patchline.loaders.steps import Step
-from patchline.loaders.storage import is_remote
+from patchline.loaders.schedule.steps import Step
 
 STAGES = ("reading", "cpu_decoding", "batching")
 _Chunk = Future[list[Ready | Reject | Future[Ready | Reject]]]

@@ -9,9 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from patchline.configs.geometry import Geometry
 from patchline.configs.job import LoaderConfig
-from patchline.configs.plan import Processor
 from patchline.errors import BadImageError
 from patchline.loaders import native, pillow_decode, pillow_path
 from patchline.loaders.draws import Draw, draw
@@ -19,6 +17,8 @@ from patchline.loaders.helpers import Helpers
 from patchline.loaders.jpeg import probe_jpeg
 from patchline.loaders.reading import read_many
 from patchline.loaders.sample import Reject, Sample
+from patchline.processors.geometry import Geometry
+from patchline.processors.plan import Processor
 
 # The GPU decoder gets the colours of tiny JPEGs wrong, and they cost the CPU next to nothing.
 _SMALLEST_SIDE_FOR_DALI = 64

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from patchline.errors import BadImageError
+from patchline.io.files import check_length, content_of, local_path
 from patchline.loaders import native
-from patchline.loaders.sample import Reject, Sample, check_length
+from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.tar_archive import Member
-from patchline.loaders.storage import content_of, local_path
 
 
 def read_bytes(sample: Sample, limit: int) -> bytes:
-    content = content_of(sample)
+    content = content_of(sample.image)
     if isinstance(content, bytes):
         check_length(len(content), limit)
         return content

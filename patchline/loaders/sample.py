@@ -5,17 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from patchline.errors import BadImageError, JobError, PatchlineError
-
-
-class Blob:
-    """Bytes that have not been read yet. `read` may be called from any thread."""
-
-    remote = False
-
-    def read(self, limit: int) -> bytes:
-        """Raises BadImageError for a blob that is missing, unreadable or longer than `limit`."""
-        raise NotImplementedError
+from patchline.errors import JobError, PatchlineError
+from patchline.io.files import Blob
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,11 +33,6 @@ def strict_error(reject: Reject) -> PatchlineError:
 def no_usable_image(subject: str, rejects: Sequence[Reject]) -> str:
     first = f": all {len(rejects)} were rejected, such as {rejects[0].id} ({rejects[0].reason})" if rejects else ""
     return f"{subject} no usable image{first}"
-
-
-def check_length(length: int, limit: int) -> None:
-    if length > limit:
-        raise BadImageError(f"too large: {length:,} bytes is over the limit of {limit:,} (loader.max_file_bytes)")
 
 
 def as_id(name: str) -> str:

@@ -11,7 +11,7 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize 
 from transformers.models.siglip2.image_processing_siglip2 import get_image_size_for_max_num_patches
 from transformers.models.vit.image_processing_vit import ViTImageProcessor
 
-from patchline.configs import geometry
+from patchline.processors import geometry
 
 SIDE = st.integers(1, 64) | st.integers(1, 2000) | st.integers(1, 20000)
 

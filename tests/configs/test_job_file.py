@@ -9,7 +9,7 @@ import patchline
 from patchline import PatchlineError
 from patchline.configs.job import json_schema
 from patchline.configs.job_file import load_job
-from patchline.configs.model_files import ModelFiles
+from patchline.io.model_files import ModelFiles
 from tests.helpers import PHOTOS, jpeg, tar_of, write_files
 
 CONFIGS = Path(__file__).parents[2] / "configs"

@@ -5,8 +5,8 @@ import transformers
 
 import patchline
 from patchline import PatchlineError
-from patchline.configs.families import FAMILIES
-from patchline.configs.geometry import Exactly, PixelRange, ShortestEdge
+from patchline.processors.families import FAMILIES
+from patchline.processors.geometry import Exactly, PixelRange, ShortestEdge
 from tests.helpers import processor_folder, write_files
 
 

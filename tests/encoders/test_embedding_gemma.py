@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 import patchline
 from benchmarks.seeded import save_embedding_gemma
 from patchline import PatchlineError, ops
-from patchline.configs.model_files import ModelFiles
-from patchline.pipelines.reference import reference_features, reference_inputs, reference_model
+from patchline.io.model_files import ModelFiles
+from patchline.pipelines.tools.reference import reference_features, reference_inputs, reference_model
 from tests.helpers import PHOTOS, jpeg, relative_error
 
 SHAPES = [jpeg(0, (200, 120)), jpeg(1, (90, 260)), jpeg(2, (2000, 20))]

@@ -10,7 +10,7 @@ import patchline
 from patchline import Sample
 from patchline.loaders import graph_pool
 from patchline.loaders.graph_pool import GraphPool
-from patchline.loaders.steps import Step
+from patchline.loaders.schedule.steps import Step
 from tests.helpers import encode, jpeg, load_all, picture
 
 pytest.importorskip("nvidia.dali")

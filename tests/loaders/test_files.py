@@ -16,7 +16,7 @@ from transformers.image_utils import load_image
 import patchline
 from patchline import PatchlineError
 from patchline.loaders import prepare
-from patchline.pipelines.reference import reference_image
+from patchline.pipelines.tools.reference import reference_image
 from tests.helpers import (
     bad_files,
     encode,

@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 import patchline
 from patchline import PatchlineError, Sample
 from patchline.loaders.prepare import Preparer
-from patchline.loaders.shuffle import mixed, permutation
+from patchline.loaders.schedule.shuffle import mixed, permutation
 from patchline.loaders.sources.tar import TarShard
 from tests.helpers import encode, jpeg, picture, processor_folder, tar_of, write_files
 

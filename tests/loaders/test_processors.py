@@ -13,8 +13,8 @@ from transformers.image_utils import load_image
 
 import patchline
 from patchline import PatchlineError
-from patchline.configs.families import FAMILIES
-from patchline.pipelines.reference import reference_image
+from patchline.pipelines.tools.reference import reference_image
+from patchline.processors.families import FAMILIES
 from tests.helpers import PHOTOS, encode, errors_to_transformers, jpeg, load_all, picture, processor_folder
 
 VARIANTS = [

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from patchline import PatchlineError
-from patchline.loaders import storage
+from patchline.io import files as storage
 from tests.helpers import jpeg, load_all, reasons, tar_of
 
 IMAGES = {f"{index}.jpg": jpeg(index) for index in range(8)}

@@ -8,10 +8,10 @@ import pytest
 
 import patchline
 from patchline.errors import BadImageError
+from patchline.io.files import LocalFile
 from patchline.loaders import native
 from patchline.loaders.reading import read_many
 from patchline.loaders.sources import tar_archive
-from patchline.loaders.storage import LocalFile
 from tests.helpers import jpeg, tar_of, write_files
 
 FORMATS = {"ustar": tarfile.USTAR_FORMAT, "gnu": tarfile.GNU_FORMAT, "pax": tarfile.PAX_FORMAT}

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 
 from patchline import ops
-from patchline.ops._attention import Sequences, attention
-from patchline.ops._geglu import geglu, interleave
-from patchline.ops._layer_norm import layer_norm
-from patchline.ops._qkv_norm_rope import Rope, qkv_norm_rope_
-from patchline.ops._qkv_projection import qkv_projection
-from patchline.ops._residual_norm import residual_norm_
+from patchline.ops.kernels.attention import Sequences, attention
+from patchline.ops.kernels.geglu import geglu, interleave
+from patchline.ops.kernels.layer_norm import layer_norm
+from patchline.ops.kernels.qkv_norm_rope import Rope, qkv_norm_rope_
+from patchline.ops.kernels.qkv_projection import qkv_projection
+from patchline.ops.kernels.residual_norm import residual_norm_
 from tests.helpers import assert_rounded, randn, relative_error, rms_norm64
 
 

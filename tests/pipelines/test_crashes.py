@@ -16,8 +16,8 @@ import torch
 
 from patchline import PatchlineError
 from patchline.loaders import native
-from patchline.pipelines.info import describe_output
 from patchline.pipelines.store import writer
+from patchline.pipelines.tools.info import describe_output
 from tests.helpers import jpeg, tar_of, write_files
 from tests.outputs import assert_same, embed, photos, stored
 

@@ -11,8 +11,8 @@ import torch
 
 import patchline
 from patchline import PatchlineError, Sample
-from patchline.encoders.embedding_gemma import EmbeddingGemma2
-from patchline.encoders.vit import Vit
+from patchline.encoders.models.embedding_gemma import EmbeddingGemma2
+from patchline.encoders.models.vit import Vit
 from patchline.loaders.assemble import Assembler
 from patchline.loaders.prepare import Preparer
 from patchline.pipelines.store.writer import Writer

@@ -13,7 +13,7 @@ import pytest
 
 import patchline
 from patchline import PatchlineError, Sample
-from patchline.pipelines import worker
+from patchline.pipelines.extract import worker
 from patchline.pipelines.store import writer
 from tests.helpers import jpeg, tar_of, write_files
 from tests.outputs import assert_same, embed, photos, snapshot, stored

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from patchline import PatchlineError, Sample
-from patchline.loaders.storage import LocalFile
-from patchline.pipelines.ray_workers import _LOCAL_ONLY, start_local_ray
+from patchline.io.files import LocalFile
+from patchline.pipelines.extract.ray_workers import _LOCAL_ONLY, start_local_ray
 from tests.helpers import SAMPLES, jpeg, tar_of, write_files
 from tests.outputs import assert_same, embed, photos, stored
 

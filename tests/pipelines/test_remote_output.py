@@ -2,9 +2,9 @@ import pytest
 
 import patchline
 from patchline import PatchlineError
-from patchline.pipelines.info import describe_output
 from patchline.pipelines.store.folder import Folder
 from patchline.pipelines.store.ledger import Ledger
+from patchline.pipelines.tools.info import describe_output
 from tests.helpers import jpeg
 from tests.outputs import assert_same, embed, photos
 

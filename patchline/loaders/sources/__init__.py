@@ -8,14 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 from patchline.configs.job import SourceConfig
 from patchline.errors import PatchlineError
-from patchline.loaders.formats import HEAD_BYTES, has_image_extension, is_named_as_image, sniff
-from patchline.loaders.sample import Blob, Reject, Sample, as_id
+from patchline.io.files import Blob, File, locate, unreadable, within
+from patchline.loaders.probe.formats import HEAD_BYTES, has_image_extension, is_named_as_image, sniff
+from patchline.loaders.sample import Reject, Sample, as_id
 from patchline.loaders.sources.base import Chained, Listed, Source, combine
 from patchline.loaders.sources.listing import Listing, is_pattern, list_folder, list_pattern
 from patchline.loaders.sources.lists import open_list
 from patchline.loaders.sources.parquet import open_parquet
 from patchline.loaders.sources.tar import TarShard
-from patchline.loaders.storage import File, locate, unreadable, within
 from patchline.text import is_url
 
 Entry = str | os.PathLike[str] | bytes | Sample | Reject

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from patchline.errors import PatchlineError
+from patchline.io.files import File
 from patchline.loaders.sample import Reject, Sample
-from patchline.loaders.storage import File
 
 
 class Source:

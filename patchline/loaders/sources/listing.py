@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from fsspec.utils import glob_translate
 
 from patchline.errors import PatchlineError, first_line
+from patchline.io.files import File, LocalFile, RemoteFile, locate, retrying, unreadable, within
 from patchline.loaders.sample import Reject, as_id
-from patchline.loaders.storage import File, LocalFile, RemoteFile, locate, retrying, unreadable, within
 
 _GLOB = re.compile(r"[*?\[]")
 _PATTERN = re.compile(r"[*?\[{]")

@@ -4,11 +4,11 @@ import posixpath
 
 from patchline.configs.job import SourceConfig
 from patchline.errors import PatchlineError
-from patchline.loaders.formats import has_image_extension
+from patchline.io.files import File, unreadable
+from patchline.loaders.probe.formats import has_image_extension
 from patchline.loaders.sample import Reject, Sample, as_id
 from patchline.loaders.sources import tables
 from patchline.loaders.sources.base import Listed, pick_column, plain_name
-from patchline.loaders.storage import File, unreadable
 from patchline.text import decode_text, is_url
 
 PATH_COLUMNS = ("path", "imagepath", "filepath", "filename", "file", "image", "imageurl", "url")

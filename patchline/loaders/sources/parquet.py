@@ -9,10 +9,10 @@ import pyarrow.parquet as pq
 
 from patchline.configs.job import SourceConfig
 from patchline.errors import PatchlineError, first_line
+from patchline.io.files import File
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.base import Listed, Shard, Source, pick_column
 from patchline.loaders.sources.lists import PATH_COLUMNS, listed_file
-from patchline.loaders.storage import File
 
 _ROWS_AT_ONCE = 64
 

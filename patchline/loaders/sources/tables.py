@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from patchline.errors import PatchlineError
-from patchline.loaders.formats import has_image_extension
+from patchline.loaders.probe.formats import has_image_extension
 
 Rows = list[tuple[int, dict[str, Any]]]  # with their line numbers
 

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from patchline.errors import BadImageError, PatchlineError
+from patchline.io.files import unreadable
 from patchline.loaders import native
-from patchline.loaders.formats import HEAD_BYTES, is_named_as_image, sniff
+from patchline.loaders.probe.formats import HEAD_BYTES, is_named_as_image, sniff
 from patchline.loaders.sample import Reject, Sample, as_id
 from patchline.loaders.sources.base import Shard
 from patchline.loaders.sources.tar_archive import Archive, Member, index
-from patchline.loaders.storage import unreadable
 
 _SIDECARS = ("cls", "txt", "json")
 _MAX_SIDECAR_BYTES = 2**24

@@ -12,9 +12,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from patchline.errors import BadImageError
+from patchline.io.files import Blob, File, check_length, unreadable
 from patchline.loaders import native
-from patchline.loaders.sample import Blob, check_length
-from patchline.loaders.storage import File, unreadable
 
 _BLOCK = tarfile.BLOCKSIZE
 _BAD_COMPRESSION = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile)

@@ -8,7 +8,7 @@ import uuid
 from typing import Any
 
 from patchline.errors import JobError, PatchlineError, first_line
-from patchline.loaders.storage import File, LocalFile, RemoteFile, locate, retrying
+from patchline.io.files import File, LocalFile, RemoteFile, locate, retrying
 from patchline.text import without_secrets
 
 TEMPORARY = ".patchline-"  # Parquet readers pass over names that start with a dot.

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from patchline.errors import PatchlineError
+from patchline.io.files import File
 from patchline.loaders.sample import Reject
-from patchline.loaders.storage import File
 from patchline.pipelines.store.folder import Folder
 from patchline.pipelines.store.parts import Part, part_name, part_numbers, read_parquet, to_parquet
 

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from patchline.errors import PatchlineError, first_line
+from patchline.io.files import File
 from patchline.loaders.sample import Reject
-from patchline.loaders.storage import File
 
 T = TypeVar("T")
 

@@ -1,0 +1,169 @@
+"""What the command prints. File names and reasons are shown as text, never as markup or control codes."""
+
+import contextlib
+import dataclasses
+import json
+import statistics
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from patchline.configs.build import flatten
+from patchline.pipelines.extract.extraction import Progress as ProgressCallback
+from patchline.pipelines.extract.report import Report
+from patchline.pipelines.store.settle import REJECTS
+from patchline.pipelines.tools.info import causes
+from patchline.pipelines.tools.search import Match
+from patchline.pipelines.tools.verify import MAX_PIXEL_ERROR, MIN_COSINE, Verdict
+
+_SHOWN = 5
+_SECONDS_BETWEEN_LOG_LINES = 30
+
+
+def say(line: str, *, error: bool = False) -> None:
+    safe = "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in line)
+    stream = sys.stderr if error else sys.stdout
+    encoding = stream.encoding or "utf-8"
+    print(safe.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[ProgressCallback]:
+    """A bar on a terminal, and a line now and then in a log. It appears with the first call."""
+    console = Console(stderr=True)
+    columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.fields[rate]}"), TimeRemainingColumn(), "left")
+    bar = Progress(*columns, console=console, transient=True, speed_estimate_period=120)
+    task_id = bar.add_task("", total=None, rate="", start=False)
+    task, logged = bar.tasks[0], time.monotonic()
+
+    def update(done: int, total: int | None) -> None:
+        nonlocal logged
+        if not task.started:
+            bar.start_task(task_id)
+            logged = time.monotonic()
+            if console.is_terminal:
+                bar.start()
+        rate = f"{_rate(done, task.elapsed or 0)} images/s"
+        bar.update(task_id, completed=done, total=total, rate=rate)
+        if not console.is_terminal and time.monotonic() - logged > _SECONDS_BETWEEN_LOG_LINES:
+            logged = time.monotonic()
+            left = "" if task.time_remaining is None else f", {task.time_remaining:.0f} s left"
+            say(f"{done:,} of {'?' if total is None else f'{total:,}'}, {rate}{left}", error=True)
+
+    try:
+        yield update
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+
+
+def _rate(count: int, seconds: float) -> str:
+    rate = count / seconds if seconds else 0.0
+    return f"{rate:,.0f}" if rate >= 10 else f"{rate:.2f}"
+
+
+def show_json(facts: object) -> None:
+    print(json.dumps(facts, indent=2), flush=True)
+
+
+def show_facts(facts: Mapping[str, Any]) -> None:
+    """One line for each value that there is."""
+    lines = {key.removeprefix("config."): _in_words(value) for key, value in _pairs(facts) if value not in (None, [])}
+    width = max(map(len, lines))
+    for key, value in lines.items():
+        say(f"{key:<{width}}  {value}")
+
+
+def _pairs(facts: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in facts.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{key}.")
+        elif key == "output_bytes":
+            yield "output size", f"about {decimal(value)}"
+        elif key == "images" and facts["images_are_estimated"]:
+            yield key, f"about {value:,}, judging by a few shards"
+        elif key != "images_are_estimated":
+            yield key.replace("_", " "), value
+
+
+def _in_words(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def report_facts(report: Report) -> dict[str, Any]:
+    """For scripts. The rejects themselves are in the output."""
+    facts = {field.name: getattr(report, field.name) for field in dataclasses.fields(report) if field.name != "rejects"}
+    rejects = {"rejected": len(report.rejects), "rejects_by_cause": causes(report.rejects)}
+    return facts | rejects | {"inputs": report.inputs, "limited_by": report.limited_by, "advice": report.advice}
+
+
+def show_report(report: Report) -> None:
+    how = (
+        f"{report.seconds:.1f} s ({_rate(report.written, report.seconds)} images/s; {report.device}, {report.backend})"
+    )
+    holds = f"{report.embedded:,} of {report.inputs:,} images"
+    if report.written == report.embedded:
+        say(f"Embedded {holds} in {how} to {report.output}")
+    elif report.written:
+        say(f"Embedded {report.written:,} in {how}; {report.output} now holds {holds}")
+    else:
+        say(f"Nothing new to embed: {report.output} holds {holds}")
+    if report.skipped:
+        say(f"Passed over {report.skipped:,} (not images, or hidden folders)")
+    if report.rejects:
+        listed = ", ".join(f"{count:,} {cause}" for cause, count in list(causes(report.rejects).items())[:_SHOWN])
+        say(f"Rejected {len(report.rejects):,} ({listed}); all are in {report.output.rstrip('/')}/{REJECTS}")
+        for reject in report.rejects[:_SHOWN]:
+            say(f"  {reject.id}: {reject.reason}")
+    for names, what, done, to_do in (
+        (report.changed, "changed", "redone", "redoes them"),
+        (report.removed, "removed", "dropped", "drops them"),
+    ):
+        if names:
+            shown = ", ".join(names[:_SHOWN]) + (", ..." if len(names) > _SHOWN else "")
+            say(f"{len(names):,} {what} since ({shown}): {done if report.refreshed else f'--refresh {to_do}'}")
+    if report.shrunk_batches:
+        say("The GPU ran out of memory, so batches were split: a smaller loader.batch_size avoids that")
+    if report.limited_by:
+        share = report.stage_seconds[report.limited_by] / sum(report.stage_seconds.values())
+        stage = "the encoder" if report.limited_by == "encoder" else report.limited_by
+        say(f"Limited by {stage} ({share:.0%} of the time): {report.advice}")
+    for failure in report.failed:
+        say(f"FAILED: {failure}")
+    if not report.finished:
+        again = "run the same command again" + (" with --refresh" if report.changed or report.removed else "")
+        say(f"The output is not finished: if no other shard or run is at work on it, {again}")
+
+
+def show_matches(matches: Sequence[Match]) -> None:
+    for match in matches:
+        say(f"{match.score:7.4f}  {match.id}")
+
+
+def show_verdict(verdict: Verdict) -> None:
+    results = verdict.comparisons
+    cosines = [result.cosine for result in results if result.cosine is not None]
+    errors = [result.mean_error for result in results]
+    say(f"Compared {len(results):,} with transformers ({verdict.device}, {verdict.backend})")
+    say(f"Pixel error in 8-bit levels: mean {statistics.fmean(errors):.4f}, worst image {max(errors):.4f}")
+    if cosines:
+        say(f"Embedding cosine: mean {statistics.fmean(cosines):.6f}, worst image {min(cosines):.6f}")
+    say("Worst files:")
+    for result in results[:_SHOWN]:
+        cosine = "" if result.cosine is None else f", cosine {result.cosine:.6f}"
+        figures = f"mean {result.mean_error:.4f}, largest {result.max_error:.0f}{cosine}"
+        say(f"  {result.id}: {result.problem or figures}")
+    for reject in verdict.rejects:
+        say(f"Rejected {reject.id}: {reject.reason}")
+    failed = sum(not result.passed for result in results)
+    bar = f"pixel error <= {MAX_PIXEL_ERROR}" + (f" and cosine >= {MIN_COSINE}" if cosines else "")
+    say(f"FAILED: {failed:,} of {len(results):,} miss {bar}" if failed else f"OK: every image has {bar}")

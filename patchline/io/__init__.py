@@ -1,0 +1,1 @@
+"""Local and remote bytes: limits, retries and atomic writes."""

@@ -1,0 +1,282 @@
+"""Files on the local disk or behind an fsspec URL, read with a size limit and, when remote, with retries."""
+
+import io
+import os
+import posixpath
+import stat
+import time
+from collections.abc import Callable, Mapping
+from typing import IO, Any, TypeVar
+
+import fsspec
+
+from patchline.errors import BadImageError, PatchlineError, first_line
+from patchline.text import is_url
+
+T = TypeVar("T")
+
+MISSING = "missing"
+_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "last_modified", "created")
+_RETRY_PAUSES = (0.2, 1.0, 3.0)
+# Without O_NONBLOCK, opening a named pipe would wait for ever.
+_OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+
+
+class Blob:
+    """Bytes that have not been read yet. `read` may be called from any thread."""
+
+    remote = False
+
+    def read(self, limit: int) -> bytes:
+        """Raises BadImageError for a blob that is missing, unreadable or longer than `limit`."""
+        raise NotImplementedError
+
+
+def check_length(length: int, limit: int) -> None:
+    if length > limit:
+        raise BadImageError(f"too large: {length:,} bytes is over the limit of {limit:,} (loader.max_file_bytes)")
+
+
+def is_remote(image: object) -> bool:
+    return image.remote if isinstance(image, Blob) else isinstance(image, str) and is_url(image)
+
+
+def local_path(image: object) -> str | None:
+    if type(image) is LocalFile:  # A subclass may read in its own way.
+        return image.location
+    path = os.fspath(image) if isinstance(image, str | os.PathLike) else None
+    return path if isinstance(path, str) and not is_url(path) else None
+
+
+def retrying(action: Callable[[], T]) -> T:
+    for pause in _RETRY_PAUSES:
+        try:
+            return action()
+        except (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError):
+            raise
+        except Exception:  # Every fsspec backend has its own errors for a dropped connection.
+            time.sleep(pause)
+    return action()
+
+
+def unreadable(error: Exception) -> str:
+    """A reject's reason."""
+    if isinstance(error, FileNotFoundError):
+        return "not found: the file is missing, or is a link to nothing"
+    return f"unreadable: {first_line(error)}"
+
+
+class File(Blob):
+    location: str
+
+    def open(self) -> IO[bytes]:
+        """A seekable file."""
+        raise NotImplementedError
+
+    def head(self, count: int) -> bytes:
+        raise NotImplementedError
+
+    def size(self) -> int | None:
+        raise NotImplementedError
+
+    def stamp(self) -> str:
+        """Text that changes when the file does, as far as that can be told without reading it."""
+        raise NotImplementedError
+
+    def anew(self) -> "File":
+        """The same file, with nothing remembered about it."""
+        return self
+
+    def exists(self) -> bool:
+        raise NotImplementedError
+
+    def is_folder(self) -> bool:
+        raise NotImplementedError
+
+    def sibling(self, written: str) -> "File":
+        """The file that a list stored in this one means by `written`."""
+        if is_url(written):
+            return locate(written)
+        return locate(posixpath.join(posixpath.dirname(self.location), written))
+
+
+class LocalFile(File):
+    def __init__(self, location: str) -> None:
+        self.location = location
+
+    def read(self, limit: int) -> bytes:
+        try:
+            descriptor = os.open(self.location, _OPEN_FLAGS)
+            try:
+                status = os.fstat(descriptor)
+                if not stat.S_ISREG(status.st_mode):
+                    raise OSError("it is not a regular file")
+                check_length(status.st_size, limit)
+                data = os.read(descriptor, status.st_size)
+                while len(data) < status.st_size and (more := os.read(descriptor, status.st_size - len(data))):
+                    data += more
+                return data
+            finally:
+                os.close(descriptor)
+        except BadImageError:
+            raise
+        except (OSError, ValueError) as error:
+            raise BadImageError(unreadable(error)) from error
+
+    def open(self) -> IO[bytes]:
+        return open(self.location, "rb")
+
+    def head(self, count: int) -> bytes:
+        if os.path.exists(self.location) and not os.path.isfile(self.location):
+            return b""
+        with self.open() as file:
+            return file.read(count)
+
+    def size(self) -> int | None:
+        return os.path.getsize(self.location)
+
+    def stamp(self) -> str:
+        try:
+            status = os.stat(self.location)
+        except (OSError, ValueError):
+            return MISSING
+        return f"{status.st_size}:{status.st_mtime_ns}"
+
+    def exists(self) -> bool:
+        return os.path.exists(self.location)
+
+    def is_folder(self) -> bool:
+        return os.path.isdir(self.location)
+
+    def sibling(self, written: str) -> File:
+        if is_url(written):
+            return locate(written)
+        return LocalFile(os.path.join(os.path.dirname(self.location), written))
+
+
+class RemoteFile(File):
+    remote = True
+
+    def __init__(self, location: str, filesystem: Any, path: str, details: Mapping[str, Any] | None = None) -> None:
+        self.location, self.filesystem, self.path = location, filesystem, path
+        self._size: int | None = None
+        self._stamp: str | None = None
+        if details is not None:
+            self._remember(details)
+
+    def _remember(self, details: Mapping[str, Any]) -> None:
+        self._size = details.get("size")
+        self._stamp = f"{self._size}:{next((details[key] for key in _VERSION_KEYS if key in details), '')}"
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether `size` and `stamp` cost no request."""
+        return self._stamp is not None
+
+    def size(self) -> int | None:
+        if not self.is_listed:
+            self._remember(retrying(lambda: self.filesystem.info(self.path)))
+        return self._size
+
+    def stamp(self) -> str:
+        try:
+            self.size()
+        except Exception as error:
+            raise PatchlineError(f"{self.location}: {unreadable(error)}. Check the URL and your access") from error
+        return self._stamp or MISSING
+
+    def anew(self) -> File:
+        self.filesystem.invalidate_cache()
+        return RemoteFile(self.location, self.filesystem, self.path)
+
+    def range(self, start: int, end: int) -> bytes:
+        return retrying(lambda: self.filesystem.cat_file(self.path, start=start, end=end)) if end > start else b""
+
+    def read(self, limit: int) -> bytes:
+        try:
+            size = self.size()
+            check_length(size or 0, limit)
+            data = self.head(limit + 1) if size is None else retrying(lambda: self.filesystem.cat_file(self.path))
+            check_length(len(data), limit)
+            return data
+        except BadImageError:
+            raise
+        except Exception as error:
+            raise BadImageError(unreadable(error)) from error
+
+    def open(self) -> IO[bytes]:
+        size = self.size()
+        return self.filesystem.open(self.path) if size is None else io.BufferedReader(_Ranges(self, size))
+
+    def head(self, count: int) -> bytes:
+        size = self.size()
+        if size is not None:
+            return self.range(0, min(count, size))
+        with self.open() as file:
+            return file.read(count)
+
+    def exists(self) -> bool:
+        return self._ask(self.filesystem.exists)
+
+    def is_folder(self) -> bool:
+        return self._ask(self.filesystem.isdir)
+
+    def _ask(self, question: Callable[[str], bool]) -> bool:
+        self.filesystem.invalidate_cache()
+        try:
+            return retrying(lambda: question(self.path))
+        except Exception as error:
+            raise PatchlineError(
+                f"{self.location} cannot be reached ({first_line(error)}): check the URL and your credentials"
+            ) from error
+
+
+class _Ranges(io.RawIOBase):
+    """A remote file in which every read is one retried request."""
+
+    def __init__(self, file: RemoteFile, size: int) -> None:
+        self._file, self._size, self._at = file, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._file.range(self._at, min(self._at + len(buffer), self._size))
+        buffer[: len(data)] = data
+        self._at += len(data)
+        return len(data)
+
+    def readall(self) -> bytes:
+        return self.read(max(self._size - self._at, 0)) or b""
+
+
+def within(root: str | None, path: str) -> str:
+    """Where `path` is, if relative paths start at `root`."""
+    if root is None or not path or is_url(path):
+        return path
+    return posixpath.join(root, path) if is_url(root) else os.path.join(root, path)
+
+
+def locate(location: str | os.PathLike[str]) -> File:
+    """Only a string that starts with `scheme://` goes to fsspec, so that no local name is read as its syntax."""
+    text = os.fspath(location)
+    if not is_url(text):
+        return LocalFile(text)
+    try:
+        filesystem, path = fsspec.core.url_to_fs(text)
+    except (ImportError, ValueError) as error:
+        raise PatchlineError(
+            f"{text} cannot be opened ({first_line(error)}): check the scheme, and install its fsspec package"
+        ) from error
+    return LocalFile(path) if "local" in filesystem.protocol else RemoteFile(text, filesystem, path)
+
+
+def content_of(image: bytes | str | os.PathLike[str] | Blob) -> bytes | Blob:
+    return image if isinstance(image, bytes | Blob) else locate(image)

@@ -1,0 +1,1 @@
+"""Which samples go into each batch: order, shuffling, ranks, token budgets and saved state."""

@@ -1,0 +1,163 @@
+"""Which inputs a rank gets in each step of an epoch, from any position. It reads no pixels."""
+
+import functools
+import itertools
+import random
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from threading import Event
+from typing import Any, NamedTuple
+
+from patchline.configs.job import LoaderConfig
+from patchline.errors import PatchlineError
+from patchline.loaders.sample import Reject, Sample
+from patchline.loaders.schedule.patch_counts import PatchCounts
+from patchline.loaders.schedule.shuffle import mixed, permutation
+from patchline.loaders.schedule.steps import Dealer, Step
+from patchline.loaders.sources import UserStream
+from patchline.loaders.sources.base import Listed, Source, total_count, unique
+from patchline.loaders.sources.counts import count_shards
+from patchline.loaders.sources.ranges import read_range
+from patchline.processors.plan import Processor
+
+Item = Sample | Reject
+
+
+class Position(NamedTuple):
+    """How far into an epoch all ranks are together."""
+
+    consumed: int = 0
+    last_id: str | None = None  # of a user's stream, which nothing else identifies
+    within: int = 0  # this rank's inputs of the next step that were in a batch cut short
+    is_last: bool = False  # as far as that is known
+
+    def further(self, count: int) -> "Position":
+        return self._replace(within=self.within + count)
+
+
+class Order:
+    def __init__(self, source: Source, processor: Processor, config: LoaderConfig) -> None:
+        self._source, self._config = source, config
+        self._is_users = any(isinstance(part, UserStream) for part in source.parts)
+        self._patches = PatchCounts(processor, config, remember=not self._is_users)
+        self._budgeted_lengths: dict[tuple[int, int, int], int] = {}
+
+    def terms(self, world_size: int) -> dict[str, Any]:
+        """The settings without which a position means something else."""
+        config = self._config
+        terms: dict[str, Any] = {"shuffle": config.shuffle, "seed": config.seed}
+        if config.shuffle and not isinstance(self._source, Listed):
+            terms["shuffle_buffer"] = config.shuffle_buffer
+        if self._splits_shards(world_size):
+            terms |= {"world_size": world_size, "batch_size": config.batch_size}
+            terms |= {"drop_last": config.drop_last, "even_steps": config.is_even}
+        return terms
+
+    def length(self, epoch: int, rank: int, world_size: int) -> int | None:
+        """This rank's steps in a whole epoch, where that can be known."""
+        config = self._config
+        if config.max_patches:
+            if not isinstance(self._source, Listed):
+                return None
+            key = (epoch if config.shuffle else 0, rank, world_size)
+            if key not in self._budgeted_lengths:
+                self._budgeted_lengths[key] = sum(1 for _ in self.steps(epoch, Position(), rank, world_size, Event()))
+            return self._budgeted_lengths[key]
+        total = self._total(rank, world_size)
+        if total is None:
+            return None
+        return sum(config.is_even or size > rank for size in self._dealer(world_size).sizes(total))
+
+    def steps(self, epoch: int, start: Position, rank: int, world_size: int, cancel: Event) -> Iterator[Step]:
+        """Each step's tag is the position after it."""
+        total = self._total(rank, world_size, cancel)
+        config, dealer = self._config, self._dealer(world_size)
+        least = (config.batch_size or 1) if config.drop_last and not config.max_patches else 1
+        dealt: Iterator[tuple[int, str | None, list[Item]]]
+        if self._splits_shards(world_size):
+            dealt = self._from_own_shards(epoch, start.consumed, total or 0, rank, world_size, cancel)
+        else:
+            items = self._sequence(epoch, start, cancel)
+            budget = config.max_patches
+            cuts = dealer.by_cost(self._patches(items), rank, budget) if budget else dealer.by_count(items, rank)
+            dealt = ((len(step), step[-1].id if self._is_users else None, own) for step, own in cuts)
+        position = start
+        for size, last_id, own in dealt:
+            before, consumed = position, position.consumed + size
+            position = Position(
+                consumed, last_id, is_last=total is not None and not any(dealer.sizes(total - consumed))
+            )
+            if config.is_even:
+                key = f"{config.seed}/{epoch}/{consumed}/{rank}"
+                yield Step(own, position, least, functools.partial(self._spares, own, total, key, cancel))
+            elif own[before.within :]:
+                yield Step(own[before.within :], position, tag_within=before.further)
+
+    def _dealer(self, world_size: int) -> Dealer[Item]:
+        return Dealer(self._config.batch_size, world_size, self._config.drop_last, self._config.is_even)
+
+    def _splits_shards(self, world_size: int) -> bool:
+        """Whether each rank reads its own stretch of the shards. Otherwise all walk through one sequence."""
+        return world_size > 1 and not (isinstance(self._source, Listed) or self._is_users or self._config.max_patches)
+
+    def _total(self, rank: int, world_size: int, cancel: Event | None = None) -> int | None:
+        if not self._config.max_patches and (self._config.is_even or world_size > 1):
+            count_shards(self._source.parts, rank, world_size, cancel)
+        return total_count(part.count for part in self._source.parts)
+
+    def _sequence(self, epoch: int, start: Position, cancel: Event) -> Iterator[Item]:
+        source, config = self._source, self._config
+        if isinstance(source, Listed):
+            count = len(source.items)
+            order = permutation(count, config.seed, epoch) if config.shuffle else range(count)
+            return map(source.items.__getitem__, order[start.consumed :])
+        if not (config.shuffle or start.consumed):
+            return iter(source)
+        if start.last_id is None:
+            return self._stretch(epoch, 0, None, start.consumed, cancel)
+        items = self._stretch(epoch, 0, None, start.consumed - 1, cancel)
+        found = next((item.id for item in items), None)
+        if found != start.last_id:
+            raise PatchlineError(
+                f"the state is from another data set: its input {start.consumed:,} was {start.last_id!r}, "
+                f"and that of {source.name} is {found!r}. Start this one without a state"
+            )
+        return items
+
+    def _from_own_shards(
+        self, epoch: int, consumed: int, total: int, rank: int, world_size: int, cancel: Event
+    ) -> Iterator[tuple[int, None, list[Item]]]:
+        sizes = list(self._dealer(world_size).sizes(total))
+        done = sum(end <= consumed for end in itertools.accumulate(sizes))
+
+        def share(steps: Sequence[int], ranks: range) -> int:
+            return sum(len(range(r, size, world_size)) * times for size, times in Counter(steps).items() for r in ranks)
+
+        # The stretches start somewhere else in each epoch. Otherwise the end of a single shard is always dropped.
+        origin = int(random.Random(f"{self._config.seed}/{epoch}").random() * total) if self._config.shuffle else 0
+        first, stop = origin + share(sizes, range(rank)), origin + share(sizes, range(rank + 1))
+        items = self._stretch(epoch, first, stop, share(sizes[:done], range(rank, rank + 1)), cancel)
+        for size in sizes[done:]:
+            yield size, None, list(itertools.islice(items, len(range(rank, size, world_size))))
+
+    def _stretch(self, epoch: int, first: int, stop: int | None, skip: int, cancel: Event) -> Iterator[Item]:
+        """Inputs `first` to `stop` of the epoch's shards, mixed, without the first `skip` of the result."""
+        config, parts = self._config, self._source.parts
+        if not config.shuffle:
+            return unique(self._source.name, read_range(parts, first + skip, stop, cancel))
+        parts = [parts[index] for index in permutation(len(parts), config.seed, epoch)]
+        key = f"{config.seed}/{epoch}/{first}"
+        items = mixed(lambda offset: read_range(parts, first + offset, stop, cancel), config.shuffle_buffer, key, skip)
+        return unique(self._source.name, items)
+
+    def _spares(self, own: list[Item], total: int | None, key: str, cancel: Event) -> Iterator[Item]:
+        """Candidates to stand in for rejects: any input if there is random access, or else what is within reach."""
+        source, generator = self._source, random.Random(key)
+        if isinstance(source, Listed):
+            yield from (source.items[int(generator.random() * len(source.items))] for _ in range(16 + 2 * len(own)))
+        yield from own
+        if isinstance(source.parts[0], UserStream):
+            yield from source.parts[0].head
+        else:
+            first = int(generator.random() * (total or 0))
+            yield from read_range(source.parts, first, total and first + total, cancel)

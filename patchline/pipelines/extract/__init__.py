@@ -1,0 +1,1 @@
+"""The extraction job: planning units of work, and the workers that do them."""

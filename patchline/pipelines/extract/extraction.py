@@ -1,0 +1,186 @@
+"""One run of a job: claim the output, plan what it lacks, have the workers do it, and report."""
+
+import contextlib
+import itertools
+import os
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from patchline.configs.job import Job
+from patchline.errors import PatchlineError
+from patchline.loaders.sample import no_usable_image
+from patchline.loaders.sources import SourceSpec, open_configured
+from patchline.loaders.sources.base import total_count
+from patchline.pipelines.extract.description import describe, pin_model
+from patchline.pipelines.extract.guards import check_difference, check_ids
+from patchline.pipelines.extract.launch import own_device, own_share
+from patchline.pipelines.extract.planning import Difference, Inputs
+from patchline.pipelines.extract.ray_workers import RayWorkers, import_ray
+from patchline.pipelines.extract.report import Report
+from patchline.pipelines.extract.worker import Tally, Worker
+from patchline.pipelines.store.folder import Folder
+from patchline.pipelines.store.ledger import Ledger
+from patchline.pipelines.store.manifest import check_output, check_same_features, require_manifest, write_manifest
+from patchline.pipelines.store.settle import counts, settle
+
+Progress = Callable[[int, int | None], None]
+_ATTEMPTS = 3
+
+
+def run_job(job: Job, source: SourceSpec | None, progress: Progress | None) -> Report:
+    extraction = Extraction(job, source)
+    try:
+        return extraction.run(progress or (lambda done, total: None))
+    finally:
+        extraction.close()
+
+
+class Extraction:
+    def __init__(self, job: Job, source: SourceSpec | None) -> None:
+        """Writes nothing. The quick checks come first: a typo should not wait for a download."""
+        if job.output.path is None:
+            raise PatchlineError("the job has no output: add a line such as `output: features/`")
+        self._share = own_share(job.run)
+        self._device = None if job.run.ray else own_device(job.run)
+        if job.run.ray:
+            import_ray()
+            job = job.model_copy(
+                update={"source": job.source.model_copy(update={"root": job.source.root or os.getcwd()})}
+            )
+        self.folder = Folder(job.output.path or "")
+        self.stored = check_output(self.folder)
+        self.source = open_configured(job.source.paths if source is None else source, job.source)
+        self.inputs = Inputs(self.source)
+        if job.run.ray and self.inputs.is_stream:
+            raise PatchlineError("a Python stream cannot be sent to Ray's workers: pass a list, or drop run.ray")
+        self.job, self._model = pin_model(job)
+        self._workers: Worker | RayWorkers | None = None
+        self._loading_seconds = 0.0
+        if self.stored is not None:
+            check_same_features(self.folder, self.stored, self._description())
+
+    def run(self, progress: Progress) -> Report:
+        started = time.perf_counter()
+        self._claim()
+        ledger = Ledger(self.folder)
+        difference, own_units = self._plan(ledger)
+        try:
+            tally = self._work(ledger, own_units, progress)
+        except BaseException:
+            with contextlib.suppress(PatchlineError):  # The first error is the one to show.
+                settle(ledger)
+            raise
+        self.folder.sweep()
+        self._check_result(ledger)
+        last_run = self._remember_source()["config"]
+        in_shards = sum(part.skipped for unit, part in ledger.parts() if not (unit.is_dropped or unit.is_retried))
+        return Report(
+            output=self.folder.name,
+            embedded=ledger.rows,
+            rejects=ledger.rejects,
+            written=tally.rows,
+            finished=ledger.is_finished and self.inputs.are_planned(ledger),
+            failed=[f"{task}: {cause}" for task, cause in tally.failures],
+            changed=difference.changed,
+            removed=difference.removed,
+            refreshed=self.job.run.refresh,
+            skipped=self.source.skipped + in_shards,
+            seconds=time.perf_counter() - started - self._loading_seconds,
+            stage_seconds=tally.seconds,
+            shrunk_batches=tally.shrunk,
+            device=self._workers.setup.device if self._workers else last_run["run"]["device"],
+            backend=self._workers.setup.backend if self._workers else last_run["loader"]["backend"],
+        )
+
+    def compare(self, ledger: Ledger) -> Difference:
+        difference = self.inputs.compare(ledger, self.job.output.rows_per_part, refresh=self.job.run.refresh)
+        check_difference(self.inputs, ledger, difference, self.job.run)
+        return difference
+
+    def close(self) -> None:
+        if self._workers is not None:
+            self._workers.close()
+
+    def _description(self) -> dict[str, Any]:
+        return describe(self.job, self._model, self.source, self.stored, self._workers.setup if self._workers else None)
+
+    def _remember_source(self) -> dict[str, Any]:
+        """Thumbnails need to know where it is now, also after a run that had nothing to do."""
+        stored, source = require_manifest(self.folder), self._description()["config"]["source"]
+        if self._workers is None and stored["config"]["source"] != source and stored["finished"]:
+            stored["config"]["source"] = source
+            write_manifest(self.folder, stored, replace=True)
+        return stored
+
+    def _start_workers(self) -> Worker | RayWorkers:
+        if self._workers is None:
+            started, job = time.perf_counter(), self.job
+            self._workers = (
+                RayWorkers(job, self.folder) if self._device is None else Worker(job, self._device, self.folder)
+            )
+            self._loading_seconds = time.perf_counter() - started
+        return self._workers
+
+    def _claim(self) -> None:
+        """Only a model that loads may claim a folder, and only the model knows its full width."""
+        if self.stored is None or (self.job.features.dim is None and self.stored["config"]["features"]["dim"]):
+            self._start_workers()
+        if self.stored is not None or not write_manifest(self.folder, self._description(), replace=False):
+            check_same_features(self.folder, require_manifest(self.folder), self._description())
+
+    def _plan(self, ledger: Ledger) -> tuple[Difference, set[int | None]]:
+        """Also returns the units that are ours whatever our share: other shards may be done before we retry rejects."""
+        while True:
+            difference = self.compare(ledger)
+            if not difference.plan or ledger.add_plan(difference.plan):
+                own_units = {row.unit for row in difference.plan} if difference.only_retries else set()
+                difference.plan = []
+                return difference, own_units
+            ledger.reload()
+
+    def _work(self, ledger: Ledger, own_units: set[int | None], progress: Progress) -> Tally:
+        """In rounds, until no unit of ours is pending: one may have failed, or been left to a run that then died."""
+        (index, shares), tally, done, total = self._share, Tally(), 0, None
+        failures: Counter[int] = Counter()
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            progress(done if total is None else min(done, total), total)
+
+        for round_ in itertools.count():
+            settle(ledger)
+            ours = (
+                unit
+                for number, unit in ledger.units.items()
+                if (number % shares == index or number in own_units) and failures[number] < _ATTEMPTS
+            )
+            tasks = list(self.inputs.tasks(ledger, ours, stream_again=not round_))
+            if not tasks:
+                break
+            workers = self._start_workers()
+            if not round_:
+                write_manifest(self.folder, self._description() | {"counts": counts(ledger)}, replace=True)
+                total = total_count(task.count for task in tasks)
+                advance(0)
+            result = workers.run(tasks, advance)
+            if result.overtaken and self.inputs.is_stream:
+                raise PatchlineError(f"another run is writing to {self.folder.name}: run again when it has ended")
+            failures.update(task.target.unit for task, _ in result.failures)
+            result.failures = [failure for failure in result.failures if failures[failure[0].target.unit] >= _ATTEMPTS]
+            tally.add(result)
+        return tally
+
+    def _check_result(self, ledger: Ledger) -> None:
+        rejects = ledger.rejects
+        check_ids(ledger, self.source.name)
+        if rejects and self.job.loader.strict:
+            raise PatchlineError(
+                f"{rejects[0].id} is a reject of an earlier run ({rejects[0].reason}), and this one is strict: "
+                "mend or remove it, and run with --refresh"
+            )
+        if ledger.is_finished and not ledger.rows:
+            problem = no_usable_image(f"{self.source.name} gave", rejects)
+            raise PatchlineError(f"{problem}. Mend that, then run with --refresh")

@@ -1,0 +1,164 @@
+"""Comparing a source with an output: what is new, changed or gone, and the units of work that follow."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from patchline.loaders.sample import Reject, Sample
+from patchline.loaders.sources.base import Listed, Shard, Source, check_unique, unique
+from patchline.pipelines.extract.stamps import image_stamp, shard_stamp
+from patchline.pipelines.store.columns import column_types
+from patchline.pipelines.store.ledger import Assignment, Ledger, Unit
+from patchline.pipelines.store.writer import Target
+
+STREAM = "<stream>"
+_UNITS = 32  # A smaller job is cut into about this many, so that several GPUs can share it.
+_UNIT_SIZES = (1024, 8192)
+
+
+@dataclass(frozen=True)
+class Task:
+    """What is left of a unit. It holds paths and ids, and can be sent to another process."""
+
+    target: Target
+    source: Source
+    start: int = 0
+    stop: int | None = None
+    skip: frozenset[str] = frozenset()  # ids that are already stored
+    is_finished: bool = False  # a user's stream, which may have more by now
+
+    @property
+    def count(self) -> int | None:
+        stop = self.source.count if self.stop is None else self.stop
+        return None if stop is None else max(stop - self.start - len(self.skip), 0)
+
+    def items(self) -> Iterator[Sample | Reject]:
+        items = unique(self.source.name, self.source.slice(self.start, self.stop))
+        return (item for item in items if item.id not in self.skip)
+
+    def __str__(self) -> str:
+        inputs = self.source.name
+        if isinstance(self.source, Listed) and self.source.items:
+            inputs = f"{self.source.items[0].id} to {self.source.items[-1].id}"
+        return f"unit {self.target.unit} ({inputs})"
+
+
+@dataclass
+class Difference:
+    plan: list[Assignment] = field(default_factory=list)
+    changed: list[str] = field(default_factory=list)  # ids, or the names of shards
+    removed: list[str] = field(default_factory=list)
+    only_retries: bool = True
+
+
+class Inputs:
+    """A source as single images and as shards, each with a stamp that changes when it does."""
+
+    def __init__(self, source: Source) -> None:
+        listed = [item for part in source.parts if isinstance(part, Listed) for item in part.items]
+        self.images = {item.id: item for item in listed}
+        if len(self.images) < len(listed):
+            check_unique(source.name, [item.id for item in listed])
+        streams = [part for part in source.parts if not isinstance(part, Listed)]
+        check_unique(source.name, [part.name for part in streams])
+        self.shards = {part.name if isinstance(part, Shard) else STREAM: part for part in streams}
+        self.is_stream = STREAM in self.shards
+        self._stamps = [image_stamp(item) for item in listed]
+        self._shard_stamps = {name: shard_stamp(part) for name, part in self.shards.items()}
+        self._column_types = column_types([x.metadata for x in listed if isinstance(x, Sample)]) | source.column_types
+        # What is behind a folder or a shard that could not be opened is not known to be gone.
+        self._unopened = {item.id.removeprefix("./") for item in listed if isinstance(item, Reject)}
+        self._unopened |= {f"{link}/" for link in source.broken_links}
+
+    def compare(self, ledger: Ledger, rows_per_part: int | None, *, refresh: bool) -> Difference:
+        difference = Difference()
+        due = self._compare_images(ledger, difference, refresh)
+        shards = self._compare_shards(ledger, difference, refresh)
+        total = len(due) + sum(self.shards[name].count or 0 for name in shards)
+        size = rows_per_part or min(max(total // _UNITS, _UNIT_SIZES[0]), _UNIT_SIZES[1])
+        first = max(ledger.units, default=-1) + 1
+        difference.plan += (Assignment(id_, stamp, first + at // size) for at, (id_, stamp) in enumerate(due))
+        numbers = itertools.count(first - len(due) // -size)
+        for name in shards:
+            count = self.shards[name].count if isinstance(self.shards[name], Shard) else None
+            for start in range(0, count or 1, size):
+                stop = None if count is None else min(start + size, count)
+                difference.plan.append(Assignment(name, self._shard_stamps[name], next(numbers), True, start, stop))
+        for name in sorted(self.shards.keys() - shards) if refresh else ():
+            for unit in ledger.shards[name]:
+                if unit.shard and not unit.is_pending and any(map(unit.live_rejects, unit.parts)):
+                    difference.plan.append(unit.shard._replace(unit=next(numbers), retries=unit.number))
+        return difference
+
+    def _compare_images(self, ledger: Ledger, difference: Difference, refresh: bool) -> list[tuple[str, int]]:
+        unstored = {id_ for unit in ledger.units.values() if unit.is_pending for id_ in _unstored(unit)}
+        rejected = {reject.id for reject in ledger.rejects} if refresh else set()
+        due = []
+        for id_, stamp in zip(self.images, self._stamps, strict=True):
+            owner = ledger.owners.get(id_)
+            if owner is not None and owner.images[id_] == stamp:
+                if id_ in rejected:
+                    due.append((id_, stamp))
+                continue
+            is_stored = owner is not None and id_ not in unstored
+            if is_stored:
+                difference.changed.append(id_)
+            if refresh or not is_stored:
+                due.append((id_, stamp))
+                difference.only_retries = False
+        for id_ in (id_ for id_ in ledger.owners if id_ not in self.images):
+            is_removed = id_ not in unstored and not self._is_unopened(id_)
+            if is_removed:
+                difference.removed.append(id_)
+            if id_ in unstored or (refresh and is_removed):
+                difference.plan.append(Assignment(id_, 0, None))
+        return due
+
+    def _compare_shards(self, ledger: Ledger, difference: Difference, refresh: bool) -> list[str]:
+        dropped = set()
+        for name, units in ledger.shards.items():
+            is_stored, is_removed = any(unit.parts for unit in units), name not in self.shards
+            if not (self._is_current(units[0]) and not (refresh and name == STREAM)) and not self._is_unopened(name):
+                if is_stored and (is_removed or name != STREAM):
+                    (difference.removed if is_removed else difference.changed).append(name)
+                if refresh or not is_stored:
+                    dropped.add(name)
+                    difference.plan.append(Assignment(name, 0, None, True))
+        due = [name for name in self.shards if name in dropped or name not in ledger.shards]
+        difference.only_retries &= not due
+        return due
+
+    def _is_current(self, unit: Unit) -> bool:
+        return unit.shard is not None and self._shard_stamps.get(unit.shard.name) == unit.shard.stamp
+
+    def _is_unopened(self, name: str) -> bool:
+        folders = (name[: at + 1] for at, char in enumerate(name) if char == "/")
+        return not self._unopened.isdisjoint(("", name, *folders))
+
+    def are_planned(self, ledger: Ledger) -> bool:
+        return self.images.keys() <= ledger.owners.keys() and self.shards.keys() <= ledger.shards.keys()
+
+    def tasks(self, ledger: Ledger, units: Iterable[Unit], *, stream_again: bool) -> Iterator[Task]:
+        """For each of `units` that is pending, and whose inputs this source has."""
+        for unit in units:
+            target = Target(unit.number, len(unit.parts), self._column_types)
+            if unit.shard is None:
+                ids = _unstored(unit) if unit.is_pending else None
+                if ids is not None and all(id_ in self.images for id_ in ids):
+                    yield Task(target, Listed("the source", [self.images[id_] for id_ in ids]))
+                continue
+            is_due = stream_again if unit.shard.name == STREAM else unit.is_pending
+            if is_due and not unit.is_dropped and self._is_current(unit):
+                shard = unit.shard
+                # A retry covers the same range as the units before it.
+                others = [
+                    u for u in ledger.shards[shard.name] if u is not unit and u.shard and u.shard.start == shard.start
+                ]
+                if not any(other.is_pending and other.number < unit.number for other in others):
+                    skip = frozenset(unit.done_ids()).union(*(other.live_ids() for other in others))
+                    yield Task(target, self.shards[shard.name], shard.start or 0, shard.stop, skip, not unit.is_pending)
+
+
+def _unstored(unit: Unit) -> list[str]:
+    done = unit.done_ids() if unit.images else set()
+    return [id_ for id_ in unit.images if id_ not in done]

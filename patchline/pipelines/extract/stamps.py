@@ -1,0 +1,36 @@
+"""A number for each input that changes when the input does. Plans store it, so its recipe is part of the format."""
+
+import hashlib
+import os
+
+from patchline.io.files import Blob, File, LocalFile, RemoteFile
+from patchline.loaders.sample import Reject, Sample
+from patchline.loaders.sources.base import Shard, Source
+from patchline.text import is_url, without_secrets
+
+
+def image_stamp(item: Sample | Reject) -> int:
+    """A URL from a list is known by its text alone, since asking about each would cost a request."""
+    if isinstance(item, Reject):
+        return _hash(item.reason)
+    image = item.image
+    if isinstance(image, bytes):
+        mark = hashlib.blake2b(image).hexdigest()
+    elif isinstance(image, RemoteFile) and not image.is_listed:
+        mark = without_secrets(image.location)
+    elif isinstance(image, str) and is_url(image):
+        mark = without_secrets(image)
+    elif isinstance(image, Blob):
+        mark = image.stamp() if isinstance(image, File) else ""
+    else:
+        mark = LocalFile(os.fspath(image)).stamp()
+    columns = {name: str(value) for name, value in item.metadata.items()}  # One new row can change a CSV column's type.
+    return _hash(f"{mark} {columns}" if columns else mark)
+
+
+def shard_stamp(part: Source) -> int:
+    return _hash(part.file.stamp()) if isinstance(part, Shard) else 0
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).digest(), signed=True)

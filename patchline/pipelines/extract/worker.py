@@ -1,0 +1,164 @@
+"""One device's loader, encoder and writer, working through tasks without a pause between them."""
+
+import contextlib
+import functools
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from patchline.configs.job import Job
+from patchline.encoders.load import build_encoder
+from patchline.errors import PatchlineError, first_line
+from patchline.io.model_files import ModelFiles
+from patchline.loaders.engine import Engine, choose_backend
+from patchline.loaders.sample import Reject, strict_error
+from patchline.loaders.schedule.steps import Step
+from patchline.loaders.sources import UserStream
+from patchline.loaders.video_driver import VideoDriver
+from patchline.pipelines.extract.encoding import Encoding, ShrinkingEncoder
+from patchline.pipelines.extract.planning import Task
+from patchline.pipelines.store.folder import Folder
+from patchline.pipelines.store.parts import part_name
+from patchline.pipelines.store.rows import no_rows
+from patchline.pipelines.store.writer import Writer
+from patchline.processors.plan import Processor
+
+STAGES = ("reading", "decoding", "encoder", "writing")
+_GPU_BATCH_PATCHES = 164_000  # 65 images at 280 tokens: enough to fill an H100, in under 3 GB of activations
+_GPU_BATCH_SIZE = 768  # With many fewer small images, launching the kernels takes longer than running them.
+_CPU_BATCH_SIZE = 1  # A larger batch gains nothing there, and the progress bar would stand still.
+_BATCHES_IN_FLIGHT = 2
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a worker made of the job's `auto`s."""
+
+    dim: int
+    dtype: str
+    device: str
+    backend: str
+    batch_size: int
+
+
+@dataclass
+class Tally:
+    rows: int = 0
+    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
+    shrunk: bool = False
+    overtaken: bool = False  # by another run, in some unit
+    failures: list[tuple[Task, str]] = field(default_factory=list)
+
+    def add(self, other: "Tally") -> None:
+        self.rows, self.shrunk = self.rows + other.rows, self.shrunk or other.shrunk
+        self.seconds = {stage: self.seconds[stage] + other.seconds[stage] for stage in STAGES}
+        self.failures += other.failures
+
+    @contextlib.contextmanager
+    def timing(self, stage: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.seconds[stage] += time.perf_counter() - started
+
+
+def default_batch_size(processor: Processor, device: torch.device) -> int:
+    patches = processor.patches
+    if device.type == "cpu":
+        return _CPU_BATCH_SIZE
+    if patches is None:
+        return max(1, min(_GPU_BATCH_PATCHES * 16**2 // processor.geometry(512, 512).area, _GPU_BATCH_SIZE))
+    return max(1, min(_GPU_BATCH_PATCHES // patches.limit, _GPU_BATCH_SIZE)) if patches.limit else 16
+
+
+class Worker:
+    def __init__(self, job: Job, device: torch.device, folder: Folder) -> None:
+        backend = choose_backend(job.loader.backend, device)
+        self._driver = VideoDriver(device, wanted=backend == "dali")
+        try:
+            encoder = build_encoder(ModelFiles(job.model.name, job.model.revision), device, job)
+        except BaseException:
+            self._driver.close()
+            raise
+        batch_size = job.loader.batch_size or default_batch_size(encoder.processor, device)
+        chosen = {"batch_size": batch_size, "backend": backend}
+        self._config = config = job.loader.for_extraction().model_copy(update=chosen)
+        self._new_engine = functools.partial(Engine, encoder.processor, device=device)
+        self._engine = self._new_engine(config)
+        self._encoder = ShrinkingEncoder(encoder, job.features.dtype)
+        self._folder, self._no_rows = folder, no_rows(job.features, encoder.dim)
+        self._depth = _BATCHES_IN_FLIGHT if device.type == "cuda" else 0
+        dtype = str(encoder.dtype).removeprefix("torch.")
+        self.setup = Setup(encoder.dim, dtype, str(device), self._engine.backend, batch_size)
+
+    def run(self, tasks: Sequence[Task], advance: Callable[[int], None]) -> Tally:
+        """This thread queues work for the device and collects it later. `advance` gets each count of inputs done."""
+        tally, writer, ran_out = Tally(), Writer(self._folder, self._no_rows), False
+        self._driver.wait()
+        try:
+            self._run(tasks, advance, writer, tally)
+        except (torch.OutOfMemoryError, MemoryError) as error:  # while decoding. The tasks stay pending.
+            if self._config.batch_size == 1 or any(isinstance(task.source, UserStream) for task in tasks):
+                raise PatchlineError(
+                    f"memory ran out while decoding ({first_line(error)}): free the device, or lower "
+                    "loader.batch_size and loader.max_batch_pixels, and run again"
+                ) from error
+            ran_out = True
+        if ran_out:
+            self._engine.release()
+            torch.cuda.empty_cache()
+            self._config = self._config.model_copy(update={"batch_size": (self._config.batch_size or 2) // 2})
+            self._engine = self._new_engine(self._config)
+        tally.rows, tally.shrunk, tally.overtaken = writer.rows, ran_out or self._encoder.shrunk, bool(writer.given_up)
+        return tally
+
+    def _run(self, tasks: Sequence[Task], advance: Callable[[int], None], writer: Writer, tally: Tally) -> None:
+        in_flight: deque[tuple[Step, list[Reject], list[Encoding]]] = deque()
+        work = (step for task in tasks for step in self._steps(task, writer))
+        with contextlib.closing(writer), contextlib.closing(self._engine.run(work)) as steps:
+            for step, batch, rejects in steps:
+                with tally.timing("encoder"):
+                    in_flight.append((step, rejects, [] if batch is None else self._encoder.start(batch)))
+                while len(in_flight) > self._depth:
+                    advance(self._collect(*in_flight.popleft(), writer, tally))
+            while in_flight:
+                advance(self._collect(*in_flight.popleft(), writer, tally))
+            with tally.timing("writing"):
+                writer.close()
+        tally.seconds |= {"reading": steps.waited["reading"]}
+        tally.seconds |= {"decoding": steps.waited["cpu_decoding"] + steps.waited["batching"]}
+
+    def close(self) -> None:
+        self._engine.release()
+        self._driver.close()
+
+    def _steps(self, task: Task, writer: Writer) -> Iterator[Step]:
+        """Its batches, then a step without inputs that ends it."""
+        unit, piece, _ = task.target
+        if not isinstance(task.source, UserStream) and self._folder.file(part_name(unit, piece)).exists():
+            return  # Another run got here first.
+        items, has_news = task.items(), not task.is_finished
+        while unit not in writer.given_up and (chunk := list(itertools.islice(items, self._config.batch_size))):
+            has_news = True
+            yield Step(chunk, task, tag_within=lambda count: task)
+        if has_news:
+            yield Step([], task)
+
+    def _collect(
+        self, step: Step, rejects: list[Reject], encodings: list[Encoding], writer: Writer, tally: Tally
+    ) -> int:
+        task: Task = step.tag
+        with tally.timing("encoder"):
+            outcomes = [*(encoding.wait() for encoding in encodings), (None, [], rejects)]
+        with tally.timing("writing"):
+            for rows, metadata, bad in outcomes:
+                # Under strict, a bad file stays due, so that the next run tries it again.
+                writer.add(task.target, rows, metadata, [] if self._config.strict else bad)
+            if self._config.strict and (first := next((bad[0] for _, _, bad in outcomes if bad), None)):
+                raise strict_error(first)
+            if not step.items:
+                writer.finish(task.target, task.source.skipped)
+        return len(step.items)

@@ -1,0 +1,1 @@
+"""What works on a model or a finished output: search, info and verify."""

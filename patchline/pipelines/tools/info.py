@@ -1,0 +1,81 @@
+"""Facts about a model, an output or a job that has not run, for `info` and `--dry-run`."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from patchline.configs.build import flatten
+from patchline.configs.job import DecodeConfig, Job
+from patchline.encoders.load import describe_route
+from patchline.encoders.width import feature_shape
+from patchline.io.model_files import ModelFiles
+from patchline.loaders.sample import Reject
+from patchline.loaders.sources.counts import count_shards
+from patchline.pipelines.extract.extraction import Extraction
+from patchline.pipelines.store.folder import Folder
+from patchline.pipelines.store.ledger import Ledger
+from patchline.pipelines.store.manifest import MANIFEST, require_manifest
+from patchline.pipelines.store.settle import counts
+from patchline.processors.load import resolve_processor
+from patchline.text import is_url
+
+_OTHER_BYTES = 40  # a row's id, width and height
+_COUNTED_SHARDS = 4
+
+
+def causes(rejects: Iterable[Reject]) -> dict[str, int]:
+    """The commonest first."""
+    return dict(Counter(reject.reason.partition(":")[0] for reject in rejects).most_common())
+
+
+def is_output(name: str) -> bool:
+    return is_url(name) or (bool(name) and Folder(name).file(MANIFEST).exists())
+
+
+def describe_model(job: Job) -> dict[str, Any]:
+    files = ModelFiles(job.model.name, job.model.revision)
+    processor = resolve_processor(files, job.processor)
+    origin = {"model": files.name, "revision": files.revision or "none (a local folder)"}
+    return origin | processor.describe() | {"encoder": describe_route(files)}
+
+
+def describe_output(output: str) -> dict[str, Any]:
+    """Counted from the parts, so it is right also during a run and after a crash."""
+    folder = Folder(output)
+    manifest, ledger = require_manifest(folder), Ledger(folder)
+    return {
+        "output": folder.name,
+        "finished": ledger.is_finished,
+        "units_left": sum(unit.is_pending for unit in ledger.units.values()),
+        **counts(ledger),
+        "rejects_by_cause": causes(ledger.rejects),
+        **{key: manifest[key] for key in ("format_version", "model", "revision", "dim", "plan", "config")},
+    }
+
+
+def describe_job(job: Job) -> dict[str, Any]:
+    """Makes the checks that a run starts with, and writes nothing."""
+    extraction = Extraction(job, None)
+    job, parts = extraction.job, extraction.source.parts
+    uncounted = [part for part in parts if part.count is None]
+    count_shards(sample := uncounted[:: len(uncounted) // (_COUNTED_SHARDS + 1) + 1])
+    typical = sum(part.count or 0 for part in sample) // max(len(sample), 1)
+    images = sum(typical if part.count is None else part.count for part in parts)
+    dim, tokens = feature_shape(ModelFiles(job.model.name, job.model.revision), job)
+    row_bytes = tokens * dim * (4 if job.features.dtype == "float32" else 2) + _OTHER_BYTES
+    ledger = Ledger(extraction.folder)
+    difference = extraction.compare(ledger)
+    for_training = job.loader.model_dump(exclude_defaults=True, exclude=set(DecodeConfig.model_fields))
+    return describe_model(job) | {
+        "features": f"{job.features.pooling}, {dim} x {job.features.dtype}",
+        "source": extraction.source.name,
+        "images": images,
+        "images_are_estimated": len(sample) < len(uncounted),
+        "output": extraction.folder.name,
+        "output_bytes": images * row_bytes,
+        "stored": counts(ledger)["inputs"],
+        "changed": len(difference.changed),
+        "removed": len(difference.removed),
+        "run": job.run.model_dump(exclude_none=True),
+        "for_training_only": [key for key, _ in flatten(for_training, "loader.")],
+    }

@@ -1,0 +1,115 @@
+"""Search results as one self-contained HTML page, with thumbnails from the output's source."""
+
+import base64
+import contextlib
+import html
+import io
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from patchline.configs.job import MAX_FILE_BYTES, MAX_IMAGE_PIXELS, SourceConfig
+from patchline.errors import PatchlineError, first_line
+from patchline.io.files import within
+from patchline.loaders import pillow_decode
+from patchline.loaders.reading import read_bytes
+from patchline.loaders.sample import Sample, as_id
+from patchline.loaders.sources import open_configured
+from patchline.loaders.sources.base import Listed
+from patchline.pipelines.store.folder import Folder
+from patchline.pipelines.store.ledger import Ledger
+from patchline.pipelines.store.manifest import require_manifest
+from patchline.pipelines.store.parts import part_numbers
+from patchline.pipelines.tools.search import Match
+
+_SIDE = 320
+_START = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="generator" content="patchline">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<style>
+:root { color-scheme: light dark; font: 15px/1.4 system-ui, sans-serif }
+body { max-width: 80rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
+h1 { font-size: 1.5rem; margin: 0 }
+header p { margin: .25rem 0 1.5rem; opacity: .7 }
+header img { width: 8rem; margin-bottom: 1.5rem }
+ol { display: grid; grid-template-columns: repeat(auto-fill, minmax(13rem, 1fr)); gap: 1.25rem; padding: 0 }
+li { list-style: none }
+img, .missing { width: 100%; aspect-ratio: 1; object-fit: contain; background: #8882; border-radius: .4rem }
+img, .missing, bdi { display: grid }
+.missing { place-items: center }
+</style>
+"""
+
+
+def check_page_path(path: str, output: str) -> None:
+    """Only an earlier page is overwritten."""
+    if Path(path).resolve().is_relative_to(Path(output).expanduser().resolve()):
+        raise PatchlineError(
+            f"{path} is inside the output, where Parquet readers would fail on it: choose another place"
+        )
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        start = file.read(200)
+        if start and b'name="generator" content="patchline"' not in start:
+            raise PatchlineError(f"{path} exists, and is not a page of search results: choose another name")
+
+
+def write_page(path: str, output: str, matches: Sequence[Match], text: str | None, image: str | None) -> int:
+    """Returns how many of the images could not be shown."""
+    folder = Folder(output)
+    manifest = require_manifest(folder)
+    originals = _originals(folder, SourceConfig(**manifest["config"]["source"]), matches)
+    pictures = {sample.id: _thumbnail(sample) for sample in originals}
+    items = [
+        f"<li>{pictures.get(match.id) or '<div class=missing>not found</div>'}"
+        f"<b>{place}. {match.score:.4f}</b><bdi>{_text(match.id)}</bdi></li>\n"
+        for place, match in enumerate(matches, 1)
+    ]
+    title, query = _text(text or f"Like {image}"), _thumbnail(Sample("", image)) if image else ""
+    about = _text(f"The {len(matches)} nearest in {folder.name}, by cosine, with {manifest['model']}")
+    header = f"<title>{title}</title>\n<header><h1>{title}</h1><p>{about}</p>{query}</header>"
+    page = f"{_START}{header}\n<ol>\n{''.join(items)}</ol>\n"
+    try:
+        with open(path, "w", encoding="utf-8") as file:
+            file.write(page)
+    except OSError as error:
+        raise PatchlineError(f"{path} cannot be written ({first_line(error)}): choose another path") from error
+    return sum(not pictures.get(match.id) for match in matches)
+
+
+def _text(text: str) -> str:
+    return html.escape(as_id(text))
+
+
+def _originals(folder: Folder, options: SourceConfig, matches: Sequence[Match]) -> Iterator[Sample]:
+    """Of the shards, only those that hold a match are read."""
+    wanted = {match.id for match in matches}
+    if not options.paths:  # A long Python list: its ids are its paths.
+        paths = {id_: within(options.root, id_) for id_ in wanted}
+        yield from (Sample(id_, path) for id_, path in paths.items() if os.path.isfile(path))
+        return
+    with contextlib.suppress(PatchlineError):
+        parts, units = open_configured(options.paths, options).parts, Ledger(folder).units
+        shards = {units[numbers[0]].shard for match in matches if (numbers := part_numbers(match.part))}
+        for part in parts:
+            ranges = [(shard.start or 0, shard.stop) for shard in shards if shard and shard.name == part.name]
+            for start, stop in [(0, None)] if isinstance(part, Listed) else ranges:
+                yield from (item for item in part.slice(start, stop) if item.id in wanted and isinstance(item, Sample))
+
+
+def _thumbnail(sample: Sample) -> str:
+    """An `img` element, or nothing."""
+    try:
+        file = pillow_decode.open_image(read_bytes(sample, MAX_FILE_BYTES))
+        if file.width * file.height > MAX_IMAGE_PIXELS:
+            return ""
+        file.draft("RGB", (_SIDE, _SIDE))
+        picture = pillow_decode.decode(file).copy()
+    except PatchlineError:
+        return ""
+    picture.thumbnail((_SIDE, _SIDE))
+    picture.info.clear()
+    picture.save(data := io.BytesIO(), "JPEG", quality=85)
+    return f'<img alt="{_text(sample.id)}" src="data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}">'

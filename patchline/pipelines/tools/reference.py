@@ -1,0 +1,116 @@
+"""The transformers side of a comparison. `verify`, the tests and the benchmarks all measure against this."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from patchline.batch import Batch
+from patchline.configs.job import FeaturesConfig, Job
+from patchline.encoders.adapter import Adapter
+from patchline.encoders.base import Encoder, PatchTokens
+from patchline.encoders.models.embedding_gemma import EmbeddingGemma2
+from patchline.errors import PatchlineError, first_line
+from patchline.io.model_files import ModelFiles
+from patchline.loaders import pillow_decode
+from patchline.ops import InputNorm
+from patchline.processors.settings import read_settings
+
+
+def reference_image(data: bytes) -> Image.Image:
+    """`load_image`, with the one documented exception: 16-bit grey is scaled, not clipped."""
+    from transformers.image_utils import load_image
+
+    file = pillow_decode.open_image(data)
+    return pillow_decode.decode(file) if pillow_decode.is_deep_grey(file) else load_image(file)
+
+
+def reference_processor(files: ModelFiles, overrides: Mapping[str, Any]) -> Any:
+    """transformers' processor. Where AutoImageProcessor cannot read the spelling, its class gets the same settings."""
+    import transformers
+
+    settings = read_settings(files, overrides)
+    changed = {key: settings.values[key] for key in overrides}
+    if overrides and settings.family and settings.family.kind == "qwen":
+        size = dict(settings.values["size"])
+        changed |= {"size": size, "min_pixels": size["shortest_edge"], "max_pixels": size["longest_edge"]}
+    try:
+        try:
+            return transformers.AutoImageProcessor.from_pretrained(
+                files.folder or files.name, revision=files.revision, trust_remote_code=False, **changed
+            )
+        except (OSError, ValueError):
+            if settings.family is None:
+                raise
+            return getattr(transformers, f"{settings.family.name}ImageProcessor")(**{**settings.values, **changed})
+    except ImportError as error:
+        raise PatchlineError(f"transformers' processor needs torchvision ({first_line(error)}): install it") from error
+
+
+def pixel_error(batch: Batch, theirs: Mapping[str, Tensor]) -> tuple[float, float]:
+    """The mean and the largest difference, in 8-bit levels. Infinite if any key, shape or grid differs."""
+    ours = {key: value.cpu() for key, value in batch.to_hf().items()}
+    if ours.keys() != theirs.keys() or not all(
+        (value.shape, value.dtype) == (theirs[key].shape, theirs[key].dtype)
+        and (key == "pixel_values" or torch.equal(value, theirs[key]))
+        for key, value in ours.items()
+    ):
+        return float("inf"), float("inf")
+    plan = batch.processor
+    to_levels = InputNorm([1 / weight for weight in plan.affine.weight], [0, 0, 0], plan.layout)
+    errors = to_levels(ours["pixel_values"] - theirs["pixel_values"]).abs()
+    unpadded = batch.pixels.numel() * (plan.patches.frames if plan.patches else 1)
+    return float(errors.sum(dtype=torch.float64)) / unpadded, float(errors.max())
+
+
+def reference_model(files: ModelFiles, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
+    """transformers' EmbeddingGemma 2, without its audio tower."""
+    from transformers import AutoModel
+
+    model = AutoModel.from_pretrained(
+        files.folder or files.name, revision=files.revision, dtype=dtype, attn_implementation="sdpa", audio_config=None
+    )
+    return model.to(device).eval()
+
+
+def reference_inputs(model: Any, processed: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The model's arguments for a processor's output: each image as `<bos> <boi> soft tokens <eoi> <eos>`."""
+    config, text = model.config, model.config.text_config
+    rows = [
+        [
+            text.bos_token_id,
+            config.boi_token_id,
+            *[config.image_token_id] * count,
+            config.eoi_token_id,
+            text.eos_token_id,
+        ]
+        for count in processed["num_soft_tokens_per_image"].tolist()
+    ]
+    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], True, text.pad_token_id)
+    inputs = {key: processed[key] for key in ("pixel_values", "image_position_ids")}
+    inputs |= {"input_ids": ids, "attention_mask": (ids != text.pad_token_id).long()}
+    return {key: value.to(model.device) for key, value in inputs.items()}
+
+
+@torch.no_grad()
+def reference_features(model: Any, inputs: Mapping[str, Tensor], dim: int | None = None) -> Tensor:
+    """The mean over each sequence, cut to `dim` and normalised, as sentence-transformers does."""
+    tokens = model(**inputs).last_hidden_state.float() * inputs["attention_mask"][..., None]
+    return F.normalize(tokens.sum(1)[:, :dim], dim=1)
+
+
+def reference_encoder(files: ModelFiles, job: Job, ours: Encoder) -> Callable[[Mapping[str, Tensor], Batch], Tensor]:
+    """The model's own embedding of one image in float32, from transformers' processor output."""
+    if isinstance(ours, EmbeddingGemma2):
+        model = reference_model(files, ours.device)
+        return lambda processed, batch: reference_features(model, reference_inputs(model, processed), ours.dim)
+    adapter = Adapter(files, ours.processor, FeaturesConfig(), ours.device, torch.float32, job.model.trust_remote_code)
+
+    def encode(processed: Mapping[str, Tensor], batch: Batch) -> Tensor:
+        result = adapter.outputs(processed, batch.grids)["model"]
+        return result.values.mean(0, keepdim=True) if isinstance(result, PatchTokens) else result
+
+    return encode

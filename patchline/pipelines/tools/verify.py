@@ -1,0 +1,100 @@
+"""A sample of the user's own images through patchline and through transformers."""
+
+import math
+import random
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from patchline.configs.job import FeaturesConfig, Job
+from patchline.devices import resolve_device
+from patchline.encoders.load import build_encoder, model_type
+from patchline.errors import BadImageError, first_line
+from patchline.io.model_files import ModelFiles
+from patchline.loaders.loader import Loader
+from patchline.loaders.reading import read_bytes
+from patchline.loaders.sample import Reject, Sample
+from patchline.loaders.sources import open_configured
+from patchline.loaders.sources.base import Listed
+from patchline.pipelines.tools import reference
+from patchline.processors.load import resolve_processor
+
+MAX_PIXEL_ERROR = 0.5  # for one image, on average, in 8-bit levels
+MIN_COSINE = 0.999
+
+
+@dataclass(frozen=True)
+class Comparison:
+    id: str
+    mean_error: float
+    max_error: float
+    cosine: float | None = None
+    problem: str | None = None  # why there is nothing to compare with
+
+    @property
+    def passed(self) -> bool:
+        return self.mean_error <= MAX_PIXEL_ERROR and (self.cosine is None or self.cosine >= MIN_COSINE)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    comparisons: list[Comparison]  # the worst first
+    rejects: list[Reject]
+    device: str
+    backend: str
+
+
+def verify(job: Job, count: int, progress: Callable[[int, int | None], None]) -> Verdict:
+    device = resolve_device(job.run.device)
+    images = open_configured(job.source.paths, job.source)
+    files = ModelFiles(job.model.name, job.model.revision)
+    processor = resolve_processor(files, job.processor)
+    their_processor = reference.reference_processor(files, job.processor)
+    encoder = None
+    if model_type(files) is not None and files.has_weights():
+        own_embedding = FeaturesConfig(dim=job.features.dim)
+        encoder = build_encoder(files, device, job.model_copy(update={"features": own_embedding}))
+        their_encoder = reference.reference_encoder(files, job, encoder)
+
+    chosen = [_in_memory(item, job.loader.max_file_bytes) for item in _choose(images, count)]
+    contents = {item.id: item for item in chosen if isinstance(item, Sample)}
+    comparisons: list[Comparison] = []
+    options: dict[str, Any] = job.loader.for_extraction().model_dump() | {"batch_size": 1, "rank": 0, "world_size": 1}
+    with Loader(Listed(images.name, chosen), processor, device=device, **options) as loader:
+        for batch in loader:
+            progress(len(comparisons) + len(loader.rejects), len(chosen))
+            try:
+                image = reference.reference_image(read_bytes(contents[batch.ids[0]], job.loader.max_file_bytes))
+                theirs = their_processor(image, return_tensors="pt")
+            except Exception as error:
+                problem = f"transformers refuses it ({first_line(error)})"
+                comparisons.append(Comparison(batch.ids[0], float("inf"), float("inf"), problem=problem))
+                continue
+            errors, cosine = reference.pixel_error(batch, theirs), None
+            if encoder is not None and math.isfinite(errors[0]):
+                cosine = float(torch.cosine_similarity(encoder(batch), their_encoder(theirs, batch)))
+            comparisons.append(Comparison(batch.ids[0], *errors, cosine))
+    comparisons.sort(key=lambda comparison: (comparison.passed, -comparison.mean_error))
+    return Verdict(comparisons, loader.rejects, str(device), loader.backend)
+
+
+def _choose(items: Iterable[Sample | Reject], count: int) -> list[Sample | Reject]:
+    """A uniform sample, the same on every run, from a source whose length need not be known."""
+    generator = random.Random(0)
+    chosen: list[Sample | Reject] = []
+    for index, item in enumerate(items):
+        if index < count:
+            chosen.append(item)
+        elif (slot := generator.randrange(index + 1)) < count:
+            chosen[slot] = item
+    return chosen
+
+
+def _in_memory(item: Sample | Reject, limit: int) -> Sample | Reject:
+    """Both sides then see the same bytes."""
+    try:
+        return Sample(item.id, read_bytes(item, limit)) if isinstance(item, Sample) else item
+    except BadImageError as error:
+        return Reject(item.id, str(error))

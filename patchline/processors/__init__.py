@@ -1,0 +1,1 @@
+"""From a model's processor JSON to the frozen plan that every stage reads."""
