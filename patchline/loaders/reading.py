@@ -6,18 +6,10 @@ from typing import Any
 import numpy as np
 
 from patchline.errors import BadImageError
-from patchline.io.files import check_length, content_of, local_path
+from patchline.io.files import local_path
 from patchline.loaders import native
-from patchline.loaders.sample import Reject, Sample
+from patchline.loaders.sample import Reject, Sample, read_bytes
 from patchline.loaders.sources.tar_archive import Member
-
-
-def read_bytes(sample: Sample, limit: int) -> bytes:
-    content = content_of(sample.image)
-    if isinstance(content, bytes):
-        check_length(len(content), limit)
-        return content
-    return content.read(limit)
 
 
 def read_many(

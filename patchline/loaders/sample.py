@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from patchline.errors import JobError, PatchlineError
-from patchline.io.files import Blob
+from patchline.io.files import Blob, check_length, content_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +24,14 @@ class Reject:
 
     id: str
     reason: str
+
+
+def read_bytes(sample: Sample, limit: int) -> bytes:
+    content = content_of(sample.image)
+    if isinstance(content, bytes):
+        check_length(len(content), limit)
+        return content
+    return content.read(limit)
 
 
 def strict_error(reject: Reject) -> PatchlineError:

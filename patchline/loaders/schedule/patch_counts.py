@@ -10,8 +10,7 @@ from patchline.errors import BadImageError
 from patchline.io.files import File, content_of, is_remote
 from patchline.loaders import pillow_decode
 from patchline.loaders.probe.formats import sniff
-from patchline.loaders.reading import read_bytes
-from patchline.loaders.sample import Reject, Sample
+from patchline.loaders.sample import Reject, Sample, read_bytes
 from patchline.processors.plan import Processor
 
 _HEAD_BYTES = 2**15

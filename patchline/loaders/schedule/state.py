@@ -8,8 +8,7 @@ from typing import Any, Literal
 import pydantic
 
 from patchline.errors import BadImageError, PatchlineError
-from patchline.loaders.reading import read_bytes
-from patchline.loaders.sample import Reject, Sample
+from patchline.loaders.sample import Reject, Sample, read_bytes
 from patchline.loaders.sources.base import Listed, Shard, Source
 
 _SPOT_CHECKS = 8

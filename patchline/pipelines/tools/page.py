@@ -12,8 +12,7 @@ from patchline.configs.job import MAX_FILE_BYTES, MAX_IMAGE_PIXELS, SourceConfig
 from patchline.errors import PatchlineError, first_line
 from patchline.io.files import within
 from patchline.loaders import pillow_decode
-from patchline.loaders.reading import read_bytes
-from patchline.loaders.sample import Sample, as_id
+from patchline.loaders.sample import Sample, as_id, read_bytes
 from patchline.loaders.sources import open_configured
 from patchline.loaders.sources.base import Listed
 from patchline.pipelines.store.folder import Folder

@@ -14,8 +14,7 @@ from patchline.encoders.load import build_encoder, model_type
 from patchline.errors import BadImageError, first_line
 from patchline.io.model_files import ModelFiles
 from patchline.loaders.loader import Loader
-from patchline.loaders.reading import read_bytes
-from patchline.loaders.sample import Reject, Sample
+from patchline.loaders.sample import Reject, Sample, read_bytes
 from patchline.loaders.sources import open_configured
 from patchline.loaders.sources.base import Listed
 from patchline.pipelines.tools import reference

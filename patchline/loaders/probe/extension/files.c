@@ -1,0 +1,3 @@
+#include "extension.h"
+
+PyMethodDef file_functions[] = {{0}};

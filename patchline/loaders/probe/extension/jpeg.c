@@ -1,0 +1,3 @@
+#include "extension.h"
+
+PyMethodDef jpeg_functions[] = {{0}};

@@ -1,0 +1,3 @@
+#include "extension.h"
+
+PyMethodDef shard_functions[] = {{0}};
