@@ -1,50 +1,50 @@
-"""One image's augmentation as numbers. They come from a hash, so neither threads nor timing nor batches change them."""
+"""Augmentation's random numbers. They come from a hash, so neither threads nor timing nor batches change them."""
 
 import hashlib
-import math
-import struct
-from collections.abc import Sequence
+from collections.abc import Iterable
 
-import msgspec
 import numpy as np
 
 from patchline.configs.job import AugmentConfig
 
-# An image gets whole numbers below ONE: one for the flip, then these.
+# Each image gets a row of whole numbers below ONE. Saved states rely on what each column is used for.
 ONE = 65536
+_FLIP = 0
 JITTER = slice(1, 5)
 CHOICES = slice(5, 29)  # two for each of RandAugment's operations, and eight for the user's own
-_CROP = struct.Struct(f"<{2 * CHOICES.stop}x22H")  # two for the crop's place, then two for each of ten tries
-
-Box = tuple[int, int, int, int]  # top, left, height and width in the upright image
-
-
-class Draw(msgspec.Struct, gc=False):
-    box: Box | None
-    flip: bool
-    digest: bytes
+_CROP_PLACE = slice(29, 31)
+_CROP_AREAS, _CROP_RATIOS = slice(31, 51, 2), slice(32, 51, 2)  # one of each for each of ten tries
+_COLUMNS = 51
 
 
-def draw(config: AugmentConfig, key: str, size: tuple[int, int], canvas: tuple[int, int]) -> Draw:
-    digest = hashlib.shake_128(key.encode("utf-8", "backslashreplace")).digest(_CROP.size)
-    box = _crop(config, _CROP.unpack(digest), size[0], size[1], canvas[1] / canvas[0]) if config.crop else None
-    return Draw(box, config.flip and digest[1] < 128, digest)
+def draw_numbers(seed: int, epoch: int, ids: Iterable[str]) -> np.ndarray:
+    """A row of numbers for each id."""
+    prefix, length = f"{seed}/{epoch}/", 2 * _COLUMNS
+    digests = [hashlib.shake_128((prefix + id_).encode("utf-8", "backslashreplace")).digest(length) for id_ in ids]
+    return np.frombuffer(b"".join(digests), "<u2").reshape(-1, _COLUMNS)
 
 
-def numbers_of(draws: Sequence[Draw]) -> np.ndarray:
-    """A row for each image."""
-    return np.frombuffer(b"".join([drawn.digest for drawn in draws]), "<u2").reshape(len(draws), -1)
+def flips(numbers: np.ndarray) -> np.ndarray:
+    """Which images are mirrored."""
+    return numbers[:, _FLIP] < ONE // 2
 
 
-def _crop(config: AugmentConfig, numbers: tuple[int, ...], height: int, width: int, output_ratio: float) -> Box:
-    """torchvision's distribution: the first of ten tries that fits, or else the centre at the nearest ratio."""
-    (smallest, largest), (narrowest, widest) = config.crop_scale, config.crop_ratio
-    narrowest, widest = output_ratio * narrowest, output_ratio * widest
-    for at in range(2, len(numbers), 2):
-        area = height * width * (smallest + numbers[at] / ONE * (largest - smallest))
-        ratio = narrowest * (widest / narrowest) ** (numbers[at + 1] / ONE)
-        rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
-        if 0 < rows <= height and 0 < columns <= width:
-            return numbers[0] * (height - rows + 1) // ONE, numbers[1] * (width - columns + 1) // ONE, rows, columns
-    rows, columns = min(height, max(1, round(width / narrowest))), min(width, max(1, round(height * widest)))
-    return (height - rows) // 2, (width - columns) // 2, rows, columns
+def crops(
+    config: AugmentConfig, numbers: np.ndarray, sizes: np.ndarray, canvases: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each crop's top left corner and its size, for upright images of `sizes` that are resized to `canvases`.
+
+    The distribution is torchvision's: the first of ten tries that fits, or else the centre at the nearest ratio.
+    """
+    heights, widths = sizes[:, :1], sizes[:, 1:]
+    smallest, largest = config.crop_scale
+    narrowest, widest = (canvases[:, 1:] / canvases[:, :1] * bound for bound in config.crop_ratio)
+    areas = heights * widths * (smallest + numbers[:, _CROP_AREAS] / ONE * (largest - smallest))
+    ratios = narrowest * (widest / narrowest) ** (numbers[:, _CROP_RATIOS] / ONE)
+    tries = np.rint(np.sqrt(np.stack([areas / ratios, areas * ratios], -1))).astype(np.int64)
+    fits = ((tries > 0) & (tries <= sizes[:, None])).all(-1)
+    first_fit = tries[np.arange(len(tries)), fits.argmax(1)]
+    central = np.rint(np.hstack([widths / narrowest, heights * widest])).clip(1, sizes).astype(np.int64)
+    has_fit = fits.any(1, keepdims=True)
+    corners = np.where(has_fit, numbers[:, _CROP_PLACE] * (sizes - first_fit + 1) // ONE, (sizes - central) // 2)
+    return corners, np.where(has_fit, first_fit, central)

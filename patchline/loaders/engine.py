@@ -1,91 +1,109 @@
-"""What decodes: the backend with its graphs and helpers, which outlive a pass. It starts the threads of each pass."""
+"""The stages that take a step's samples to a batch: read, probe, decode and collate.
+
+Start at `Engine.run`. docs/architecture.md has a diagram of the threads, processes and queues.
+"""
 
 import functools
-import importlib
+import math
 import threading
-import warnings
-from collections.abc import Callable, Iterable
-from typing import Any, Literal
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 
-import torch
-
-from patchline import work_queues
-from patchline.configs.job import AugmentConfig, Backend, LoaderConfig
+from patchline.configs.job import AugmentConfig, LoaderConfig
 from patchline.devices import default_threads
-from patchline.errors import PatchlineError, first_line
-from patchline.loaders.assemble import Assembler
-from patchline.loaders.fill import Filler
-from patchline.loaders.graph_pool import GraphPool
-from patchline.loaders.helpers import Helpers
+from patchline.loaders.chunk import FinishedChunk
+from patchline.loaders.collate import Collated, Collator
+from patchline.loaders.decode.backend import Backend
+from patchline.loaders.decode.decoders import DaliOps
+from patchline.loaders.geometry_table import GeometryTable
 from patchline.loaders.labels import Labels
-from patchline.loaders.prefetch import Prefetcher
-from patchline.loaders.prepare import Preparer
+from patchline.loaders.probe.prober import Prober
+from patchline.loaders.read import REMOTE_READS, Reader
+from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.schedule.steps import Step
+from patchline.loaders.stages import Stage, StagePipeline
+from patchline.loaders.views import ViewPlanner
 from patchline.processors.plan import Processor
 
-DaliOps = Callable[[Any, Any], Any]
-_GRAPH_BATCH_SIZE = 256  # with a token budget and no batch size
-
-
-def choose_backend(backend: Backend, device: torch.device) -> Literal["dali", "pillow"]:
-    if backend == "pillow":
-        return backend
-    try:
-        importlib.import_module("nvidia.dali")
-    except ImportError as error:
-        problem = f"DALI cannot be imported ({first_line(error)})"
-        if backend == "dali":
-            raise PatchlineError(f"{problem}: install nvidia-dali-cuda130, or use the backend pillow") from error
-        if device.type == "cuda":
-            warnings.warn(f"{problem}, so Pillow decodes on the CPU, which is slower", stacklevel=4)
-        return "pillow"
-    return "dali"
+WAITS = ("reading", "cpu_decoding", "batching")  # what a consumer can wait for, as `Loader.stats` names it
+_CHUNK_SAMPLES = 256  # with a token budget and no batch size
+_READ_THREADS, _PROBE_THREADS, _DECODE_THREADS = 3, 2, 6
 
 
 class Engine:
-    def __init__(
-        self, processor: Processor, config: LoaderConfig, device: torch.device, dali_ops: DaliOps | None = None
-    ) -> None:
-        self._processor, self._config, self._device = processor, config, device
-        self.backend = choose_backend(config.backend, device)
-        self._threads = threads = config.threads or default_threads()
-        self._augments = augments = config.augment != AugmentConfig() or dali_ops is not None
-        if self.backend != "dali" and (config.augment.jitters or config.augment.policy or dali_ops):
-            raise PatchlineError(
-                "colour jitter, policies and dali_ops need the backend dali: with Pillow, augment has crop and flip"
-            )
-        if dali_ops is not None and not callable(dali_ops):
-            raise PatchlineError(f"dali_ops is {dali_ops!r:.80}, but must be a function of (images, random)")
-        size = config.batch_size or _GRAPH_BATCH_SIZE
-        self._helpers, self._graphs = Helpers(threads), None
-        if self.backend == "dali":
-            from patchline.loaders.dali_augment import Augmenter
-            from patchline.loaders.dali_feeds import batch_feeds
-            from patchline.loaders.dali_graph import DaliGraph
+    """Runs passes over steps. Its decoders outlive a pass, until `release`."""
 
-            augmenter = Augmenter(config.augment, dali_ops) if augments else None
-            new_graph = functools.partial(DaliGraph, processor, device, size, max(1, threads // 2), augmenter)
-            feeds = functools.partial(batch_feeds, processor, augmenter, device.type == "cuda")
-            self._graphs = GraphPool(new_graph, feeds)
-        self._assembler = Assembler(processor, device, self._graphs, size, config.max_batch_pixels)
+    def __init__(
+        self, processor: Processor, config: LoaderConfig, backend: Backend, dali_ops: DaliOps | None = None
+    ) -> None:
+        self._processor = processor
+        self._config = config
+        self._backend = backend
+        self._threads = config.threads or default_threads()
+        self._max_samples = config.batch_size or _CHUNK_SAMPLES
+        self._augment = config.augment if config.augment != AugmentConfig() or dali_ops else None
+        self._geometries = GeometryTable(processor, config.max_patches)
+        backend.configure(processor, self._max_samples, self._threads, config.augment, dali_ops)
 
     def run(
         self, steps: Iterable[Step], epoch: int = 0, labels: Labels | None = None, stop: threading.Event | None = None
-    ) -> Prefetcher:
-        """Closing the result sets `stop`, for steps that take long to make."""
-        drawn_for = epoch if self._augments else None
-        preparer = Preparer(self._processor, self._config, self.backend == "dali", drawn_for, self._helpers)
-        filler, limit = Filler(preparer, self._assembler, labels), self._config.max_batch_pixels
-        return Prefetcher(steps, preparer, filler, self._threads, self._on_wait, limit, stop or threading.Event())
+    ) -> "Pass":
+        """Start the threads of one pass. Closing it sets `stop`, for steps that take long to make."""
+        config, decoders, stream = self._config, self._backend.decoders(), self._backend.stream
+        remote_threads = ThreadPoolExecutor(REMOTE_READS, "patchline-remote")
+        pillow_threads = ThreadPoolExecutor(self._threads, "patchline-pillow")
+        hybrid_threads = self._threads if stream.device.type == "cuda" else 0
+        plan_views = ViewPlanner(self._geometries, self._augment, config.seed, epoch)
 
-    def _on_wait(self, seconds: float) -> None:
-        if self._graphs is not None and self._graphs.kept_waiting(seconds) and self._device.type == "cuda":
-            work_queues.warn_if_narrow()
+        read = Reader(self._max_samples, config.max_file_bytes, labels, remote_threads)
+        probe = Prober(config, self._geometries, self._backend.name == "dali", hybrid_threads)
+        decode = functools.partial(decoders.finish, plan_views=plan_views, pillow_threads=pillow_threads)
+
+        def load_stand_ins(samples: list[Sample | Reject]) -> Iterator[FinishedChunk]:
+            return (finished for chunk in read(Step(samples)) for part in probe(chunk) for finished in decode(part))
+
+        collate = Collator(self._processor, stream, config.max_batch_pixels, load_stand_ins)
+        # Small batches need more threads, to keep as many reads in flight and as many cores busy as large ones do.
+        stages = [
+            Stage("read", read, max(_READ_THREADS, math.ceil(REMOTE_READS / self._max_samples))),
+            Stage("probe", probe, _PROBE_THREADS),
+            Stage(
+                "decode",
+                decode,
+                max(_DECODE_THREADS, math.ceil(self._threads / self._max_samples)),
+                cost=lambda chunk: chunk.device_pixels,
+                budget=_DECODE_THREADS * config.max_batch_pixels,
+            ),
+            Stage("collate", collate),
+        ]
+        return Pass(StagePipeline(steps, stages, stop or threading.Event()), [remote_threads, pillow_threads])
 
     def release(self) -> None:
         """Free the decoders. The next pass starts new ones."""
-        self._helpers.release()
-        if self._graphs is not None and self._graphs.release() and self._device.type == "cuda":
-            from patchline.loaders.dali_graph import release_unused_memory
+        self._backend.release()
 
-            release_unused_memory()
+
+class Pass:
+    """The batches of one pass, in the order of its steps. An error in any thread is raised at its place among them."""
+
+    def __init__(self, stages: StagePipeline, executors: list[Executor]) -> None:
+        self._stages = stages
+        self._executors = executors
+        self.waited = dict.fromkeys(WAITS, 0.0)  # in seconds
+
+    def __iter__(self) -> Iterator[Collated]:
+        asked = time.perf_counter()
+        for collated in self._stages:
+            # A wait counts as reading until the batch's last chunk was probed, and as CPU decoding until Pillow ended.
+            probed = max(collated.probed_at, asked)
+            decoded = max(collated.pillow_waited_until, probed)
+            for wait, seconds in zip(
+                WAITS, (probed - asked, decoded - probed, time.perf_counter() - decoded), strict=True
+            ):
+                self.waited[wait] += seconds
+            yield collated
+            asked = time.perf_counter()
+
+    def close(self) -> None:
+        self._stages.close(self._executors)

@@ -15,15 +15,18 @@ _NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]
 
 
 class Labels:
+    """The labels under `name`, which is `folders` or a column of `source`."""
+
     def __init__(self, name: str, source: Source) -> None:
-        self._name, self._are_floats = name, False
+        self._name = name
+        self._are_floats = False
         self.classes = _class_folders(source) if name == "folders" else None
         self._indices = {folder: index for index, folder in enumerate(self.classes or ())}
         if self.classes is None:
             self._inspect_column(source)
 
     def of(self, id_: str, metadata: Mapping[str, Any]) -> Any:
-        """None if the image has no label."""
+        """An image's label, or None if it has none."""
         if self.classes is not None:
             folder, slash, _ = id_.partition("/")
             return self._indices.get(folder) if slash else None
@@ -32,11 +35,15 @@ class Labels:
         is_blank = value == "" if isinstance(value, str) else isinstance(value, float) and math.isnan(value)
         return None if is_blank else value
 
-    def check(self, item: Sample | Reject) -> Sample | Reject:
-        if isinstance(item, Reject) or self.of(item.id, item.metadata) is not None:
-            return item
+    def look_up(self, samples: list[Sample | Reject]) -> tuple[list[Sample | Reject], list[Any]]:
+        """The samples, with a reject in place of each that has no label, and their labels."""
+        labels = [self.of(x.id, x.metadata) if isinstance(x, Sample) else None for x in samples]
         cause = f"it has no value under {self._name!r}" if self.classes is None else "it is in no class folder"
-        return Reject(item.id, f"no label: {cause}")
+        checked = [
+            Reject(sample.id, f"no label: {cause}") if label is None and isinstance(sample, Sample) else sample
+            for sample, label in zip(samples, labels, strict=True)
+        ]
+        return checked, labels
 
     def _inspect_column(self, source: Source) -> None:
         """A list's column gets one type for all batches, and its decimals are read as numbers."""
@@ -60,7 +67,7 @@ class Labels:
 
 
 def _class_folders(source: Source) -> list[str]:
-    """Sorted as torchvision sorts them. An empty one counts, so that splits with the same folders agree."""
+    """The class folders, sorted as torchvision sorts them. An empty one counts, so that splits with the same folders agree."""
     if source.folder is None or not isinstance(source, Listed):
         raise PatchlineError(
             f"labels is 'folders', but {source.name} is not one folder of images: "

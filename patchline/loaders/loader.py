@@ -16,16 +16,18 @@ import torch
 
 from patchline.batch import Batch
 from patchline.configs.build import build_job
-from patchline.configs.job import MAX_BATCH_PIXELS, MAX_FILE_BYTES, MAX_IMAGE_PIXELS, SHUFFLE_BUFFER, Backend
+from patchline.configs.job import MAX_BATCH_PIXELS, MAX_FILE_BYTES, MAX_IMAGE_PIXELS, SHUFFLE_BUFFER
+from patchline.configs.job import Backend as BackendName
 from patchline.configs.job_file import load_job
 from patchline.devices import resolve_device, resolve_ranks
 from patchline.errors import PatchlineError
-from patchline.loaders.engine import DaliOps, Engine
+from patchline.loaders.decode.backend import Backend
+from patchline.loaders.decode.decoders import DaliOps
+from patchline.loaders.engine import WAITS, Engine, Pass
 from patchline.loaders.labels import Labels
-from patchline.loaders.prefetch import STAGES, Prefetcher
 from patchline.loaders.sample import Reject, no_usable_image, strict_error
 from patchline.loaders.schedule.order import Order, Position
-from patchline.loaders.schedule.state import DataSet, State, read_state
+from patchline.loaders.schedule.state import Cuts, DataSet, State, check_cuts, read_state
 from patchline.loaders.sources import SourceSpec, open_configured, open_source
 from patchline.processors.load import load_processor
 from patchline.processors.plan import Processor
@@ -36,17 +38,46 @@ _OPEN_PASSES: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
 
 @atexit.register
 def _close_open_passes() -> None:
-    """Any later, their threads could no longer be stopped."""
+    """Close unfinished iterators at exit, while their threads can still be joined."""
     for batches in list(_OPEN_PASSES):
         if not batches.gi_running:  # type: ignore[attr-defined]
             batches.close()
 
 
 class Loader:
-    """Iterates over a source as uint8 batches on `device`. Each iteration is this rank's share of one epoch.
+    """Iterates over a source as uint8 batches on a device. Each iteration is this rank's share of one epoch.
 
-    A file that gives no image goes to `rejects`, or raises with `strict=True`. docs/loading.md and docs/training.md
-    have the options.
+    Args:
+        source: A folder, glob, shard or list file, or its URL; a list of those, of image paths or of encoded bytes;
+            or any iterable of `Sample`.
+        processor: A Hub id, a model's folder, or the result of `load_processor`.
+        batch_size: Images in a batch, on each rank. 64 by default, and only a cap with `max_patches`.
+        device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        labels: `folders` for class folders, or the name of a column of the source.
+        shuffle: Gives each epoch a new order.
+        seed: Decides the order and the augmentation. Every rank needs the same.
+        drop_last: Leaves out the last step unless it is full on every rank.
+        augment: Such as `{"crop": True, "flip": True}`. docs/training.md has the keys.
+        dali_ops: A function of `(images, random)` that adds DALI operations of your own.
+        max_patches: Fills each batch up to this many patches, for native-resolution processors.
+        rank: This process's rank. By default torch.distributed's.
+        world_size: The number of ranks. By default torch.distributed's.
+        even_steps: Gives every rank the same number of steps. On by default with `shuffle` or `drop_last`.
+        shuffle_buffer: How many images of shards or of a stream are mixed.
+        backend: What decodes: `auto`, `dali` or `pillow`.
+        strict: Raises at the first file that gives no image, which otherwise goes to `rejects`.
+        threads: How many cores decode. By default this process's share.
+        max_image_pixels: A larger image is a reject.
+        max_file_bytes: A larger file is a reject.
+        max_batch_pixels: Bounds the pixels that are decoded together, and that an evaluation batch holds.
+
+    Raises:
+        PatchlineError: For a source, processor or option that cannot be used.
+
+    Example:
+        >>> with patchline.Loader("samples/", "facebook/dinov2-small", batch_size=2) as loader:
+        ...     for batch in loader:
+        ...         inputs = batch.to_hf(torch.bfloat16)
     """
 
     batch_sampler = None  # Lightning asks for it wherever there is a `sampler`.
@@ -69,7 +100,7 @@ class Loader:
         world_size: int | None = None,
         even_steps: bool | None = None,
         shuffle_buffer: int = SHUFFLE_BUFFER,
-        backend: Backend = "auto",
+        backend: BackendName = "auto",
         strict: bool = False,
         threads: int | None = None,
         max_image_pixels: int = MAX_IMAGE_PIXELS,
@@ -86,6 +117,8 @@ class Loader:
         self._ranks = functools.partial(resolve_ranks, rank, world_size)
         self._ranks()
         self.device = resolve_device(device)
+        self._process = os.getpid()
+        backend_in_use = Backend(config.backend, self.device)  # It starts in the background while the source is listed.
         self._source = open_source(source)
         self.processor = processor if isinstance(processor, Processor) else load_processor(processor)
         if max_patches and self.processor.patches is None:
@@ -95,16 +128,16 @@ class Loader:
             )
         self._labels = None if labels is None else Labels(labels, self._source)
         self._order = Order(self._source, self.processor, config)
-        self._engine = Engine(self.processor, config, self.device, dali_ops)
-        self.backend = self._engine.backend
+        self._engine = Engine(self.processor, config, backend_in_use, dali_ops)
+        self.backend = backend_in_use.name
         self.rejects: list[Reject] = []
         self._at = 0, Position()  # the epoch and position that were reached
         self._next = self._at  # where the next pass starts
         self._was_peek = False
-        self._passes: set[Prefetcher] = set()
-        self._latest: Prefetcher | None = None  # the pass that moves the state
+        self._passes: set[Pass] = set()
+        self._latest: Pass | None = None  # the pass that moves the state
         self._counts: Counter[str] = Counter()
-        self._seconds = dict.fromkeys(("consumer", *STAGES), 0.0)
+        self._seconds = dict.fromkeys(("consumer", *WAITS), 0.0)
 
     @classmethod
     def from_config(
@@ -138,7 +171,7 @@ class Loader:
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        """The next pass is this epoch: from the start, unless a state within it has just been loaded."""
+        """Make the next pass this epoch: from its start, unless a state within it has just been loaded."""
         if not isinstance(epoch, numbers.Integral) or epoch < 0:
             raise PatchlineError(f"epoch is {epoch!r}, but must be a whole number from 0")
         if epoch != self._next[0]:
@@ -148,17 +181,36 @@ class Loader:
             self._at, self._latest = self._next, None
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the last batch that was handed out ended. It is small, and JSON."""
-        (epoch, position), terms = self._at, self._order.terms(self._ranks()[1])
-        return State(
-            format_version=1, data_set=self._data_set, order=terms, epoch=epoch, **position._asdict()
-        ).model_dump()
+        """The position after the last batch that was handed out, as a few hundred bytes of JSON for a checkpoint."""
+        epoch, position = self._at
+        cuts = self._cuts()
+        state = State(
+            format_version=1,
+            data_set=self._data_set,
+            order=self._order.terms(cuts.world_size),
+            epoch=epoch,
+            cuts=None if self._config.is_even else cuts,
+            **position._asdict(),
+        )
+        return state.model_dump(exclude=set() if state.cuts else {"cuts"})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next pass goes on from there."""
-        saved = read_state(state, self._source.name, self._data_set, self._order.terms(self._ranks()[1]))
+        """Make the next pass go on where `state_dict` was called.
+
+        Raises:
+            PatchlineError: If the state is from another data set, or from settings under which it would lose images.
+        """
+        cuts = self._cuts()
+        saved = read_state(state, self._source.name, self._data_set, self._order.terms(cuts.world_size))
+        check_cuts(saved, cuts, self._config.is_even)
         self._at = self._next = saved.epoch, Position(saved.consumed, saved.last_id, saved.within)
-        self._latest, self._was_peek = None, False
+        self._latest = None
+        self._was_peek = False
+
+    def _cuts(self) -> Cuts:
+        rank, world_size = self._ranks()
+        config = self._config
+        return Cuts(rank=rank, world_size=world_size, batch_size=config.batch_size, max_patches=config.max_patches)
 
     @functools.cached_property
     def _data_set(self) -> DataSet:
@@ -186,54 +238,77 @@ class Loader:
         return batches
 
     def _one_pass(self) -> Generator[Batch, None, None]:
+        rank, world_size = self._ranks()
+        self._check_data_loader_worker(rank, world_size)
         self._at = epoch, start = self._next
         self.rejects = rejects = []
-        delivered, completed, ranks, stop = 0, False, self._ranks(), threading.Event()
-        steps = self._order.steps(epoch, start, *ranks, stop)
+        delivered = 0
+        completed = False
+        stop = threading.Event()
+        steps = self._order.steps(epoch, start, rank, world_size, stop)
         self._latest = run = self._engine.run(steps, epoch, self._labels, stop)
         self._passes.add(run)
         try:
-            for step, batch, new_rejects in run:
-                rejects += new_rejects
-                self._counts["rejects"] += len(new_rejects)
+            for collated in run:
+                rejects += collated.rejects
+                self._counts["rejects"] += len(collated.rejects)
                 if rejects and self._config.strict:
                     raise strict_error(rejects[0])
-                completed, delivered = step.tag.is_last, delivered + (batch is not None)
+                completed = collated.tag.is_last
+                delivered += collated.batch is not None
                 if self._latest is run:
-                    self._at = epoch, step.tag
-                    # One look at a first batch uses up no epoch. A loop that takes each batch that way must get on.
+                    self._at = epoch, collated.tag
+                    # One look at a first batch uses up no epoch, but a loop that takes every batch that way must move on.
                     if delivered > 1 or completed or self._was_peek:
                         self._next = epoch + 1, Position()
-                if batch is not None:
-                    handed_out = self._hand_out(batch)
+                if collated.batch is not None:
+                    handed_out = self._hand_out(collated.batch)
                     try:
-                        yield batch
+                        yield collated.batch
                     finally:
                         self._seconds["consumer"] += time.perf_counter() - handed_out
             if stop.is_set():
                 raise PatchlineError("the loader was closed in the middle of this pass: start a new one")
             completed = True
         finally:
-            batch, self._was_peek = None, delivered == 1 and not completed
+            collated = None  # type: ignore[assignment]  # A traceback would keep the batch's memory.
+            self._was_peek = delivered == 1 and not completed
             self._stop(run)
             if not (completed or self._passes):
                 self._engine.release()
         if self._latest is run:
             self._at = self._next = epoch + 1, Position()
-        if not (delivered or start != Position()) and (rejects or (ranks[1] == 1 and not self._config.drop_last)):
-            if ranks[1] == 1:
-                raise PatchlineError(no_usable_image(f"{self._source.name} gave", rejects))
-            # The other ranks may have images, and an error here would leave them waiting.
-            warnings.warn(no_usable_image(f"{self._source.name} gave rank {ranks[0]}", rejects), stacklevel=2)
+        if not delivered and start == Position():
+            self._report_empty_epoch(rank, world_size, rejects)
+
+    def _check_data_loader_worker(self, rank: int, world_size: int) -> None:
+        """Each worker of a `DataLoader` would yield every image, unless the program has made each a rank of its own."""
+        worker = torch.utils.data.get_worker_info()
+        if worker is None or (world_size % worker.num_workers == 0 and rank % worker.num_workers == worker.id):
+            return
+        problem = (
+            f"each of this DataLoader's {worker.num_workers} workers would yield every image of {self._source.name}: "
+            "iterate over the patchline.Loader itself, which has workers of its own, or set num_workers=0"
+        )
+        if os.getpid() != self._process:
+            raise PatchlineError(problem)
+        warnings.warn(problem, stacklevel=3)  # This worker made the loader, and may have a source of its own.
+
+    def _report_empty_epoch(self, rank: int, world_size: int, rejects: list[Reject]) -> None:
+        if world_size == 1 and (rejects or not self._config.drop_last):
+            raise PatchlineError(no_usable_image(f"{self._source.name} gave", rejects))
+        if rejects:  # The other ranks may have images, and an error here would leave them waiting.
+            warnings.warn(no_usable_image(f"{self._source.name} gave rank {rank}", rejects), stacklevel=3)
 
     def _hand_out(self, batch: Batch) -> float:
+        """Count a batch, and tie its memory to the consumer's stream. Returns the time."""
         self._counts.update(batches=1, images=len(batch), repeats=batch.repeats)
         for tensor in (batch.pixels, batch.labels):
-            if isinstance(tensor, torch.Tensor) and tensor.is_cuda:  # It is reused only after this stream's work.
+            if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
                 tensor.record_stream(torch.cuda.current_stream(self.device))
         return time.perf_counter()
 
-    def _stop(self, run: Prefetcher) -> None:
+    def _stop(self, run: Pass) -> None:
         if run in self._passes:
             run.close()
             self._passes.discard(run)
@@ -241,7 +316,7 @@ class Loader:
                 self._seconds[stage] += waited
 
     def close(self) -> None:
-        """Stop all threads and free the decoders. It can be repeated, and a later pass starts them again."""
+        """Stop all threads and worker processes, and free the decoders. A later pass starts them again."""
         for run in list(self._passes):
             self._stop(run)
         self._engine.release()

@@ -12,8 +12,8 @@ from patchline.configs.job import LoaderConfig
 from patchline.errors import PatchlineError
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.schedule.patch_counts import PatchCounts
-from patchline.loaders.schedule.shuffle import mixed, permutation
-from patchline.loaders.schedule.steps import Dealer, Step
+from patchline.loaders.schedule.shuffle import permutation, shuffled_stream
+from patchline.loaders.schedule.steps import BatchSampler, Step
 from patchline.loaders.sources import UserStream
 from patchline.loaders.sources.base import Listed, Source, total_count, unique
 from patchline.loaders.sources.counts import count_shards
@@ -21,25 +21,30 @@ from patchline.loaders.sources.ranges import read_range
 from patchline.processors.plan import Processor
 
 Item = Sample | Reject
+_Share = tuple[int, str | None, list[Item]]  # a step's size over all ranks, its `last_id`, and this rank's inputs
 
 
 class Position(NamedTuple):
     """How far into an epoch all ranks are together."""
 
-    consumed: int = 0
-    last_id: str | None = None  # of a user's stream, which nothing else identifies
+    consumed: int = 0  # the inputs of all the steps so far, over all ranks
+    last_id: str | None = None  # the latest of those, in a user's stream, which nothing else identifies
     within: int = 0  # this rank's inputs of the next step that were in a batch cut short
-    is_last: bool = False  # as far as that is known
+    is_last: bool = False  # whether the epoch is known to end here
 
     def further(self, count: int) -> "Position":
+        """The position after `count` more inputs of the next step."""
         return self._replace(within=self.within + count)
 
 
 class Order:
+    """The steps of each epoch, for any rank."""
+
     def __init__(self, source: Source, processor: Processor, config: LoaderConfig) -> None:
-        self._source, self._config = source, config
-        self._is_users = any(isinstance(part, UserStream) for part in source.parts)
-        self._patches = PatchCounts(processor, config, remember=not self._is_users)
+        self._source = source
+        self._config = config
+        self._is_users_stream = any(isinstance(part, UserStream) for part in source.parts)
+        self._patches = PatchCounts(processor, config, is_live=self._is_users_stream)
         self._budgeted_lengths: dict[tuple[int, int, int], int] = {}
 
     def terms(self, world_size: int) -> dict[str, Any]:
@@ -66,46 +71,54 @@ class Order:
         total = self._total(rank, world_size)
         if total is None:
             return None
-        return sum(config.is_even or size > rank for size in self._dealer(world_size).sizes(total))
+        return sum(config.is_even or size > rank for size in self._sampler(world_size).sizes(total))
 
     def steps(self, epoch: int, start: Position, rank: int, world_size: int, cancel: Event) -> Iterator[Step]:
-        """Each step's tag is the position after it."""
+        """This rank's steps from `start` on. Each step's tag is the position after it."""
+        config, sampler = self._config, self._sampler(world_size)
         total = self._total(rank, world_size, cancel)
-        config, dealer = self._config, self._dealer(world_size)
-        least = (config.batch_size or 1) if config.drop_last and not config.max_patches else 1
-        dealt: Iterator[tuple[int, str | None, list[Item]]]
+        min_images = (config.batch_size or 1) if config.drop_last and not config.max_patches else 1
         if self._splits_shards(world_size):
-            dealt = self._from_own_shards(epoch, start.consumed, total or 0, rank, world_size, cancel)
+            shares = self._from_own_shards(epoch, start.consumed, total or 0, rank, world_size, cancel)
         else:
-            items = self._sequence(epoch, start, cancel)
-            budget = config.max_patches
-            cuts = dealer.by_cost(self._patches(items), rank, budget) if budget else dealer.by_count(items, rank)
-            dealt = ((len(step), step[-1].id if self._is_users else None, own) for step, own in cuts)
+            shares = self._from_one_sequence(self._sequence(epoch, start, cancel), rank, world_size)
         position = start
-        for size, last_id, own in dealt:
+        for size, last_id, own in shares:
             before, consumed = position, position.consumed + size
-            position = Position(
-                consumed, last_id, is_last=total is not None and not any(dealer.sizes(total - consumed))
-            )
+            is_last = total is not None and not any(sampler.sizes(total - consumed))
+            position = Position(consumed, last_id, is_last=is_last)
             if config.is_even:
                 key = f"{config.seed}/{epoch}/{consumed}/{rank}"
-                yield Step(own, position, least, functools.partial(self._spares, own, total, key, cancel))
+                yield Step(own, position, min_images, functools.partial(self._spares, own, total, key, cancel))
             elif own[before.within :]:
                 yield Step(own[before.within :], position, tag_within=before.further)
 
-    def _dealer(self, world_size: int) -> Dealer[Item]:
-        return Dealer(self._config.batch_size, world_size, self._config.drop_last, self._config.is_even)
+    def _from_one_sequence(self, items: Iterator[Item], rank: int, world_size: int) -> Iterator[_Share]:
+        """This rank's share of each step, where every rank walks through all the inputs."""
+        sampler, budget = self._sampler(world_size), self._config.max_patches
+        if budget:
+            cuts = sampler.by_cost(self._patches(items), rank, budget, is_live=self._is_users_stream)
+        else:
+            cuts = sampler.by_count(items, rank)
+        return ((len(step), step[-1].id if self._is_users_stream else None, own) for step, own in cuts)
+
+    def _sampler(self, world_size: int) -> BatchSampler[Item]:
+        return BatchSampler(self._config.batch_size, world_size, self._config.drop_last, self._config.is_even)
 
     def _splits_shards(self, world_size: int) -> bool:
         """Whether each rank reads its own stretch of the shards. Otherwise all walk through one sequence."""
-        return world_size > 1 and not (isinstance(self._source, Listed) or self._is_users or self._config.max_patches)
+        return world_size > 1 and not (
+            isinstance(self._source, Listed) or self._is_users_stream or self._config.max_patches
+        )
 
     def _total(self, rank: int, world_size: int, cancel: Event | None = None) -> int | None:
+        """The number of inputs, if it is known. Shards are counted only where the steps depend on their counts."""
         if not self._config.max_patches and (self._config.is_even or world_size > 1):
             count_shards(self._source.parts, rank, world_size, cancel)
         return total_count(part.count for part in self._source.parts)
 
     def _sequence(self, epoch: int, start: Position, cancel: Event) -> Iterator[Item]:
+        """All the epoch's inputs from `start` on, in the epoch's order."""
         source, config = self._source, self._config
         if isinstance(source, Listed):
             count = len(source.items)
@@ -126,8 +139,9 @@ class Order:
 
     def _from_own_shards(
         self, epoch: int, consumed: int, total: int, rank: int, world_size: int, cancel: Event
-    ) -> Iterator[tuple[int, None, list[Item]]]:
-        sizes = list(self._dealer(world_size).sizes(total))
+    ) -> Iterator[_Share]:
+        """This rank's share of each step, where each rank reads only its own stretch of the shards."""
+        sizes = list(self._sampler(world_size).sizes(total))
         done = sum(end <= consumed for end in itertools.accumulate(sizes))
 
         def share(steps: Sequence[int], ranks: range) -> int:
@@ -141,13 +155,15 @@ class Order:
             yield size, None, list(itertools.islice(items, len(range(rank, size, world_size))))
 
     def _stretch(self, epoch: int, first: int, stop: int | None, skip: int, cancel: Event) -> Iterator[Item]:
-        """Inputs `first` to `stop` of the epoch's shards, mixed, without the first `skip` of the result."""
+        """Inputs `first` to `stop` of the epoch's shards, shuffled, without the first `skip` of the result."""
         config, parts = self._config, self._source.parts
         if not config.shuffle:
             return unique(self._source.name, read_range(parts, first + skip, stop, cancel))
         parts = [parts[index] for index in permutation(len(parts), config.seed, epoch)]
         key = f"{config.seed}/{epoch}/{first}"
-        items = mixed(lambda offset: read_range(parts, first + offset, stop, cancel), config.shuffle_buffer, key, skip)
+        items = shuffled_stream(
+            lambda offset: read_range(parts, first + offset, stop, cancel), config.shuffle_buffer, key, skip
+        )
         return unique(self._source.name, items)
 
     def _spares(self, own: list[Item], total: int | None, key: str, cancel: Event) -> Iterator[Item]:

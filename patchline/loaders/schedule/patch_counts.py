@@ -2,37 +2,44 @@
 
 import contextlib
 import itertools
+import threading
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 from patchline.configs.job import LoaderConfig
 from patchline.errors import BadImageError
 from patchline.io.files import File, content_of, is_remote
-from patchline.loaders import pillow_decode
 from patchline.loaders.probe.formats import sniff
+from patchline.loaders.probe.pillow_header import open_image
 from patchline.loaders.sample import Reject, Sample, read_bytes
+from patchline.loaders.stages import Stage, StagePipeline
 from patchline.processors.plan import Processor
 
+Counted = tuple[Sample | Reject, int]
 _HEAD_BYTES = 2**15
-_AT_ONCE = 64
+_REMOTE_READS = 32
 
 
 class PatchCounts:
     """An input that will be a reject counts 0. Turning an image does not change its count."""
 
-    def __init__(self, processor: Processor, config: LoaderConfig, *, remember: bool) -> None:
-        self._processor, self._config, self._remember = processor, config, remember
+    def __init__(self, processor: Processor, config: LoaderConfig, *, is_live: bool) -> None:
+        """A live stream may have other images under the same ids in each pass, and may pause between its entries."""
+        self._processor = processor
+        self._config = config
+        self._is_live = is_live
         self._known: dict[str, int] = {}
 
-    def __call__(self, items: Iterable[Sample | Reject]) -> Iterator[tuple[Sample | Reject, int]]:
+    def __call__(self, items: Iterable[Sample | Reject]) -> Iterator[Counted]:
+        """Each input with its count. From the first remote one on, headers are fetched many at a time."""
         items = iter(items)
-        while chunk := list(itertools.islice(items, _AT_ONCE)):
-            if any(isinstance(item, Sample) and is_remote(item.image) and item.id not in self._known for item in chunk):
-                with ThreadPoolExecutor(_AT_ONCE // 2, "patchline") as pool:
-                    counts = list(pool.map(self._count, chunk))
-            else:
-                counts = list(map(self._count, chunk))
-            yield from zip(chunk, counts, strict=True)
+        for item in items:
+            if isinstance(item, Sample) and is_remote(item.image) and item.id not in self._known:
+                count = Stage("count", lambda item: [(item, self._count(item))], _REMOTE_READS)
+                stages = StagePipeline(itertools.chain([item], items), [count], threading.Event())
+                with contextlib.closing(stages):
+                    yield from stages
+                return
+            yield item, self._count(item)
 
     def _count(self, item: Sample | Reject) -> int:
         if isinstance(item, Reject):
@@ -42,16 +49,17 @@ class PatchCounts:
             try:
                 count = self._processor.patch_count(self._processor.geometry(*self._size(item)))
             except BadImageError:
-                return 0  # Not remembered: a read that failed once must not set this rank apart for ever.
-            if self._remember:
+                return 0  # This is not remembered: a read that failed once must not set this rank apart for ever.
+            if not self._is_live:
                 self._known[item.id] = count
         return count if count <= (self._config.max_patches or 0) else 0
 
     def _size(self, sample: Sample) -> tuple[int, int]:
+        """The stored height and width. The start of a JPEG or PNG file usually has them."""
         blob = content_of(sample.image)
         if isinstance(blob, File):
             with contextlib.suppress(Exception):  # Reading all of the file then decides.
                 head = blob.head(_HEAD_BYTES)
                 if sniff(head) in ("JPEG", "PNG"):
-                    return pillow_decode.open_image(head, verify=False).size[::-1]
-        return pillow_decode.open_image(read_bytes(sample, self._config.max_file_bytes), verify=False).size[::-1]
+                    return open_image(head).size[::-1]
+        return open_image(read_bytes(sample, self._config.max_file_bytes)).size[::-1]

@@ -11,10 +11,11 @@ T = TypeVar("T")
 
 
 def permutation(count: int, seed: int, epoch: int) -> np.ndarray:
+    """The order of `count` inputs in this epoch."""
     return np.random.RandomState([*divmod(seed, 2**32), *divmod(epoch, 2**32)]).permutation(count)
 
 
-def mixed(read_from: Callable[[int], Iterable[T]], size: int, key: str, skip: int) -> Iterator[T]:
+def shuffled_stream(read_from: Callable[[int], Iterable[T]], size: int, key: str, skip: int) -> Iterator[T]:
     """A stream through a shuffle buffer, without the first `skip` that come out.
 
     `read_from(n)` gives the stream from its entry `n`. Reading starts at the oldest entry that is still due.
@@ -29,6 +30,7 @@ def mixed(read_from: Callable[[int], Iterable[T]], size: int, key: str, skip: in
 
 
 def _buffered(items: Iterator[T], size: int, key: str) -> Iterator[T]:
+    """Each new item takes the place of a random one in the buffer, which comes out."""
     generator, buffer = random.Random(key), list(itertools.islice(items, size))
     for item in items:
         slot = int(generator.random() * size)

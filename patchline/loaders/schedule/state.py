@@ -1,6 +1,7 @@
 """A loader's saved state: its format, and the checks that it belongs to this data set and these settings."""
 
 import hashlib
+import warnings
 import zlib
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -33,7 +34,7 @@ class DataSet(pydantic.BaseModel):
         return cls(names=names.hexdigest()[:32], spot_checks=[_checksum(item, max_file_bytes) for item in spots])
 
     def matches(self, other: "DataSet") -> bool:
-        """Mending a few files does not make it another data set."""
+        """Whether this is the same data set. Mending a few files does not make it another."""
         changed = sum(ours != theirs for ours, theirs in zip(self.spot_checks, other.spot_checks, strict=False))
         return self.names == other.names and 2 * changed <= len(self.spot_checks)
 
@@ -52,7 +53,18 @@ def _checksum(item: Sample | Reject, limit: int) -> int:
         return 0
 
 
+class Cuts(pydantic.BaseModel):
+    """How an evaluation pass was cut into steps. Its ranks need not keep pace, so each one's state is its own."""
+
+    rank: int
+    world_size: int
+    batch_size: int | None
+    max_patches: int | None
+
+
 class State(pydantic.BaseModel):
+    """Format 1. `consumed`, `last_id` and `within` are those of a `Position`."""
+
     format_version: Literal[1]
     data_set: DataSet
     order: dict[str, Any]
@@ -60,9 +72,11 @@ class State(pydantic.BaseModel):
     consumed: pydantic.NonNegativeInt
     last_id: str | None
     within: pydantic.NonNegativeInt
+    cuts: Cuts | None = None  # only without even steps, and not in the states of 0.1.0
 
 
 def read_state(stored: Mapping[str, Any], name: str, data_set: DataSet, terms: Mapping[str, Any]) -> State:
+    """The stored state, once it is known to fit the data set of the source `name` and the order's `terms`."""
     try:
         state = State.model_validate(stored)
     except pydantic.ValidationError as error:
@@ -85,3 +99,34 @@ def read_state(stored: Mapping[str, Any], name: str, data_set: DataSet, terms: M
             f"the state was saved with {'; '.join(different)}. Use the same, or start an epoch with set_epoch instead"
         )
     return state
+
+
+def check_cuts(state: State, current: Cuts, is_even: bool) -> None:
+    """Refuse an evaluation state from which these ranks and batches would lose or repeat images."""
+    saved = state.cuts
+    if saved is None:
+        if state.consumed and current.world_size > 1 and not is_even:
+            warnings.warn(
+                "this state does not say how many ranks saved it: unless they were all at the same step, resuming "
+                "with another world_size or batch_size loses and repeats images",
+                stacklevel=3,
+            )
+        return
+    if state.within:  # That counts one rank's inputs of one step.
+        keys = list(Cuts.model_fields)
+    elif state.consumed and saved.world_size > 1:  # Each rank may have stopped at another step.
+        keys = ["world_size", "batch_size", "max_patches"]
+    else:
+        return
+    different = [
+        f"{key}={getattr(saved, key)}, not {getattr(current, key)}"
+        for key in keys
+        if getattr(saved, key) != getattr(current, key)
+    ]
+    if state.within and is_even:
+        different.append("even_steps=False, not True")
+    if different:
+        raise PatchlineError(
+            f"the state was saved in the middle of an evaluation pass with {'; '.join(different)}, so images would be "
+            "lost or repeated. Use the same, or start an epoch with set_epoch instead"
+        )

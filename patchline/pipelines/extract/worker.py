@@ -1,7 +1,6 @@
 """One device's loader, encoder and writer, working through tasks without a pause between them."""
 
 import contextlib
-import functools
 import itertools
 import time
 from collections import deque
@@ -14,11 +13,12 @@ from patchline.configs.job import Job
 from patchline.encoders.load import build_encoder
 from patchline.errors import PatchlineError, first_line
 from patchline.io.model_files import ModelFiles
-from patchline.loaders.engine import Engine, choose_backend
-from patchline.loaders.sample import Reject, strict_error
+from patchline.loaders.collate import Collated
+from patchline.loaders.decode.backend import Backend
+from patchline.loaders.engine import Engine
+from patchline.loaders.sample import strict_error
 from patchline.loaders.schedule.steps import Step
 from patchline.loaders.sources import UserStream
-from patchline.loaders.video_driver import VideoDriver
 from patchline.pipelines.extract.encoding import Encoding, ShrinkingEncoder
 from patchline.pipelines.extract.planning import Task
 from patchline.pipelines.store.folder import Folder
@@ -47,6 +47,8 @@ class Setup:
 
 @dataclass
 class Tally:
+    """What workers have done in a run, and the seconds that each stage took."""
+
     rows: int = 0
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
     shrunk: bool = False
@@ -54,7 +56,8 @@ class Tally:
     failures: list[tuple[Task, str]] = field(default_factory=list)
 
     def add(self, other: "Tally") -> None:
-        self.rows, self.shrunk = self.rows + other.rows, self.shrunk or other.shrunk
+        self.rows += other.rows
+        self.shrunk |= other.shrunk
         self.seconds = {stage: self.seconds[stage] + other.seconds[stage] for stage in STAGES}
         self.failures += other.failures
 
@@ -75,29 +78,29 @@ def default_batch_size(processor: Processor, device: torch.device) -> int:
 
 
 class Worker:
+    """Embeds tasks on one device, and writes their parts to `folder`."""
+
     def __init__(self, job: Job, device: torch.device, folder: Folder) -> None:
-        backend = choose_backend(job.loader.backend, device)
-        self._driver = VideoDriver(device, wanted=backend == "dali")
+        self._backend = Backend(job.loader.backend, device)  # This comes first, so that it starts beside the weights.
         try:
             encoder = build_encoder(ModelFiles(job.model.name, job.model.revision), device, job)
         except BaseException:
-            self._driver.close()
+            self._backend.release()
             raise
         batch_size = job.loader.batch_size or default_batch_size(encoder.processor, device)
-        chosen = {"batch_size": batch_size, "backend": backend}
-        self._config = config = job.loader.for_extraction().model_copy(update=chosen)
-        self._new_engine = functools.partial(Engine, encoder.processor, device=device)
-        self._engine = self._new_engine(config)
+        self._config = job.loader.for_extraction().model_copy(update={"batch_size": batch_size})
+        self._processor = encoder.processor
+        self._engine = Engine(self._processor, self._config, self._backend)
         self._encoder = ShrinkingEncoder(encoder, job.features.dtype)
-        self._folder, self._no_rows = folder, no_rows(job.features, encoder.dim)
+        self._folder = folder
+        self._no_rows = no_rows(job.features, encoder.dim)
         self._depth = _BATCHES_IN_FLIGHT if device.type == "cuda" else 0
         dtype = str(encoder.dtype).removeprefix("torch.")
-        self.setup = Setup(encoder.dim, dtype, str(device), self._engine.backend, batch_size)
+        self.setup = Setup(encoder.dim, dtype, str(device), self._backend.name, batch_size)
 
     def run(self, tasks: Sequence[Task], advance: Callable[[int], None]) -> Tally:
-        """This thread queues work for the device and collects it later. `advance` gets each count of inputs done."""
+        """Do `tasks`, queueing work for the device and collecting it later. `advance` gets each count of inputs done."""
         tally, writer, ran_out = Tally(), Writer(self._folder, self._no_rows), False
-        self._driver.wait()
         try:
             self._run(tasks, advance, writer, tally)
         except (torch.OutOfMemoryError, MemoryError) as error:  # while decoding. The tasks stay pending.
@@ -111,32 +114,33 @@ class Worker:
             self._engine.release()
             torch.cuda.empty_cache()
             self._config = self._config.model_copy(update={"batch_size": (self._config.batch_size or 2) // 2})
-            self._engine = self._new_engine(self._config)
-        tally.rows, tally.shrunk, tally.overtaken = writer.rows, ran_out or self._encoder.shrunk, bool(writer.given_up)
+            self._engine = Engine(self._processor, self._config, self._backend)
+        tally.rows = writer.rows
+        tally.shrunk = ran_out or self._encoder.shrunk
+        tally.overtaken = bool(writer.given_up)
         return tally
 
     def _run(self, tasks: Sequence[Task], advance: Callable[[int], None], writer: Writer, tally: Tally) -> None:
-        in_flight: deque[tuple[Step, list[Reject], list[Encoding]]] = deque()
+        in_flight: deque[tuple[Collated, list[Encoding]]] = deque()
         work = (step for task in tasks for step in self._steps(task, writer))
-        with contextlib.closing(writer), contextlib.closing(self._engine.run(work)) as steps:
-            for step, batch, rejects in steps:
+        with contextlib.closing(writer), contextlib.closing(self._engine.run(work)) as batches:
+            for collated in batches:
                 with tally.timing("encoder"):
-                    in_flight.append((step, rejects, [] if batch is None else self._encoder.start(batch)))
+                    in_flight.append((collated, [] if collated.batch is None else self._encoder.start(collated.batch)))
                 while len(in_flight) > self._depth:
                     advance(self._collect(*in_flight.popleft(), writer, tally))
             while in_flight:
                 advance(self._collect(*in_flight.popleft(), writer, tally))
             with tally.timing("writing"):
                 writer.close()
-        tally.seconds |= {"reading": steps.waited["reading"]}
-        tally.seconds |= {"decoding": steps.waited["cpu_decoding"] + steps.waited["batching"]}
+        tally.seconds |= {"reading": batches.waited["reading"]}
+        tally.seconds |= {"decoding": batches.waited["cpu_decoding"] + batches.waited["batching"]}
 
     def close(self) -> None:
         self._engine.release()
-        self._driver.close()
 
     def _steps(self, task: Task, writer: Writer) -> Iterator[Step]:
-        """Its batches, then a step without inputs that ends it."""
+        """A task's steps, and then one without inputs that marks its end."""
         unit, piece, _ = task.target
         if not isinstance(task.source, UserStream) and self._folder.file(part_name(unit, piece)).exists():
             return  # Another run got here first.
@@ -147,18 +151,17 @@ class Worker:
         if has_news:
             yield Step([], task)
 
-    def _collect(
-        self, step: Step, rejects: list[Reject], encodings: list[Encoding], writer: Writer, tally: Tally
-    ) -> int:
-        task: Task = step.tag
+    def _collect(self, collated: Collated, encodings: list[Encoding], writer: Writer, tally: Tally) -> int:
+        """Wait for a batch's features and hand them to the writer. Returns how many inputs that has done."""
+        task: Task = collated.tag
         with tally.timing("encoder"):
-            outcomes = [*(encoding.wait() for encoding in encodings), (None, [], rejects)]
+            outcomes = [*(encoding.wait() for encoding in encodings), (None, [], collated.rejects)]
         with tally.timing("writing"):
             for rows, metadata, bad in outcomes:
                 # Under strict, a bad file stays due, so that the next run tries it again.
                 writer.add(task.target, rows, metadata, [] if self._config.strict else bad)
             if self._config.strict and (first := next((bad[0] for _, _, bad in outcomes if bad), None)):
                 raise strict_error(first)
-            if not step.items:
+            if not collated.inputs:
                 writer.finish(task.target, task.source.skipped)
-        return len(step.items)
+        return collated.inputs

@@ -7,6 +7,6 @@
 #include <stdint.h>
 #include <string.h>
 
-extern PyMethodDef file_functions[], jpeg_functions[];
+extern PyMethodDef file_functions[], header_functions[];
 
 extern PyMethodDef shard_functions[];

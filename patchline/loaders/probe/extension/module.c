@@ -2,7 +2,7 @@
 #include "extension.h"
 
 static int add_functions(PyObject *module) {
-    PyMethodDef *tables[] = {file_functions, jpeg_functions, shard_functions};
+    PyMethodDef *tables[] = {file_functions, header_functions, shard_functions};
     for (size_t i = 0; i < sizeof tables / sizeof *tables; i++)
         if (PyModule_AddFunctions(module, tables[i]) < 0) return -1;
     return 0;

@@ -1,0 +1,167 @@
+"""The collate stage: finished chunks to batches. This is the one place where a batch's images are settled."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from patchline.batch import Batch, as_column
+from patchline.devices import upload
+from patchline.errors import PatchlineError
+from patchline.loaders.chunk import FinishedChunk, Route, pick
+from patchline.loaders.sample import Reject, Sample
+from patchline.loaders.schedule.steps import Step
+from patchline.loaders.side_stream import SideStream
+from patchline.ops._views import upright_sizes
+from patchline.processors.plan import Processor
+
+Load = Callable[[list[Sample | Reject]], Iterable[FinishedChunk]]
+_MAX_FAILED_SPARES = 10_000
+
+
+class Collated(NamedTuple):
+    """What came of a step, or of the part of one that fits a batch."""
+
+    tag: Any  # the step's, or the one for the place where it was cut
+    inputs: int  # how many of the step's samples this covers
+    batch: Batch | None  # None if all of them are rejects
+    rejects: list[Reject]
+    probed_at: float  # these two say what the batch waited for, as in `Chunk` and `FinishedChunk`
+    pillow_waited_until: float
+
+
+class _Span(NamedTuple):
+    """The views `first` to `last` of a chunk."""
+
+    finished: FinishedChunk
+    first: int
+    last: int
+
+    def pixels(self) -> torch.Tensor:
+        canvases, pixels = self.finished.canvases, self.finished.pixels
+        if self.last - self.first == len(canvases):
+            return pixels
+        return pixels[3 * int(canvases[: self.first].prod(1).sum()) : 3 * int(canvases[: self.last].prod(1).sum())]
+
+
+@dataclass
+class _OpenBatch:
+    spans: list[_Span] = field(default_factory=list)
+    rejects: list[Reject] = field(default_factory=list)
+    inputs: int = 0
+    images: int = 0
+    pixels: int = 0
+
+    def add(self, finished: FinishedChunk, start: int, stop: int) -> None:
+        """Take the chunk's rows from `start` to `stop`."""
+        chunk = finished.chunk
+        first, last = finished.owners.searchsorted([start, stop]).tolist()
+        if first < last:
+            self.spans.append(_Span(finished, first, last))
+        self.rejects += pick(
+            chunk.samples, start + np.flatnonzero(chunk.headers["route"][start:stop] == Route.REJECTED)
+        )
+        self.inputs += stop - start
+        self.images += last - first
+        self.pixels += int(finished.canvases[first:last].prod(1).sum())
+
+
+class Collator:
+    """Call it with each finished chunk in order, from one thread.
+
+    `load` takes stand-ins through the earlier stages' functions in this thread. They are rare, and are known to be
+    needed only here.
+    """
+
+    def __init__(self, processor: Processor, stream: SideStream, max_pixels: int, load: Load) -> None:
+        self._processor = processor
+        self._stream = stream
+        self._max_pixels = max_pixels
+        self._load = load
+        self._open = _OpenBatch()
+        self._inputs_done = 0  # of the current step, in batches that were cut short
+
+    def __call__(self, finished: FinishedChunk) -> Iterator[Collated]:
+        step: Step = finished.chunk.step
+        start = 0
+        while step.tag_within is not None and (cut := self._first_row_past_limit(finished, start)) is not None:
+            self._open.add(finished, start, cut)
+            self._inputs_done += self._open.inputs
+            yield self._close(finished, step.tag_within(self._inputs_done), 0)
+            start = cut
+        self._open.add(finished, start, len(finished.chunk.samples))
+        if finished.chunk.ends_step:
+            self._inputs_done = 0
+            repeats = max(step.min_images - self._open.images, 0)
+            if repeats:
+                self._open.spans += self._stand_ins(step, repeats)
+            yield self._close(finished, step.tag, repeats)
+
+    def _first_row_past_limit(self, finished: FinishedChunk, start: int) -> int | None:
+        """The row from `start` on that no longer fits the open batch. A batch's first image always fits."""
+        first = int(finished.owners.searchsorted(start))
+        totals = self._open.pixels + finished.canvases[first:].prod(1).cumsum()
+        fitting = max(int(totals.searchsorted(self._max_pixels, "right")), 0 if self._open.images else 1)
+        return int(finished.owners[first + fitting]) if fitting < len(totals) else None
+
+    def _stand_ins(self, step: Step, wanted: int) -> list[_Span]:
+        """`wanted` other images. A spare that fails is reported in its own step, not here."""
+        spares, found = iter(step.spares()), _OpenBatch()
+        while len(found.rejects) < _MAX_FAILED_SPARES and (
+            some := list(itertools.islice(spares, wanted - found.images))
+        ):
+            for finished in self._load(some):
+                found.add(finished, 0, len(finished.chunk.samples))
+        if not found.images:
+            example = "".join(f", such as {x.id} ({x.reason})" for x in (self._open.rejects + found.rejects)[:1])
+            raise PatchlineError(f"there is no usable image for this step: all that were tried are rejects{example}")
+        singles = [_Span(span.finished, at, at + 1) for span in found.spans for at in range(span.first, span.last)]
+        return found.spans + list(itertools.islice(itertools.cycle(singles), wanted - found.images))
+
+    def _close(self, latest: FinishedChunk, tag: Any, repeats: int) -> Collated:
+        closed, self._open = self._open, _OpenBatch()
+        batch = self._batch(closed.spans, repeats) if closed.spans else None
+        return Collated(tag, closed.inputs, batch, closed.rejects, latest.chunk.probed_at, latest.pillow_waited_until)
+
+    def _batch(self, spans: list[_Span], repeats: int) -> Batch:
+        samples: list[Sample] = []
+        label_values: list[Any] = []
+        sizes: list[tuple[int, int]] = []
+        for finished, first, last in spans:
+            chunk, rows = finished.chunk, finished.owners[first:last]
+            samples += pick(chunk.samples, rows)
+            label_values += pick(chunk.labels, rows) if chunk.labels else []
+            heights, widths = upright_sizes(chunk.headers["size"][rows], chunk.headers["orientation"][rows]).T.tolist()
+            sizes += zip(widths, heights, strict=True)
+        canvases = np.concatenate([span.finished.canvases[span.first : span.last] for span in spans])
+        pixels, labels = self._on_device(spans, as_column(label_values) if label_values else None)
+        if (patches := self._processor.patches) is None:
+            pixels, grids = pixels.view(len(samples), 3, *canvases[0].tolist()), [(1, 1)] * len(samples)
+        else:
+            pixels, grids = (
+                pixels.view(-1, patches.width),
+                list(zip(*(canvases // patches.size).T.tolist(), strict=True)),
+            )
+        return Batch(
+            ids=[sample.id for sample in samples],
+            pixels=pixels,
+            grids=grids,
+            sizes=sizes,
+            metadata=[dict(sample.metadata) for sample in samples],
+            processor=self._processor,
+            labels=labels,
+            repeats=repeats,
+        )
+
+    def _on_device(self, spans: list[_Span], labels: Any) -> tuple[torch.Tensor, Any]:
+        """The pixels in memory of their own, and the labels. A batch that is one whole chunk needs no copy."""
+        pixels = spans[0].pixels()
+        is_one_chunk = len(spans) == 1 and pixels is spans[0].finished.pixels
+        if is_one_chunk and not isinstance(labels, torch.Tensor):
+            return pixels, labels
+        with self._stream.completed():
+            pixels = pixels if is_one_chunk else torch.cat([span.pixels() for span in spans])
+            return pixels, upload(labels, self._stream.device) if isinstance(labels, torch.Tensor) else labels

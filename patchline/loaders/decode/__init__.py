@@ -1,0 +1,1 @@
+"""Encoded files to finished views on the device, through DALI or through Pillow."""

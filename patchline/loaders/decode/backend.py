@@ -1,0 +1,127 @@
+"""Which library decodes, and the life of its decoders: their start in the background, their end, and forks."""
+
+import contextlib
+import functools
+import importlib
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+import torch
+
+from patchline.configs import job
+from patchline.errors import PatchlineError, first_line
+from patchline.loaders.decode.dali.driver import NvjpegHandle
+from patchline.loaders.decode.decoders import DaliOps, Decoders, layout_of
+from patchline.loaders.probe import compiled
+from patchline.loaders.side_stream import SideStream
+from patchline.ops._resize_views import resize_views
+from patchline.ops._views import whole_views
+from patchline.processors.plan import Processor
+
+_BACKENDS: weakref.WeakSet["Backend"] = weakref.WeakSet()
+_INHERITED: list[object] = []
+
+
+class Backend:
+    """Make it early: on a GPU, the decoder's driver then loads while the source is listed or the weights are read."""
+
+    def __init__(self, wanted: job.Backend, device: torch.device) -> None:
+        compiled.warn_if_missing()
+        self.stream = SideStream(device)
+        self._process = os.getpid()
+        self._wants_driver = wanted != "pillow" and compiled.extension is not None
+        self._driver: NvjpegHandle | None = NvjpegHandle(device, wanted=self._wants_driver)
+        self._new_decoders: Callable[[NvjpegHandle], Decoders]
+        self._decoders: Decoders | None = None
+        self._compiling: threading.Thread | None = None
+        self.name = _choose(wanted, device)
+        _BACKENDS.add(self)
+
+    def configure(
+        self, processor: Processor, max_samples: int, threads: int, augment: job.AugmentConfig, dali_ops: DaliOps | None
+    ) -> None:
+        """Say what the decoders are for. On a GPU, the resize kernels then compile in the background."""
+        if self.name != "dali" and (augment.jitters or augment.policy or dali_ops):
+            raise PatchlineError(
+                "colour jitter, policies and dali_ops need the backend dali: with Pillow, augment has crop and flip"
+            )
+        if dali_ops is not None and not callable(dali_ops):
+            raise PatchlineError(f"dali_ops is {dali_ops!r:.80}, but must be a function of (images, random)")
+        options = {"max_samples": max_samples, "threads": threads, "augment": augment, "dali_ops": dali_ops}
+        self._new_decoders = functools.partial(
+            Decoders, processor, self.stream, use_dali=self.name == "dali", **options
+        )
+        if self.stream.device.type == "cuda":
+            self._compiling = threading.Thread(
+                target=_compile_resize, args=[processor, self.stream], name="patchline-compile"
+            )
+            self._compiling.start()
+
+    def decoders(self) -> Decoders:
+        device = self.stream.device
+        if device.type == "cuda" and os.getpid() != self._process:
+            raise PatchlineError(
+                "this loader was made before the process forked, and CUDA does not survive a fork: "
+                "start the process with `spawn` and make the loader there, or use the loader in the main process"
+            )
+        if self._decoders is None:
+            self._driver = self._driver or NvjpegHandle(device, wanted=self._wants_driver)
+            self._decoders = self._new_decoders(self._driver)
+        return self._decoders
+
+    def release(self) -> None:
+        """Free the decoders, with their threads, processes and GPU memory."""
+        decoders, self._decoders = self._decoders, None
+        driver, self._driver = self._driver, None
+        if self._compiling is not None:
+            self._compiling.join()
+        if decoders is not None:
+            decoders.close()
+        if driver is not None:
+            driver.close()
+
+    def disown(self) -> None:
+        """In a forked child, let go of the parent's decoders. Freeing them would wait for threads that are gone."""
+        _INHERITED.append((self._decoders, self._driver))
+        self._decoders = None
+        self._driver = None
+
+
+def _choose(wanted: job.Backend, device: torch.device) -> Literal["dali", "pillow"]:
+    if wanted == "pillow":
+        return wanted
+    try:
+        importlib.import_module("nvidia.dali")
+    except ImportError as error:
+        problem = f"DALI cannot be imported ({first_line(error)})"
+        if wanted == "dali":
+            raise PatchlineError(f"{problem}: install nvidia-dali-cuda130, or use the backend pillow") from error
+        if device.type == "cuda":
+            warnings.warn(f"{problem}, so Pillow decodes on the CPU, which is slower", stacklevel=4)
+        return "pillow"
+    return "dali"
+
+
+def _compile_resize(processor: Processor, stream: SideStream) -> None:
+    """Resize one blank view. If that fails, the first real batch raises the error where the consumer sees it."""
+    layout = layout_of(processor)
+    side = max(layout.patch * layout.merge, 1)
+    with contextlib.suppress(Exception), stream.completed():
+        blank = torch.empty(3 * side * side, dtype=torch.uint8, device=stream.device)
+        resize_views(
+            [blank], whole_views(np.array([[side, side]])), processor.resample, processor.resizes_in_float, layout
+        )
+
+
+def _disown_all() -> None:
+    for backend in _BACKENDS:
+        backend.disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)

@@ -1,0 +1,1 @@
+"""Decoding on the CPU, in worker processes where that pays. Workers import no torch."""

@@ -1,0 +1,135 @@
+"""The worker processes that run Pillow, and the shared memory through which files go out and pixels come back."""
+
+import contextlib
+import mmap
+import os
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Future
+from typing import Any
+
+import loky
+import numpy as np
+
+from patchline.loaders.decode.cpu import worker
+from patchline.loaders.decode.cpu.worker import Outcome, PillowSettings, SharedFile
+
+_ONE_THREAD_EACH = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+_PIECES_PER_WRITE = 1024
+_KEPT_BLOCK_BYTES = 2**28  # A larger block is freed after its one use.
+
+
+class SharedBlock:
+    """An anonymous file in memory. Unlike one in /dev/shm, it is not held to a container's 64 MB, and cannot leak."""
+
+    def __init__(self, size: int) -> None:
+        self._descriptor = descriptor = os.memfd_create("patchline")
+        weakref.finalize(self, os.close, descriptor)
+        os.ftruncate(descriptor, size)
+        self.path = f"/proc/{os.getpid()}/fd/{descriptor}"
+        self.memory = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
+
+    def write(self, pieces: Sequence[Any], at: int) -> None:
+        """Copy buffers into the block, back to back, without holding the interpreter lock."""
+        for first in range(0, len(pieces), _PIECES_PER_WRITE):
+            some = pieces[first : first + _PIECES_PER_WRITE]
+            end = at + sum(map(len, some))
+            if os.pwritev(self._descriptor, some, at) < end - at:  # One call writes at most 2 GB.
+                np.concatenate([np.frombuffer(piece, np.uint8) for piece in some], out=self.memory[at:end])
+            at = end
+
+
+class WorkerProcesses:
+    """A pool that starts on request, and again after a worker has died. Any thread may use it."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._can_start = sys.platform == "linux" and not getattr(sys, "frozen", False)
+        self._pool: Any = None
+        self._lock = threading.Lock()
+        self._spare_blocks: deque[SharedBlock] = deque()
+
+    def start(self) -> bool:
+        """Start the workers unless they are running. False where none can start, as in a daemonic process."""
+        with self._lock:
+            if self._pool is None and self._can_start:
+                try:
+                    self._pool = _started_pool(self._count)
+                except Exception:  # Threads give the same pixels.
+                    self._can_start = False
+            return self._can_start
+
+    @contextlib.contextmanager
+    def block(self, size: int) -> Iterator[SharedBlock]:
+        """At least `size` bytes. After an error the block is dropped, since workers may still be writing to it."""
+        block = None
+        with contextlib.suppress(IndexError):
+            block = self._spare_blocks.pop()
+        if block is None or len(block.memory) < size:
+            block = SharedBlock(1 << size.bit_length())
+        yield block
+        if len(block.memory) <= _KEPT_BLOCK_BYTES:
+            self._spare_blocks.append(block)
+
+    def submit(self, block: SharedBlock, files: Sequence[SharedFile], whiten: bool) -> Callable[[], list[Outcome]]:
+        """Start decoding `files`. The returned function waits for their outcomes."""
+        pool, future = self._pool, None
+        with contextlib.suppress(BrokenExecutor, RuntimeError):  # It has broken since it was started.
+            future = pool and _submit(pool, block, files, whiten)
+
+        def wait() -> list[Outcome]:
+            with contextlib.suppress(BrokenExecutor):
+                if future is not None:
+                    return future.result()
+            with self._lock:
+                if self._pool is pool:
+                    self._pool = None
+            return list(_decode_in_isolation(block, files, whiten))
+
+        return wait
+
+    def close(self) -> None:
+        pool, self._pool = self._pool, None
+        if pool is not None:
+            pool.shutdown(kill_workers=True)
+        self._spare_blocks.clear()
+
+
+def _started_pool(count: int) -> Any:
+    """A pool whose workers have shown that they can run, and can open our shared memory."""
+    pool = loky.ProcessPoolExecutor(
+        count, initializer=worker.start_worker, initargs=[os.getpid()], env=_ONE_THREAD_EACH
+    )
+    block = SharedBlock(1)
+    try:
+        _submit(pool, block, [], False).result()
+    except BaseException:
+        pool.shutdown(kill_workers=True)
+        raise
+    return pool
+
+
+def _submit(pool: Any, block: SharedBlock, files: Sequence[SharedFile], whiten: bool) -> Future[list[Outcome]]:
+    future: Future[list[Outcome]] = pool.submit(
+        worker.decode_shared, block.path, files, whiten, PillowSettings.current()
+    )
+    return future
+
+
+def _decode_in_isolation(block: SharedBlock, files: Sequence[SharedFile], whiten: bool) -> Iterator[Outcome]:
+    """After a worker has died, decode each file that was under way alone, so that only the culprit is rejected."""
+    pool = _started_pool(1)
+    try:
+        for file in files:
+            try:
+                yield from _submit(pool, block, [file], whiten).result()
+            except BrokenExecutor as error:
+                if "SIGKILL" in str(error):  # That is the system's doing, and no fault of the file.
+                    raise MemoryError("the system killed a worker process, most likely for lack of memory") from error
+                yield "damaged: it crashes the decoder"
+                pool = _started_pool(1)
+    finally:
+        pool.shutdown(kill_workers=True)

@@ -1,0 +1,1 @@
+"""Decoding JPEGs and augmenting with DALI. Only `driver` can be imported without DALI."""

@@ -1,0 +1,127 @@
+"""Colour jitter, automatic policies and a user's own operations: a DALI pipeline that runs on resized views.
+
+Its random numbers are inputs, because DALI's own follow the batch and the iteration, and would change on resume.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from nvidia.dali import fn, pipeline_def, types
+from nvidia.dali.auto_aug import rand_augment, trivial_augment
+from nvidia.dali.auto_aug.core import select, signed_bin
+from nvidia.dali.pipeline import DataNode, do_not_convert
+
+from patchline.configs.job import AugmentConfig
+from patchline.errors import PatchlineError
+from patchline.loaders.decode.dali.tensors import run_pipeline, to_torch
+from patchline.loaders.draws import CHOICES, JITTER, ONE
+
+_DEFINING = threading.Lock()  # DALI's conditionals rewrite Python code through global state.
+_MAGNITUDE_BINS = 31
+_USERS_NUMBERS = 8
+_JITTERS = ("brightness", "contrast", "saturation", "hue")
+
+
+class Augmenter:
+    """Call it from any thread. Its pipeline starts on first use."""
+
+    def __init__(
+        self,
+        config: AugmentConfig,
+        users_ops: Callable[[Any, Any], Any] | None,
+        device: torch.device,
+        max_samples: int,
+        threads: int,
+    ) -> None:
+        self._config = config
+        self._users_ops = users_ops
+        self._device = device
+        self._options = {"batch_size": max_samples, "num_threads": threads, "device_id": device.index}
+        self._rounds = {None: 0, "trivialaugment": 1, "randaugment": config.policy_ops}[config.policy]
+        self._suite: list[Any] = []
+        if config.policy == "randaugment":
+            self._suite = rand_augment.get_rand_augment_suite(use_shape=True)
+        elif config.policy == "trivialaugment":
+            self._suite = trivial_augment.get_trivial_augment_wide_suite()
+        self._pipeline: Any = None
+        self._lock = threading.Lock()
+
+    def __call__(self, pixels: torch.Tensor, canvases: np.ndarray, numbers: np.ndarray) -> torch.Tensor:
+        """Augment `[height, width, 3]` images that lie back to back in `pixels`. Each has a row of `numbers`."""
+        shapes = np.pad(canvases, ((0, 0), (0, 1)), constant_values=3)
+        if (shapes == shapes[0]).all():
+            images: Any = pixels.view(len(shapes), *shapes[0].tolist())
+        else:
+            images = [
+                x.view(shape) for x, shape in zip(pixels.split(shapes.prod(1).tolist()), shapes.tolist(), strict=True)
+            ]
+        stream = torch.cuda.current_stream(self._device) if pixels.is_cuda else None
+        with self._lock:
+            pipeline, self._pipeline = self._pipeline or self._build(), None  # After an error, a new one is built.
+            pipeline.feed_input("images", images, "HWC", cuda_stream=stream)
+            for name, values in self._random_inputs(numbers).items():
+                pipeline.feed_input(name, values)
+            augmented, augmented_shapes, *_ = run_pipeline(pipeline, self._device)
+            self._pipeline = pipeline
+        if augmented.dtype != types.UINT8 or not np.array_equal(augmented_shapes.as_array(), shapes):
+            raise PatchlineError("dali_ops must return uint8 images of the shape that it was given, channels last")
+        return to_torch(augmented, len(pixels), self._device)
+
+    def _build(self) -> Any:
+        """A policy sends each image to its own operation, which takes DALI's conditionals."""
+
+        def outputs() -> tuple[Any, ...]:
+            return self._define()
+
+        with _DEFINING, warnings.catch_warnings():
+            # DALI's own policies use operators that DALI has deprecated.
+            warnings.filterwarnings("ignore", category=DeprecationWarning)
+            pipeline = pipeline_def(enable_conditionals=bool(self._suite))(outputs)(
+                prefetch_queue_depth=1, **self._options
+            )
+            pipeline.build()
+        return pipeline
+
+    @do_not_convert
+    def _define(self) -> tuple[Any, ...]:
+        """The images, their shapes, and the user's random numbers, since DALI drops an input that nothing uses."""
+        place = "gpu" if self._device.type == "cuda" else "cpu"
+        images = fn.external_source(name="images", device=place, ndim=3, dtype=types.UINT8, layout="HWC")
+        if self._config.jitters:
+            images = fn.color_twist(images, **{name: _scalar_input(name, types.FLOAT) for name in _JITTERS})
+        for turn in range(self._rounds):
+            choice, magnitude, sign = (_scalar_input(f"{name}_{turn}", types.INT32) for name in ("op", "bin", "sign"))
+            arguments = {"num_magnitude_bins": _MAGNITUDE_BINS, "shape": images.shape(), "fill_value": 128}
+            images = select(self._suite, choice, images, magnitude_bin=signed_bin(magnitude, sign), **arguments)
+        if self._users_ops is None:
+            return images, images.shape()
+        random = fn.external_source(name="random", ndim=1, dtype=types.FLOAT)
+        images = self._users_ops(images, random)
+        if not isinstance(images, DataNode):
+            raise PatchlineError(f"dali_ops returned {images!r:.80}, but must return the images as one DALI node")
+        return images, images.shape(), random
+
+    def _random_inputs(self, numbers: np.ndarray) -> dict[str, np.ndarray]:
+        config, inputs = self._config, {}
+        if config.jitters:
+            spread = (2 * (numbers[:, JITTER] / ONE) - 1) * [getattr(config, name) for name in _JITTERS]
+            values = np.ascontiguousarray((spread * [1, 1, 1, 360] + [1, 1, 1, 0]).T, np.float32)
+            inputs |= dict(zip(_JITTERS, values, strict=True))
+        choices = numbers[:, CHOICES].astype(np.float32) / ONE
+        for turn in range(self._rounds):
+            magnitude, sign = np.divmod((choices[:, 2 * turn + 1] * 2 * _MAGNITUDE_BINS).astype(np.int32), 2)
+            if config.policy == "randaugment":
+                magnitude[:] = config.policy_magnitude
+            operation = (choices[:, 2 * turn] * len(self._suite)).astype(np.int32)
+            inputs |= {f"op_{turn}": operation, f"bin_{turn}": magnitude, f"sign_{turn}": sign}
+        if self._users_ops is not None:
+            inputs["random"] = np.ascontiguousarray(choices[:, -_USERS_NUMBERS:])
+        return inputs
+
+
+def _scalar_input(name: str, dtype: Any) -> Any:
+    return fn.external_source(name=name, ndim=0, dtype=dtype)

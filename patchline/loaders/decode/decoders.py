@@ -1,0 +1,102 @@
+"""The decode stage: a probed chunk through its decoders, and on to its finished views on the device."""
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+from typing import Any
+
+import numpy as np
+import torch
+
+from patchline.configs.job import AugmentConfig
+from patchline.loaders.chunk import Chunk, FinishedChunk, Route
+from patchline.loaders.decode.cpu.decoder import PillowDecoder
+from patchline.loaders.decode.dali.driver import NvjpegHandle
+from patchline.loaders.decode.decoded import Decoded
+from patchline.loaders.side_stream import SideStream
+from patchline.loaders.views import ViewPlanner, Views
+from patchline.ops._resize_views import resize_views
+from patchline.ops._views import ViewLayout, whole_views
+from patchline.processors.plan import Processor
+
+DaliOps = Callable[[Any, Any], Any]
+_CHANNELS_LAST = ViewLayout(channels_first=False)
+
+
+def layout_of(processor: Processor) -> ViewLayout:
+    """The order of the bytes in `Batch.pixels`."""
+    patches = processor.patches
+    return ViewLayout(True) if patches is None else ViewLayout(patches.channels_first, patches.size, patches.merge)
+
+
+class Decoders:
+    """DALI's pipelines and Pillow's worker processes, which start on first use and outlive a pass."""
+
+    def __init__(
+        self,
+        processor: Processor,
+        stream: SideStream,
+        driver: NvjpegHandle,
+        *,
+        use_dali: bool,
+        max_samples: int,
+        threads: int,
+        augment: AugmentConfig,
+        dali_ops: DaliOps | None,
+    ) -> None:
+        self._processor = processor
+        self._stream = stream
+        self._pillow = PillowDecoder(stream.device, threads, getattr(processor, "whitens_transparency", False))
+        self._dali = None
+        self._augmenter = None
+        if use_dali:
+            from patchline.loaders.decode.dali.decoder import DaliDecoder
+
+            self._dali = DaliDecoder(stream.device, max_samples, threads, driver)
+        if augment.jitters or augment.policy or dali_ops:
+            from patchline.loaders.decode.dali.augment import Augmenter
+
+            self._augmenter = Augmenter(augment, dali_ops, stream.device, max_samples, threads)
+
+    def finish(self, chunk: Chunk, plan_views: ViewPlanner, pillow_threads: Executor) -> Iterator[FinishedChunk]:
+        """Decode a chunk and resize its views. Any thread may call this."""
+        with self._stream.completed():
+            decoded, pillow_waited_until = self._decode(chunk, pillow_threads)
+            views = plan_views(chunk)
+            pixels = self._resize(len(chunk.samples), decoded, views)
+            del decoded  # The chunk may wait long for the next stage, and keeps only its views meanwhile.
+        chunk.contents = []
+        yield FinishedChunk(chunk, views.owners, views.table["canvas"], pixels, pillow_waited_until)
+
+    def close(self) -> None:
+        self._pillow.close()
+        self._augmenter = None
+        if self._dali is not None:
+            self._dali.close()
+
+    def _decode(self, chunk: Chunk, pillow_threads: Executor) -> tuple[list[Decoded], float]:
+        """Pillow and DALI work side by side. What DALI refuses then goes to Pillow, which decodes or rejects it."""
+        with self._pillow.decoding(chunk, chunk.rows_on(Route.PILLOW), pillow_threads) as wait_for_pillow:
+            decoded, refused = self._dali.decode(chunk) if self._dali else ([], np.empty(0, np.int64))
+            by_pillow = wait_for_pillow()
+        waited_until = time.perf_counter() if by_pillow else 0.0
+        if len(refused):
+            with self._pillow.decoding(chunk, refused, pillow_threads) as wait_for_pillow:
+                by_pillow += wait_for_pillow()
+        return decoded + by_pillow, waited_until
+
+    def _resize(self, row_count: int, decoded: list[Decoded], views: Views) -> torch.Tensor:
+        processor, table = self._processor, views.table
+        if not len(table):
+            return torch.empty(0, dtype=torch.uint8, device=self._stream.device)
+        places = np.empty((row_count, 2), np.int64)
+        for index, part in enumerate(decoded):
+            places[part.rows, 0] = index
+            places[part.rows, 1] = part.starts
+        table["buffer"], table["at"] = places[views.owners].T
+        resize = [part.pixels for part in decoded], table, processor.resample, processor.resizes_in_float
+        if self._augmenter is None or views.numbers is None:
+            return resize_views(*resize, layout_of(processor))
+        # DALI's operators need whole images with their channels last, so those are cut into patches afterwards.
+        augmented = self._augmenter(resize_views(*resize, _CHANNELS_LAST), table["canvas"], views.numbers)
+        return resize_views([augmented], whole_views(table["canvas"]), "nearest", False, layout_of(processor))

@@ -1,0 +1,101 @@
+"""The probe stage: each file's size and decoder, from its header, and chunks that are small enough to decode."""
+
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from patchline.configs.job import LoaderConfig
+from patchline.errors import BadImageError
+from patchline.loaders.chunk import Chunk, Flaw, Route
+from patchline.loaders.geometry_table import GeometryTable
+from patchline.loaders.probe import compiled
+from patchline.loaders.probe.pillow_header import open_image
+
+_SMALLEST_SIDE_FOR_DALI = 64  # The GPU decoder gets the colours of tiny JPEGs wrong, and they cost the CPU little.
+_HOST_COPIES = 4  # A pixel that Pillow decodes counts this many times, since it passes through the host's memory too.
+_LARGE_PIXELS = 2**22
+_THREADS_PER_HARDWARE_DECODER = 32  # On an H200, so many threads of the hybrid decoder match the hardware decoder.
+
+
+def flaw_reason(header: np.void) -> str:
+    """The reject's reason for a JPEG with this flaw."""
+    if header["flaw"] == Flaw.STRAY_MARKER:
+        return f"damaged: the JPEG's image data has a stray marker at byte {header['flaw_at']}"
+    if header["flaw"] == Flaw.TOO_DEEP:
+        return "unsupported: a 12-bit or 16-bit JPEG, which Pillow cannot read either. Convert it to 8 bits"
+    return "truncated: the JPEG ends before its end-of-image marker"
+
+
+class Prober:
+    """Call it with a chunk that has been read, from any thread. It decodes nothing."""
+
+    def __init__(self, config: LoaderConfig, geometries: GeometryTable, use_dali: bool, hybrid_threads: int) -> None:
+        """`hybrid_threads` is how many threads can help the hardware decoder with large photos."""
+        self._config = config
+        self._geometries = geometries
+        self._use_dali = use_dali
+        self._hybrid_share = hybrid_threads / (hybrid_threads + _THREADS_PER_HARDWARE_DECODER)
+
+    def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
+        self._read_headers(chunk)
+        self._check_pixels(chunk)
+        self._choose_routes(chunk)
+        costs = self._device_pixels(chunk)
+        chunk.probed_at = time.perf_counter()
+        for start, stop in runs_within(costs, self._config.max_batch_pixels):
+            part = chunk.part(start, stop)
+            part.device_pixels = int(costs[start:stop].sum())
+            yield part
+
+    def _read_headers(self, chunk: Chunk) -> None:
+        """The extension reads JPEG, PNG and WebP. Pillow reads the headers of whatever that leaves without a size."""
+        headers, unread = chunk.headers, chunk.rows_on(Route.REJECTED)
+        if compiled.extension is not None:
+            compiled.extension.probe_files(chunk.contents, headers)
+            headers["route"][unread] = Route.REJECTED
+        for row in np.flatnonzero((headers["size"].prod(1) == 0) & (headers["route"] != Route.REJECTED)).tolist():
+            try:
+                if headers["flaw"][row]:
+                    raise BadImageError(flaw_reason(headers[row]))
+                headers["size"][row] = open_image(bytes(chunk.contents[row])).size[::-1]
+                headers["route"][row] = Route.PILLOW
+            except BadImageError as error:
+                chunk.reject(row, str(error))
+
+    def _check_pixels(self, chunk: Chunk) -> None:
+        sizes, limit = chunk.headers["size"], self._config.max_image_pixels
+        for row in np.flatnonzero(sizes.prod(1) > limit).tolist():
+            height, width = sizes[row]
+            chunk.reject(
+                row, f"too large: {width} x {height} is over the limit of {limit:,} pixels (loader.max_image_pixels)"
+            )
+
+    def _choose_routes(self, chunk: Chunk) -> None:
+        routes, sizes = chunk.headers["route"], chunk.headers["size"]
+        is_for_pillow = sizes.min(1) < _SMALLEST_SIDE_FOR_DALI if self._use_dali else True
+        routes[is_for_pillow & (routes != Route.REJECTED)] = Route.PILLOW
+        # Large photos saturate the hardware decoder, so the hybrid one takes a share. A hash of the file's length picks
+        # them: the two round differently, and an image's pixels must not depend on its batch.
+        is_for_hardware = (routes == Route.FULL_CHROMA) | (routes == Route.SUBSAMPLED)
+        for row in np.flatnonzero(is_for_hardware & (sizes.prod(1) >= _LARGE_PIXELS)).tolist():
+            if len(chunk.contents[row]) * 0.6180339887498949 % 1 < self._hybrid_share:
+                routes[row] = Route.HYBRID
+
+    def _device_pixels(self, chunk: Chunk) -> np.ndarray:
+        """For each row, the largest of the decoded image, the image between the resize's two passes, and its view."""
+        costs, rows = np.zeros(len(chunk.samples), np.int64), chunk.live_rows()
+        sizes = chunk.headers["size"][rows]
+        canvases = self._geometries.look_up(sizes)["canvas"]
+        decoded = sizes.prod(1) * np.where(chunk.headers["route"][rows] == Route.PILLOW, _HOST_COPIES, 1)
+        costs[rows] = np.maximum(decoded, np.maximum(sizes[:, 0], canvases[:, 0]) * canvases[:, 1])
+        return costs
+
+
+def runs_within(costs: np.ndarray, limit: int) -> Iterator[tuple[int, int]]:
+    """Cut the rows into the longest runs that cost at most `limit`. A dearer row is alone, and no rows make one run."""
+    totals, start, spent = costs.cumsum(), 0, 0
+    while (stop := max(int(totals.searchsorted(spent + limit, "right")), start + 1)) < len(costs):
+        yield start, stop
+        start, spent = stop, int(totals[stop - 1])
+    yield start, len(costs)
