@@ -25,6 +25,7 @@ _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY
 class Blob:
     """Bytes that have not been read yet. `read` may be called from any thread."""
 
+    __slots__ = ()
     remote = False
 
     def read(self, limit: int) -> bytes:
@@ -67,6 +68,7 @@ def unreadable(error: Exception) -> str:
 
 
 class File(Blob):
+    __slots__ = ()
     location: str
 
     def open(self) -> IO[bytes]:
@@ -101,6 +103,8 @@ class File(Blob):
 
 
 class LocalFile(File):
+    __slots__ = ("location",)
+
     def __init__(self, location: str) -> None:
         self.location = location
 

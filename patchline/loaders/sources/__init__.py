@@ -12,6 +12,7 @@ from patchline.io.files import Blob, File, locate, unreadable, within
 from patchline.loaders.probe.formats import HEAD_BYTES, has_image_extension, is_named_as_image, sniff
 from patchline.loaders.sample import Reject, Sample, as_id
 from patchline.loaders.sources.base import Chained, Listed, Source, combine
+from patchline.loaders.sources.bulk import build_samples
 from patchline.loaders.sources.listing import Listing, is_pattern, list_folder, list_pattern
 from patchline.loaders.sources.lists import open_list
 from patchline.loaders.sources.parquet import open_parquet
@@ -169,7 +170,9 @@ def _from_listing(
     else:
         verdicts = {name: _look_inside(files[name]) for name in unsure}
 
-    items: list[Sample | Reject] = [Sample(prefix + as_id(n), files[n]) for n in names if verdicts.get(n, True) is True]
+    images = [name for name in names if verdicts.get(name, True) is True] if verdicts else names
+    ids = [prefix + as_id(name) for name in images]
+    items = build_samples(ids, map(files.__getitem__, images), [{} for _ in images])
     unlisted = [Reject(prefix + reject.id, reject.reason) for reject in listing.rejects]
     rest = Listed(path, unlisted)
     rest.broken_links = [prefix + as_id(n) for n in unsure if verdicts[n] is None and not files[n].remote]

@@ -2,12 +2,15 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from threading import Event
 from typing import Any
 
 from patchline.errors import PatchlineError
 from patchline.io.files import File
 from patchline.loaders.sample import Reject, Sample
+from patchline.loaders.sources.read_ahead import Read, read_ahead
 
 
 class Source:
@@ -30,7 +33,16 @@ class Source:
         raise NotImplementedError
 
     def slice(self, start: int, stop: int | None) -> Iterator[Sample | Reject]:
+        """Iterate over inputs `start` to `stop`."""
         return itertools.islice(self, start, stop)
+
+    def reads(self, start: int, stop: int | None, filler: Iterable[Reject] = ()) -> Iterator[Read]:
+        """Describe inputs `start` to `stop` for `read_ahead`. If the source ends early, `filler` makes up the rest."""
+
+        def items() -> Iterator[Sample | Reject]:
+            yield from filled(self.slice(start, stop), start, stop, filler)
+
+        yield items()
 
 
 class Shard(Source):
@@ -39,6 +51,12 @@ class Shard(Source):
     def __init__(self, name: str, file: File, count: int | None = None) -> None:
         super().__init__(name, count)
         self.file = file
+
+    def slice(self, start: int, stop: int | None) -> Iterator[Sample | Reject]:
+        return read_ahead(self.reads(start, stop))
+
+    def reads(self, start: int, stop: int | None, filler: Iterable[Reject] = ()) -> Iterator[Read]:
+        raise NotImplementedError
 
 
 class Listed(Source):
@@ -69,8 +87,21 @@ class Chained(Source):
         return self._parts
 
     def __iter__(self) -> Iterator[Sample | Reject]:
-        yield from unique(self.name, itertools.chain.from_iterable(self._parts))
+        with closing(read_whole(self._parts)) as items:
+            yield from unique(self.name, items)
         self.skipped = self._skipped_outside + sum(part.skipped for part in self._parts)
+
+
+def read_whole(parts: Iterable[Source], cancel: Event | None = None) -> Generator[Sample | Reject, None, None]:
+    """Yield every input of the parts, while the next shards are read in the background."""
+    return read_ahead((read for part in parts for read in part.reads(0, None)), cancel)
+
+
+def filled(
+    items: Iterable[Sample | Reject], start: int, stop: int | None, filler: Iterable[Reject]
+) -> Iterator[Sample | Reject]:
+    """The items, and then as much of `filler` as it takes to fill the range from `start` to `stop`."""
+    return iter(items) if stop is None else itertools.islice(itertools.chain(items, filler), max(stop - start, 0))
 
 
 def total_count(counts: Iterable[int | None]) -> int | None:

@@ -4,24 +4,33 @@ import contextlib
 import hashlib
 import os
 from collections.abc import Sequence
-from concurrent.futures import CancelledError
 from pathlib import Path
 from threading import Event
 
 from patchline.loaders.sources.base import Source
+from patchline.loaders.sources.read_ahead import BUDGET_BYTES, BackgroundRead, Chunks, read_ahead
 from patchline.loaders.sources.tar import TarShard
 
 _RULES = 1  # Raise this when the rules for what is an input change.
 
 
 def count_shards(parts: Sequence[Source], rank: int = 0, world_size: int = 1, stop: Event | None = None) -> None:
-    """Fill in the shards' `count`. Each rank starts at another place, so ranks that share the cache share the work."""
+    """Fill in the shards' `count`, several at once.
+
+    Each rank starts at another place, so ranks that share the cache share the work.
+    """
     first = rank * len(parts) // world_size
-    for part in (*parts[first:], *parts[:first]):
-        if isinstance(part, TarShard) and part.count is None:
-            if stop is not None and stop.is_set():
-                raise CancelledError
-            part.count = _count(part)
+    shards = [part for part in (*parts[first:], *parts[:first]) if isinstance(part, TarShard) and part.count is None]
+    # A shard that needs a temporary copy takes half of the budget, which bounds the disk space as well.
+    reads = (BackgroundRead(_fill_count(shard), 0 if shard.is_read_in_place else BUDGET_BYTES // 2) for shard in shards)
+    list(read_ahead(reads, stop))
+
+
+def _fill_count(shard: TarShard) -> Chunks:
+    """A background read that gives no items, and leaves the shard counted."""
+    shard.count = _count(shard)
+    yield from ()
+    return []
 
 
 def _count(shard: TarShard) -> int:

@@ -1,6 +1,7 @@
 """Which files a folder, a glob or a brace pattern means, in natural order."""
 
 import fnmatch
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -11,11 +12,14 @@ from fsspec.utils import glob_translate
 from patchline.errors import PatchlineError, first_line
 from patchline.io.files import File, LocalFile, RemoteFile, locate, retrying, unreadable, within
 from patchline.loaders.sample import Reject, as_id
+from patchline.loaders.sources.bulk import build_objects
 
 _GLOB = re.compile(r"[*?\[]")
 _PATTERN = re.compile(r"[*?\[{]")
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _DIGITS = re.compile(r"([0-9]+)")
+_NUMBER_WIDTH = 24
+_SEPARATOR = "\ud800"  # No file name decodes to this surrogate.
 
 
 @dataclass
@@ -28,8 +32,17 @@ class Listing:
     skipped: int = 0  # hidden folders, link loops and what is not a regular file
 
     def names(self) -> list[str]:
-        """`2.jpg` comes before `10.jpg`."""
-        return sorted(self.files, key=lambda name: (_DIGITS.sub(lambda run: run[0].zfill(24), name), name))
+        """The names in natural order, in which `2.jpg` comes before `10.jpg`. Saved states depend on this order."""
+        names = list(self.files)
+        # Padding the numbers of all names in one text is several times as fast as padding them name by name.
+        pieces = _DIGITS.split(_SEPARATOR.join(names))
+        pieces[1::2] = map(str.zfill, pieces[1::2], itertools.repeat(_NUMBER_WIDTH))
+        keys = "".join(pieces).split(_SEPARATOR)
+        order = list(range(len(names)))
+        if len(set(keys)) < len(names):  # `01.jpg` and `1.jpg` have the same key, and the plain order decides.
+            order.sort(key=names.__getitem__)
+        order.sort(key=keys.__getitem__)
+        return list(map(names.__getitem__, order))
 
 
 def is_pattern(text: str) -> bool:
@@ -94,10 +107,11 @@ def _glob(base: File, pattern: str, listing: Listing) -> Iterator[tuple[str, Fil
 def _walk(folder: File, listing: Listing, enter: Callable[[int, str], bool]) -> Iterator[tuple[str, File]]:
     if isinstance(folder, RemoteFile):
         return _walk_remote(folder, listing, enter)
-    return _walk_local(os.path.abspath(folder.location), listing, enter)
+    return itertools.chain.from_iterable(_walk_local(os.path.abspath(folder.location), listing, enter))
 
 
-def _walk_local(root: str, listing: Listing, enter: Callable[[int, str], bool]) -> Iterator[tuple[str, File]]:
+def _walk_local(root: str, listing: Listing, enter: Callable[[int, str], bool]) -> Iterator[Iterator[tuple[str, File]]]:
+    """Yield the files of each folder in turn. Links are followed, except those that lead back to an ancestor."""
     stack: list[tuple[str, tuple[tuple[int, int], ...]]] = [("", ())]
     while stack:
         prefix, ancestors = stack.pop()
@@ -110,15 +124,18 @@ def _walk_local(root: str, listing: Listing, enter: Callable[[int, str], bool]) 
         if (status.st_dev, status.st_ino) in ancestors:
             listing.skipped += 1
             continue
+        files = []
         for entry in entries:
             # A link to nothing, or to itself, is listed as a file: reading it tells the user so.
             is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
             if not is_folder:
-                yield prefix + entry.name, LocalFile(entry.path)
+                files.append(entry)
             elif enter(len(ancestors), entry.name):
                 stack.append((f"{prefix}{entry.name}/", (*ancestors, (status.st_dev, status.st_ino))))
             else:
                 listing.skipped += 1
+        names = [prefix + entry.name for entry in files]
+        yield zip(names, build_objects(LocalFile, len(files), location=[entry.path for entry in files]), strict=True)
 
 
 def _walk_remote(folder: RemoteFile, listing: Listing, enter: Callable[[int, str], bool]) -> Iterator[tuple[str, File]]:

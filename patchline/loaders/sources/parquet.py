@@ -1,7 +1,7 @@
 """Parquet files that hold encoded images, as plain bytes or in Hugging Face's `{bytes, path}` struct, or paths."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -12,19 +12,24 @@ from patchline.errors import PatchlineError, first_line
 from patchline.io.files import File
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.base import Listed, Shard, Source, pick_column
+from patchline.loaders.sources.bulk import build_samples
 from patchline.loaders.sources.lists import PATH_COLUMNS, listed_file
+from patchline.loaders.sources.parquet_rows import RowReader, plan_stretches, python_values
+from patchline.loaders.sources.read_ahead import BackgroundRead, Chunk, Chunks, Read, raise_if_stopped
 
-_ROWS_AT_ONCE = 64
+_MAX_CHUNK_ROWS = 4096
 
 
 def open_parquet(name: str, file: File, options: SourceConfig) -> Source:
+    """Read a Parquet file's footer. A file without a readable one is a single reject."""
     try:
         with file.open() as stream:
-            footer = pq.ParquetFile(stream)
-            schema, rows = footer.schema_arrow, footer.metadata.num_rows
+            table = pq.ParquetFile(stream)
+            schema = table.schema_arrow
+            footer = table.metadata
     except Exception as error:
         return Listed(name, [Reject(name, f"damaged: the Parquet footer is unreadable ({first_line(error)})")])
-    return _ParquetImages(name, file, schema, rows, options)
+    return ParquetShard(name, file, schema, footer, options)
 
 
 def _holds_bytes(kind: Any) -> bool:
@@ -33,63 +38,101 @@ def _holds_bytes(kind: Any) -> bool:
     return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind))
 
 
-class _ParquetImages(Shard):
-    """Without an id column, an image's id is `file name/row number`."""
+class ParquetShard(Shard):
+    """A Parquet file of images. Without an id column, an image's id is `file name/row number`."""
 
-    def __init__(self, name: str, file: File, schema: Any, rows: int, options: SourceConfig) -> None:
-        super().__init__(name, file, rows)
+    def __init__(self, name: str, file: File, schema: Any, footer: Any, options: SourceConfig) -> None:
+        super().__init__(name, file, footer.num_rows)
         binary = [column.name for column in schema if _holds_bytes(column.type)]
-        usual = (*binary, "image") if len(binary) == 1 else ("image", "img") if binary else PATH_COLUMNS
+        usual = ("image", "img") if binary else PATH_COLUMNS
         stated = options.image_column or (binary[0] if len(binary) == 1 else None)
         image = pick_column(name, schema.names, stated, usual, "image_column")
         if image is None:
             raise PatchlineError(f"{name}: which of {binary or schema.names} holds the images? Set source.image_column")
-        self._image, self._id = image, pick_column(name, schema.names, options.id_column, ("id",), "id_column")
+        self._image = image
+        self._id = pick_column(name, schema.names, options.id_column, ("id",), "id_column")
         self.column_types = {column.name: column.type for column in schema if column.name not in (image, self._id)}
+        self._stretches = plan_stretches(footer)
 
     def __iter__(self) -> Iterator[Sample | Reject]:
         return self.slice(0, None)
 
-    def slice(self, start: int, stop: int | None) -> Iterator[Sample | Reject]:
-        for number, row in enumerate(itertools.islice(self._rows(start), start, stop), start):
-            id_ = f"{self.name}/{number}"
-            if isinstance(row, Exception):
-                yield Reject(id_, f"damaged: this part of the Parquet file is unreadable ({first_line(row)})")
-            elif self._id is not None and row[self._id] in (None, ""):
-                yield Reject(id_, f"empty: the row has no {self._id}")
+    def reads(self, start: int, stop: int | None, filler: Iterable[Reject] = ()) -> Iterator[Read]:
+        """One read for each stretch of row groups. No filler is needed, since a missing row is a reject already."""
+        reader = RowReader(self.file)
+        for stretch in self._stretches:
+            first = max(start, stretch.start)
+            end = stretch.stop if stop is None else min(stop, stretch.stop)
+            if first < end:
+                yield BackgroundRead(self._chunks(reader, first, end, stretch.chunk_bytes), stretch.chunk_bytes)
+
+    def _chunks(self, reader: RowReader, start: int, stop: int, chunk_bytes: int) -> Chunks:
+        chunk: Chunk = []
+        size = 0
+        for items, batch_bytes in self._batches(reader, start, stop):
+            raise_if_stopped()
+            chunk += items
+            size += batch_bytes
+            if size > chunk_bytes or len(chunk) >= _MAX_CHUNK_ROWS:
+                yield chunk
+                chunk = []
+                size = 0
+        return chunk
+
+    def _batches(self, reader: RowReader, start: int, stop: int) -> Iterator[tuple[Chunk, int]]:
+        """Exactly one item for each row, in batches with their sizes. A failure costs the rest of its row group."""
+        done = start
+        while done < stop:
+            end = stop
+            try:
+                end = min(reader.end_of_group(done), stop)
+                for rows in reader.batches(done, end):
+                    yield self._samples(rows, done), rows.get_total_buffer_size()
+                    done += len(rows)
+            except PatchlineError:  # A row names a URL that cannot be opened, which is no damage.
+                raise
+            except Exception as error:
+                reason = f"damaged: this part of the Parquet file is unreadable ({first_line(error)})"
+                yield [Reject(f"{self.name}/{number}", reason) for number in range(done, end)], 0
+            done = end
+
+    def _samples(self, rows: Any, first: int) -> Chunk:
+        """Turn a record batch that starts at row `first` into samples, column by column."""
+        arrays = dict(zip(rows.schema.names, rows.columns, strict=True))
+        columns = {name: arrays[name].to_pylist() for name in self.column_types}
+        images, paths = _images_and_paths(arrays[self._image])
+        if paths is not None:
+            columns[f"{self._image}_path" if "path" in columns else "path"] = paths
+        metadata: list[dict[str, Any]] = [{} for _ in images]
+        for name, values in columns.items():
+            for carried, value in zip(metadata, values, strict=True):
+                carried[name] = value
+
+        numbered = map(f"{self.name}/".__add__, map(str, itertools.count(first)))
+        stated_ids = list(itertools.islice(numbered, len(rows))) if self._id is None else arrays[self._id].to_pylist()
+        ids = list(map(str, stated_ids))
+        items = build_samples(ids, images, metadata)
+        for row, (stated_id, image) in enumerate(zip(stated_ids, images, strict=True)):
+            if stated_id is None or stated_id == "":
+                items[row] = Reject(f"{self.name}/{first + row}", f"empty: the row has no {self._id}")
+            elif isinstance(image, bytes):
+                continue
+            elif isinstance(image, str) and image:
+                items[row] = Sample(ids[row], listed_file(self.file, image), metadata[row])
             else:
-                yield self._sample(id_ if self._id is None else str(row[self._id]), row)
+                items[row] = Reject(ids[row], f"empty: the row's {self._image} holds neither bytes nor a path")
+        return items
 
-    def _sample(self, id_: str, row: dict[str, Any]) -> Sample | Reject:
-        image, metadata = row[self._image], {column: row[column] for column in self.column_types}
-        if isinstance(image, dict):
-            if "path" in image:
-                metadata[f"{self._image}_path" if "path" in metadata else "path"] = image["path"]
-            image = image.get("path") if image.get("bytes") is None else image["bytes"]
-        if isinstance(image, str) and image:
-            return Sample(id_, listed_file(self.file, image), metadata)
-        if isinstance(image, bytes):
-            return Sample(id_, image, metadata)
-        return Reject(id_, f"empty: the row's {self._image} holds neither bytes nor a path")
 
-    def _rows(self, start: int) -> Iterator[dict[str, Any] | Exception]:
-        """Exactly `count` entries: each row, or the error that cost it. Row groups before `start` are not read."""
-        done = 0
-        try:
-            with self.file.open() as stream:
-                table = pq.ParquetFile(stream, page_checksum_verification=True)
-                for group in range(table.num_row_groups):
-                    end = done + table.metadata.row_group(group).num_rows
-                    failure: Exception = EOFError("the row group has fewer rows than the footer states")
-                    try:
-                        for rows in (
-                            table.iter_batches(_ROWS_AT_ONCE, [group], use_threads=False) if end > start else ()
-                        ):
-                            yield from rows.to_pylist()
-                            done += len(rows)
-                    except Exception as error:
-                        failure = error
-                    yield from [failure] * (end - done)
-                    done = end
-        except Exception as error:
-            yield from [error] * ((self.count or 0) - done)
+def _images_and_paths(column: Any) -> tuple[list[Any], list[Any] | None]:
+    """Each row's bytes, or else its path, and the `path` field if the column is a struct that has one."""
+    if isinstance(column, pa.ExtensionArray) and pa.types.is_struct(column.storage.type):
+        column = column.storage
+    if not pa.types.is_struct(column.type):
+        return python_values(column), None
+    fields = {field.name: values for field, values in zip(column.type, column.flatten(), strict=True)}
+    images = python_values(fields["bytes"]) if "bytes" in fields else [None] * len(column)
+    if "path" not in fields:
+        return images, None
+    paths = fields["path"].to_pylist()
+    return [path if image is None else image for image, path in zip(images, paths, strict=True)], paths

@@ -1,93 +1,109 @@
 """WebDataset tar shards: images with their sidecars, which may come in any order."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 
 from patchline.errors import BadImageError, PatchlineError
 from patchline.io.files import unreadable
-from patchline.loaders import native
-from patchline.loaders.probe.formats import HEAD_BYTES, is_named_as_image, sniff
-from patchline.loaders.sample import Reject, Sample, as_id
-from patchline.loaders.sources.base import Shard
-from patchline.loaders.sources.tar_archive import Archive, Member, index
+from patchline.loaders.probe import compiled
+from patchline.loaders.sample import Reject, Sample
+from patchline.loaders.sources.base import Shard, filled
+from patchline.loaders.sources.bulk import build_objects, build_samples
+from patchline.loaders.sources.read_ahead import BUDGET_BYTES, BackgroundRead, Chunk, Chunks, Read
+from patchline.loaders.sources.tar_archive import Archive, Member
+from patchline.loaders.sources.tar_fallback import index_with_tarfile
+from patchline.loaders.sources.tar_index import MAX_SIDECAR_BYTES, ImageColumns, ShardIndex, index_with_extension
 
-_SIDECARS = ("cls", "txt", "json")
-_MAX_SIDECAR_BYTES = 2**24
-_IMAGES_AT_ONCE, _SMALL_SIDECAR_BYTES = 256, 2**16  # whose sidecars one call reads, if they are small
-_Sidecars = dict[str, dict[str, Member]]  # by the name before the extension, then by the extension
+_CHUNK_ITEMS = 1024
 
 
 class TarShard(Shard):
-    """An image's id is `shard name/member name`."""
+    """A tar file of images. An image's id is `shard name/member name`, and damage costs only what it covers."""
+
+    @property
+    def is_read_in_place(self) -> bool:
+        """Whether, going by its location, the shard needs no temporary copy."""
+        return not self.file.remote and self.name.lower().endswith(".tar")
 
     def measure(self) -> int:
-        """How many inputs it has. Every rank must find the same number, so what may be a passing failure is raised."""
+        """Count the inputs. Every rank must find the same number, so a failure that may pass is raised."""
         try:
-            archive = Archive(self.file)
-            members, damage = index(archive)
+            archive, index = self._open()
         except Exception as error:
             raise PatchlineError(f"{self.name} cannot be counted ({unreadable(error)}): check your access") from error
         if archive.lost_connection:
             raise PatchlineError(f"{self.name} cannot be counted ({archive.cut_short_by}): try again")
-        return sum(_is_image(name, member) for name, member in members) + len(damage)
+        return index.images + len(self._damage(archive, index))
 
     def __iter__(self) -> Iterator[Sample | Reject]:
+        """Read the whole shard in the calling thread."""
+        return itertools.chain.from_iterable(self._read())
+
+    def reads(self, start: int, stop: int | None, filler: Iterable[Reject] = ()) -> Iterator[Read]:
+        shards_at_once = 3 if self.is_read_in_place else 2
+        yield BackgroundRead(self._chunks(start, stop, filler), BUDGET_BYTES // shards_at_once)
+
+    def _chunks(self, start: int, stop: int | None, filler: Iterable[Reject]) -> Chunks:
+        items = filled(itertools.islice(self, start, stop), start, stop, filler)
+        while len(chunk := list(itertools.islice(items, _CHUNK_ITEMS))) == _CHUNK_ITEMS:
+            yield chunk
+        return chunk
+
+    def _open(self) -> tuple[Archive, ShardIndex]:
+        archive = Archive(self.file)
+        return archive, index_with_tarfile(archive) if compiled.extension is None else index_with_extension(archive)
+
+    def _read(self) -> Iterator[Chunk]:
         try:
-            archive = Archive(self.file)
-            members, damage = index(archive)
+            archive, index = self._open()
         except Exception as error:
-            yield Reject(self.name, unreadable(error))
+            yield [Reject(self.name, unreadable(error))]
             return
-        sidecars: _Sidecars = defaultdict(dict)
-        images = []
-        for name, member in members:
-            key, _, extension = name.rpartition(".")
-            if extension.lower() in _SIDECARS:
-                sidecars[key][extension.lower()] = member
-            elif _is_image(name, member):
-                images.append((name, member))
-        self.skipped = len(members) - len(images) - sum(map(len, sidecars.values()))
-        for start in range(0, len(images), _IMAGES_AT_ONCE):
-            yield from self._samples(images[start : start + _IMAGES_AT_ONCE], sidecars)
-        for offset, reason in damage:
-            yield Reject(f"{self.name}@{offset}", reason)
+        self.skipped = index.skipped
+        done = 0
+        while done < index.images:
+            columns = index.read_images(done, f"{self.name}/")
+            done += len(columns.ids)
+            yield _samples(archive, columns)
+        yield self._damage(archive, index)
 
-    def _samples(self, images: list[tuple[str, Member]], sidecars: _Sidecars) -> Iterator[Sample | Reject]:
-        chosen = [_sidecars_of(name, sidecars) for name, _ in images]
-        needed = [sidecar for own in chosen for sidecar in own.values()]
-        ranges = [sidecar.range for sidecar in needed]
-        contents, _ = native.Reader().read_ranges(ranges, _SMALL_SIDECAR_BYTES, inspect=False)
-        known = {member: data.tobytes() for member, data in zip(needed, contents, strict=True) if data is not None}
-        for (name, member), own in zip(images, chosen, strict=True):
-            id_ = f"{self.name}/{as_id(name)}"
-            try:
-                yield Sample(id_, member, {key: _column(key, x, known.get(x)) for key, x in own.items()})
-            except BadImageError as error:
-                yield Reject(id_, str(error))
+    def _damage(self, archive: Archive, index: ShardIndex) -> Chunk:
+        """A reject for each stretch of the shard whose members are lost."""
+        lost = [
+            (at, f"damaged: the shard has no valid header at byte {at}, and members there are lost")
+            for at in index.damage
+        ]
+        if archive.cut_short_by or index.ends_in_members:
+            cause = archive.cut_short_by or "truncated: the shard has no end marker"
+            lost.append((archive.size, f"{cause}, so any members after byte {archive.size} are lost"))
+        return [Reject(f"{self.name}@{at}", reason) for at, reason in lost]
 
 
-def _is_image(name: str, member: Member) -> bool:
-    if name.rpartition(".")[2].lower() in _SIDECARS:
-        return False
-    return is_named_as_image(name) or bool(sniff(member.archive.read(member.offset, min(member.size, HEAD_BYTES))))
+def _samples(archive: Archive, columns: ImageColumns) -> Chunk:
+    ids, ranges, metadata, unread = columns
+    members = build_objects(Member, len(ids), archive=itertools.repeat(archive), range=ranges)
+    items = build_samples(ids, members, metadata)
+    for row in unread:
+        extents = metadata[row].copy()
+        metadata[row].clear()
+        try:
+            metadata[row].update({extension: _sidecar(archive, extension, *at) for extension, at in extents.items()})
+        except BadImageError as error:
+            items[row] = Reject(ids[row], str(error))
+    for sidecars in metadata:
+        if "cls" in sidecars:
+            sidecars["cls"] = _class_label(sidecars["cls"])
+    return items
 
 
-def _sidecars_of(name: str, sidecars: _Sidecars) -> dict[str, Member]:
-    """`a.left.jpg` takes `a.left.jpg.txt`, or else `a.left.txt`, or else `a.txt`."""
-    chosen: dict[str, Member] = {}
-    folder, slash, key = name.rpartition("/")
-    while key:
-        for extension, member in sidecars.get(folder + slash + key, {}).items():
-            chosen.setdefault(extension, member)
-        key = key.rpartition(".")[0]
-    return chosen
+def _sidecar(archive: Archive, extension: str, offset: int, size: int) -> str:
+    if size > MAX_SIDECAR_BYTES:
+        raise BadImageError(f"too large: its .{extension} sidecar has over {MAX_SIDECAR_BYTES:,} bytes")
+    content = Member(archive, offset, size).read(MAX_SIDECAR_BYTES)
+    return content.decode("utf-8", "backslashreplace").removeprefix("\ufeff")
 
 
-def _column(extension: str, sidecar: Member, content: bytes | None) -> int | str:
-    if sidecar.size > _MAX_SIDECAR_BYTES:
-        raise BadImageError(f"too large: its .{extension} sidecar has over {_MAX_SIDECAR_BYTES:,} bytes")
-    text = (content or sidecar.read(_MAX_SIDECAR_BYTES)).decode("utf-8", "backslashreplace").removeprefix("\ufeff")
-    if extension != "cls":
-        return text
+def _class_label(text: str) -> int | str:
+    """A `.cls` sidecar holds a class's number, which must fit 64 bits, or its name."""
     text = text.strip()
     return int(text) if text.removeprefix("-").isdecimal() and len(text) < 19 else text

@@ -1,0 +1,41 @@
+"""The index of a tar shard: its images, their sidecars and its damage, found without an index file."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from patchline.loaders.probe import compiled, formats
+from patchline.loaders.sources.read_ahead import raise_if_stopped, stop_flag
+from patchline.loaders.sources.tar_archive import Archive
+
+MAX_SIDECAR_BYTES = 2**24
+
+
+class ImageColumns(NamedTuple):
+    """Consecutive images of a shard."""
+
+    ids: list[str]
+    ranges: list[tuple[int, int, int]]  # as in `Member.range`
+    metadata: list[dict[str, Any]]  # each sidecar's text, by its extension
+    unread: list[int]  # the rows whose metadata has each sidecar's (offset, size) in place of its text
+
+
+class ShardIndex(NamedTuple):
+    images: int
+    skipped: int  # members that are neither images nor sidecars
+    damage: list[int]  # the offset at which each run of invalid blocks starts
+    ends_in_members: bool  # Neither an end marker nor damage follows the last header.
+    read_images: Callable[[int, str], ImageColumns]  # takes the first image's number and the prefix of the ids
+
+
+def index_with_extension(archive: Archive) -> ShardIndex:
+    """Index a shard in C, with the interpreter lock released."""
+    extensions = " ".join(formats.EXTENSIONS)
+    index, images, skipped, damage, ends_in_members = compiled.extension.index_shard(
+        archive.descriptor, archive.size, extensions, formats.sniff, formats.HEAD_BYTES, stop_flag()
+    )
+    raise_if_stopped()
+
+    def read_images(first: int, id_prefix: str) -> ImageColumns:
+        return ImageColumns(*compiled.extension.read_images(index, first, id_prefix, MAX_SIDECAR_BYTES))
+
+    return ShardIndex(images, skipped, damage, ends_in_members, read_images)
