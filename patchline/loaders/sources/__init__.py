@@ -172,7 +172,7 @@ def _from_listing(
 
     images = [name for name in names if verdicts.get(name, True) is True] if verdicts else names
     ids = [prefix + as_id(name) for name in images]
-    items = build_samples(ids, map(files.__getitem__, images), [{} for _ in images])
+    items = build_samples(ids, [files[name] for name in images], [{} for _ in images])
     unlisted = [Reject(prefix + reject.id, reject.reason) for reject in listing.rejects]
     rest = Listed(path, unlisted)
     rest.broken_links = [prefix + as_id(n) for n in unsure if verdicts[n] is None and not files[n].remote]

@@ -82,19 +82,24 @@ class ParquetShard(Shard):
     def _batches(self, reader: RowReader, start: int, stop: int) -> Iterator[tuple[Chunk, int]]:
         """Exactly one item for each row, in batches with their sizes. A failure costs the rest of its row group."""
         done = start
+        is_retry = False
         while done < stop:
             end = stop
             try:
                 end = min(reader.end_of_group(done), stop)
-                for rows in reader.batches(done, end):
+                for rows in reader.batches(done, end, small=is_retry):
                     yield self._samples(rows, done), rows.get_total_buffer_size()
                     done += len(rows)
             except PatchlineError:  # A row names a URL that cannot be opened, which is no damage.
                 raise
             except Exception as error:
+                if not is_retry:  # Small batches may still save the rows before the damage.
+                    is_retry = True
+                    continue
                 reason = f"damaged: this part of the Parquet file is unreadable ({first_line(error)})"
                 yield [Reject(f"{self.name}/{number}", reason) for number in range(done, end)], 0
             done = end
+            is_retry = False
 
     def _samples(self, rows: Any, first: int) -> Chunk:
         """Turn a record batch that starts at row `first` into samples, column by column."""

@@ -14,6 +14,7 @@ from patchline.io.files import File, local_path
 from patchline.loaders.probe import compiled
 
 _BATCH_ROWS = 64
+_SHORT_GROUP_ROWS = 128
 # Small row groups are joined into stretches of at least this many bytes or rows, to share the cost of opening the file.
 _STRETCH_BYTES, _STRETCH_ROWS = 2**22, 1024
 _CHUNK_BYTES = 2**24
@@ -64,10 +65,16 @@ class RowReader:
         group = self._group_of(row)
         return self._group_starts[group + 1]
 
-    def batches(self, start: int, stop: int) -> Iterator[Any]:
-        """Yield rows `start` to `stop`, which are in one row group, as record batches."""
+    def batches(self, start: int, stop: int, *, small: bool) -> Iterator[Any]:
+        """Yield rows `start` to `stop`, which are in one row group, as record batches.
+
+        Unless `small` is set, a short row group is a single batch, which saves calls into Arrow.
+        """
         group = self._group_of(start)
         at = self._group_starts[group]
+        rows_in_group = self._group_starts[group + 1] - at
+        is_short = rows_in_group <= _SHORT_GROUP_ROWS and self._footer.row_group(group).total_byte_size <= _CHUNK_BYTES
+        batch_rows = _SHORT_GROUP_ROWS if is_short and not small else _BATCH_ROWS
         with self._open() as stream:
             table = pq.ParquetFile(
                 stream,
@@ -76,7 +83,7 @@ class RowReader:
                 pre_buffer=False,
                 page_checksum_verification=True,
             )
-            for rows in table.iter_batches(_BATCH_ROWS, [group], use_threads=False):
+            for rows in table.iter_batches(batch_rows, [group], use_threads=False):
                 end = at + len(rows)
                 if start <= at and end <= stop:
                     yield rows

@@ -81,7 +81,7 @@ class TarShard(Shard):
 
 def _samples(archive: Archive, columns: ImageColumns) -> Chunk:
     ids, ranges, metadata, unread = columns
-    members = build_objects(Member, len(ids), archive=itertools.repeat(archive), range=ranges)
+    members = build_objects(Member, len(ids), archive=[archive] * len(ids), range=ranges)
     items = build_samples(ids, members, metadata)
     for row in unread:
         extents = metadata[row].copy()

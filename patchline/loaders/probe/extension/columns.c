@@ -48,12 +48,31 @@ PyObject *split_bytes(PyObject *module, PyObject *arguments) {
     return values;
 }
 
-PyObject *untrack(PyObject *module, PyObject *list) {
-    Py_ssize_t count = PyList_Size(list);
-    if (count < 0) return NULL;
-    for (Py_ssize_t i = 0; i < count; i++) {
-        PyObject *item = PyList_GetItem(list, i);
-        if (PyObject_GC_IsTracked(item)) PyObject_GC_UnTrack(item);
+/* Set one slot of every object through its descriptor, as a frozen class does in its own `__init__`. */
+static bool fill_slot(PyObject *objects, PyObject *descriptor, PyObject *column) {
+    descrsetfunc set = (descrsetfunc)PyType_GetSlot(Py_TYPE(descriptor), Py_tp_descr_set);
+    if (!set) return PyErr_Format(PyExc_TypeError, "%R is not a slot", descriptor);
+    for (Py_ssize_t row = 0; row < PyList_Size(objects); row++) {
+        PyObject *value = PyList_GetItem(column, row);
+        if (!value || set(descriptor, PyList_GetItem(objects, row), value) < 0) return false;
     }
-    return Py_NewRef(Py_None);
+    return true;
+}
+
+PyObject *build_objects(PyObject *module, PyObject *arguments) {
+    PyObject *kind, *columns, *name, *column;
+    Py_ssize_t count;
+    if (!PyArg_ParseTuple(arguments, "O!nO!", &PyType_Type, &kind, &count, &PyDict_Type, &columns)) return NULL;
+    PyObject *objects = PyList_New(count);
+    for (Py_ssize_t row = 0; objects && row < count; row++) {
+        PyObject *object = PyType_GenericAlloc((PyTypeObject *)kind, 0);
+        if (object && PyObject_GC_IsTracked(object)) PyObject_GC_UnTrack(object);
+        if (!object || PyList_SetItem(objects, row, object) < 0) Py_CLEAR(objects);
+    }
+    for (Py_ssize_t at = 0; objects && PyDict_Next(columns, &at, &name, &column);) {
+        PyObject *descriptor = PyObject_GetAttr(kind, name);
+        if (!descriptor || !fill_slot(objects, descriptor, column)) Py_CLEAR(objects);
+        Py_XDECREF(descriptor);
+    }
+    return objects;
 }

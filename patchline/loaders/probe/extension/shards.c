@@ -313,7 +313,7 @@ static PyObject *read_images(PyObject *module, PyObject *arguments) {
 
 /* In columns.c. */
 PyObject *split_bytes(PyObject *module, PyObject *arguments);
-PyObject *untrack(PyObject *module, PyObject *list);
+PyObject *build_objects(PyObject *module, PyObject *arguments);
 
 PyMethodDef shard_functions[] = {
     {"index_shard", index_shard, METH_VARARGS,
@@ -326,7 +326,8 @@ PyMethodDef shard_functions[] = {
     {"split_bytes", split_bytes, METH_VARARGS,
      "split_bytes(data, offsets, offset_width) -> list[bytes]\n\n"
      "Cut the buffers of an Arrow binary array into its values, copying with the interpreter lock released."},
-    {"untrack", untrack, METH_O,
-     "untrack(objects)\n\nHide a list's objects from the garbage collector. They must be part of no cycle."},
+    {"build_objects", build_objects, METH_VARARGS,
+     "build_objects(kind, count, columns) -> list\n\n"
+     "Make instances of a class with slots from a dict of lists. The garbage collector does not track them."},
     {0},
 };
