@@ -6,9 +6,9 @@ from contextlib import closing
 from threading import Event
 
 from patchline.loaders.sample import Reject, Sample
-from patchline.loaders.sources import UserStream
 from patchline.loaders.sources.base import Source, read_whole
 from patchline.loaders.sources.read_ahead import Read, read_ahead
+from patchline.loaders.sources.streams import UserStream
 
 _LOST = "unreadable: the shard has changed since it was counted, or cannot be reached"
 

@@ -1,0 +1,158 @@
+"""Tell which kind of source a user has passed, and open it."""
+
+import os
+import posixpath
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from patchline.configs.job import SourceConfig
+from patchline.errors import PatchlineError
+from patchline.io.files import File, locate, unreadable, within
+from patchline.loaders.probe.formats import HEAD_BYTES, has_image_extension, is_named_as_image, sniff
+from patchline.loaders.sample import Reject, Sample, as_id
+from patchline.loaders.sources.base import Chained, Listed, Source, combine
+from patchline.loaders.sources.bulk import build_samples
+from patchline.loaders.sources.listing import Listing, is_pattern, list_folder, list_pattern
+from patchline.loaders.sources.lists import open_list
+from patchline.loaders.sources.parquet import open_parquet
+from patchline.loaders.sources.streams import Entry, UserStream, as_item, path_as_id
+from patchline.loaders.sources.tar import TarShard
+from patchline.text import is_url
+
+SourceSpec = str | os.PathLike[str] | Iterable[Entry]
+
+_TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+_PARQUET = (".parquet",)
+_LISTS = (".csv", ".tsv", ".jsonl", ".ndjson", ".txt", ".lst")
+_REMOTE_PROBES = 32
+_OUR_FIRST_PLAN = "_plans/plan-000000.parquet"  # This file marks an output of ours, whose parts are not shards.
+
+
+def open_source(source: SourceSpec, *, image_column: str | None = None, id_column: str | None = None) -> Source:
+    """List a source's images. `Loader` and `embed` do this themselves; call it to name a table's columns.
+
+    Args:
+        source: A folder, a glob or brace pattern, a tar or Parquet shard, a list file or an image, by path or URL; a
+            list of those; or any iterable of paths, encoded images and `Sample`s.
+        image_column: The column of a table that holds the images or their paths. By default it is found by its type
+            or its name.
+        id_column: The column of a table that holds the ids. By default it is `id`, if there is one.
+
+    Returns:
+        An iterable of `Sample`, with a `Reject` for each input that is already known to be unusable.
+
+    Example:
+        >>> source = patchline.open_source("products.parquet", image_column="photo", id_column="sku")
+        >>> loader = patchline.Loader(source, processor)
+    """
+    return open_configured(source, SourceConfig(image_column=image_column, id_column=id_column))
+
+
+def open_configured(source: SourceSpec, options: SourceConfig) -> Source:
+    """Open a source as `open_source` does, with a job's `source` settings."""
+    if isinstance(source, Source):
+        return source
+    if isinstance(source, str | os.PathLike):
+        return _open_path(os.fspath(source), options, alone=True)
+    if isinstance(source, bytes | bytearray) or not isinstance(source, Iterable):
+        raise PatchlineError(f"a source is a path, a URL or an iterable of them, not a {type(source).__name__}")
+    if not isinstance(source, list | tuple):
+        return Chained(type(source).__name__, [UserStream(source)])
+    if not source:
+        raise PatchlineError("the source is an empty list: give at least one path")
+    if len(source) == 1 and isinstance(source[0], str | os.PathLike) and not _is_one_image(os.fspath(source[0])):
+        return _open_path(os.fspath(source[0]), options, alone=True)
+
+    parts: list[Source] = []
+    singles: list[Sample | Reject] = []
+    for index, entry in enumerate(source):
+        if isinstance(entry, str | os.PathLike) and not _is_one_image(os.fspath(entry)):
+            parts += [Listed("the source", singles), _open_path(os.fspath(entry), options, alone=False)]
+            singles = []
+        else:
+            singles.append(as_item(entry, index, options.root))
+    return combine("the source", [*parts, Listed("the source", singles)])
+
+
+def _is_one_image(path: str) -> bool:
+    """Whether a path names a single image. Only the name counts, so a long list costs no look at the disk."""
+    if is_url(path):
+        return has_image_extension(path.partition("?")[0]) and not is_pattern(path.partition("?")[0])
+    return has_image_extension(path) and not is_pattern(path)
+
+
+def _open_path(path: str, options: SourceConfig, *, alone: bool) -> Source:
+    """Open a path or URL. Unless it is `alone`, its ids start with the path as typed, which keeps sources apart."""
+    path = os.path.expanduser(path) if path.startswith("~") and not os.path.lexists(path) else path
+    file = locate(within(options.root, path))
+    if file.is_folder():
+        source = _from_listing(path, list_folder(path, file), options, alone, (_TARS, _PARQUET))
+        source.folder = file if alone else None
+        return source
+    if not file.exists():
+        if is_pattern(path):
+            return _from_listing(path, list_pattern(path, options.root), options, alone, (_TARS, _PARQUET, _LISTS))
+        raise PatchlineError(
+            f"{file.location or repr(path)} does not exist: give a folder, a glob, a shard or a list of images"
+        )
+    if path.lower().endswith(_TARS + _PARQUET + _LISTS):
+        name = posixpath.basename(path_as_id(path)) if alone else path_as_id(path)
+        return combine(path, [_open_container(name, file, options)])
+    if alone and not has_image_extension(path) and _look_inside(file) in (False, None):
+        kinds = ", ".join(_TARS + _PARQUET + _LISTS)
+        raise PatchlineError(f"{path} is not an image, and its name ends in none of {kinds}: unpack or convert it")
+    return Listed(path, [Sample(path_as_id(path), file)])
+
+
+def _open_container(name: str, file: File, options: SourceConfig) -> Source:
+    if name.lower().endswith(_TARS):
+        return TarShard(name, file)
+    if name.lower().endswith(_PARQUET):
+        return open_parquet(name, file, options)
+    return open_list(name, file, options, posixpath.dirname(name))
+
+
+def _look_inside(file: File) -> bool | str | None:
+    """Whether the file starts as an image does, or the reason why that cannot be told. None if it is not there."""
+    try:
+        return sniff(file.head(HEAD_BYTES)) is not None
+    except FileNotFoundError:
+        return None
+    except Exception as error:
+        return unreadable(error)
+
+
+def _from_listing(
+    path: str, listing: Listing, options: SourceConfig, alone: bool, container_kinds: Sequence[tuple[str, ...]]
+) -> Source:
+    """Make a source of the images in a listing or, if it has none, of the first of `container_kinds` that it has."""
+    prefix = "" if alone or path_as_id(listing.base) == "." else path_as_id(listing.base).rstrip("/") + "/"
+    names = listing.names()
+    files = listing.files
+    unsure = [name for name in names if not is_named_as_image(name)]
+    if unsure and files[unsure[0]].remote:
+        with ThreadPoolExecutor(_REMOTE_PROBES) as pool:
+            verdicts = dict(zip(unsure, pool.map(_look_inside, map(files.__getitem__, unsure)), strict=True))
+    else:
+        verdicts = {name: _look_inside(files[name]) for name in unsure}
+
+    images = [name for name in names if verdicts.get(name, True) is True] if verdicts else names
+    ids = [prefix + as_id(name) for name in images]
+    items = build_samples(ids, [files[name] for name in images], [{} for _ in images])
+    unlisted = [Reject(prefix + reject.id, reject.reason) for reject in listing.rejects]
+    rest = Listed(path, unlisted)
+    rest.broken_links = [prefix + as_id(n) for n in unsure if verdicts[n] is None and not files[n].remote]
+    outputs = tuple(name.removesuffix(_OUR_FIRST_PLAN) for name in unsure if f"/{name}".endswith(f"/{_OUR_FIRST_PLAN}"))
+    visible = [name for name in unsure if not (posixpath.basename(name).startswith(".") or name.startswith(outputs))]
+    for extensions in () if items else container_kinds:
+        if shards := [name for name in visible if name.lower().endswith(extensions)]:
+            parts = [_open_container(prefix + as_id(name), files[name], options) for name in shards]
+            return combine(path, [*parts, rest], listing.skipped + len(names) - len(shards))
+    items += [Reject(prefix + as_id(name), verdict) for name, verdict in verdicts.items() if isinstance(verdict, str)]
+    skipped = listing.skipped + len(names) - len(items)
+    if not items and not unlisted:
+        found = f"{skipped} other entries" if skipped else "it is empty"
+        raise PatchlineError(f"{path} holds no images ({found}): give a folder with JPEG, PNG or other image files")
+    source = Listed(path, items + unlisted, skipped)
+    source.broken_links = rest.broken_links
+    return source

@@ -1,0 +1,71 @@
+"""The entries that a user passes in a list or yields from an iterable."""
+
+import itertools
+import os
+import posixpath
+from collections.abc import Iterable, Iterator, Sized
+
+from patchline.errors import PatchlineError
+from patchline.io.files import Blob, within
+from patchline.loaders.sample import Reject, Sample, as_id
+from patchline.loaders.sources.base import Source
+from patchline.loaders.sources.snapshot import snapshot_sample
+from patchline.text import is_url
+
+Entry = str | os.PathLike[str] | bytes | Sample | Reject
+
+_HEAD_ENTRIES = 256
+
+
+class UserStream(Source):
+    """A user's iterable, whose entries are known only as they pass, and perhaps pass only once."""
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        super().__init__(type(entries).__name__, len(entries) if isinstance(entries, Sized) else None)
+        self._entries = entries
+        self._has_started = False
+        self.head: list[Sample | Reject] = []  # the first entries, kept to stand in for later rejects
+
+    def is_empty(self) -> bool:
+        """Look for a first entry, without using it up."""
+        first = list(itertools.islice(self._entries, 1))
+        if isinstance(self._entries, Iterator):
+            self._entries = itertools.chain(first, self._entries)
+        return not first
+
+    def __iter__(self) -> Iterator[Sample | Reject]:
+        if self._has_started and isinstance(self._entries, Iterator):
+            raise PatchlineError(
+                f"the source is a {self.name}, which gives its entries only once: "
+                "for several passes, give a list, or an object whose __iter__ starts afresh"
+            )
+        self._has_started = True
+        head: list[Sample | Reject] = []
+        self.head = head
+        for index, entry in enumerate(self._entries):
+            item = as_item(entry, index)
+            if item is entry and isinstance(item, Sample):
+                item = snapshot_sample(item)
+            if index < _HEAD_ENTRIES:
+                head.append(item)
+            yield item
+
+
+def as_item(entry: Entry, index: int, root: str | None = None) -> Sample | Reject:
+    """Check an entry, and make a sample of a path or of encoded bytes."""
+    if isinstance(entry, str | os.PathLike):
+        return Sample(path_as_id(os.fspath(entry)), within(root, os.path.expanduser(entry)))
+    if isinstance(entry, bytes | bytearray | memoryview):
+        return Sample(str(index), bytes(entry))
+    is_sample = isinstance(entry, Sample) and isinstance(entry.image, bytes | str | os.PathLike | Blob)
+    if (is_sample or isinstance(entry, Reject)) and isinstance(entry.id, str):
+        return entry
+    raise PatchlineError(
+        f"entry {index} of the source is {entry!r:.80}, but must be a path, encoded bytes, "
+        "or a patchline.Sample with a text id and one of those as its image"
+    )
+
+
+def path_as_id(path: str) -> str:
+    """Normalise a typed path to the one spelling that ids use."""
+    return as_id(path.rstrip("/") if is_url(path) else posixpath.normpath(path.replace(os.sep, "/")))
