@@ -1,23 +1,20 @@
 """Where this process runs: its device, its rank and its cores."""
 
-import contextlib
 import math
 import os
 import re
-from pathlib import Path
 
+import loky
 import torch
 
 from patchline.errors import PatchlineError
 
 DEVICE_NAME = re.compile(r"auto|cpu|cuda(:(0|[1-9]\d?))?")
-_CGROUP = Path("/sys/fs/cgroup")
-_QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))  # cgroup 2, cgroup 1
 _MAX_THREADS = 32
 
 
 def resolve_device(device: str | torch.device) -> torch.device:
-    """`auto`, `cpu`, `cuda` or `cuda:N` as a device that exists, with its index filled in."""
+    """Turn `auto`, `cpu`, `cuda` or `cuda:N` into a device that exists, with its index filled in."""
     name = str(device)
     if not DEVICE_NAME.fullmatch(name):
         raise PatchlineError(f"device {name!r} is not known: use auto, cpu, cuda or cuda:N")
@@ -34,7 +31,7 @@ def resolve_device(device: str | torch.device) -> torch.device:
 
 
 def resolve_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """As given, or else torch.distributed's as they are now."""
+    """Check the given rank and world size or, if neither is given, take torch.distributed's current ones."""
     if rank is None and world_size is None:
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         return (torch.distributed.get_rank(), torch.distributed.get_world_size()) if distributed else (0, 1)
@@ -56,13 +53,7 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 def usable_cores() -> int:
     """The cores that this process may run on, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for names in _QUOTA_FILES:
-        with contextlib.suppress(OSError, ValueError):
-            quota, period = map(int, " ".join((_CGROUP / name).read_text() for name in names).split())
-            if quota > 0:
-                return min(cores, math.ceil(quota / period))
-    return cores
+    return loky.cpu_count()
 
 
 def default_threads(processes: int | None = None) -> int:

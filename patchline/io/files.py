@@ -1,23 +1,21 @@
 """Files on the local disk or behind an fsspec URL, read with a size limit and, when remote, with retries."""
 
-import io
 import os
 import posixpath
 import stat
-import time
 from collections.abc import Callable, Mapping
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 import fsspec
+from fsspec.spec import AbstractBufferedFile
 
 from patchline.errors import BadImageError, PatchlineError, first_line
+from patchline.io.retries import retrying
 from patchline.text import is_url
-
-T = TypeVar("T")
 
 MISSING = "missing"
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "last_modified", "created")
-_RETRY_PAUSES = (0.2, 1.0, 3.0)
+_READ_AHEAD_BYTES = 2**16
 # Without O_NONBLOCK, opening a named pipe would wait for ever.
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
@@ -29,7 +27,7 @@ class Blob:
     remote = False
 
     def read(self, limit: int) -> bytes:
-        """Raises BadImageError for a blob that is missing, unreadable or longer than `limit`."""
+        """Return the bytes, or raise BadImageError if they are missing, unreadable or more than `limit`."""
         raise NotImplementedError
 
 
@@ -43,36 +41,28 @@ def is_remote(image: object) -> bool:
 
 
 def local_path(image: object) -> str | None:
+    """The path at which an image can be read directly, or None if it is not a plain local file."""
     if type(image) is LocalFile:  # A subclass may read in its own way.
         return image.location
     path = os.fspath(image) if isinstance(image, str | os.PathLike) else None
     return path if isinstance(path, str) and not is_url(path) else None
 
 
-def retrying(action: Callable[[], T]) -> T:
-    for pause in _RETRY_PAUSES:
-        try:
-            return action()
-        except (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError):
-            raise
-        except Exception:  # Every fsspec backend has its own errors for a dropped connection.
-            time.sleep(pause)
-    return action()
-
-
 def unreadable(error: Exception) -> str:
-    """A reject's reason."""
+    """Word a failure to read as a reject's reason."""
     if isinstance(error, FileNotFoundError):
         return "not found: the file is missing, or is a link to nothing"
     return f"unreadable: {first_line(error)}"
 
 
 class File(Blob):
+    """A file or folder, local or remote, which need not exist."""
+
     __slots__ = ()
     location: str
 
     def open(self) -> IO[bytes]:
-        """A seekable file."""
+        """Open the file for reading and seeking."""
         raise NotImplementedError
 
     def head(self, count: int) -> bytes:
@@ -103,6 +93,8 @@ class File(Blob):
 
 
 class LocalFile(File):
+    """A path in this machine's file system."""
+
     __slots__ = ("location",)
 
     def __init__(self, location: str) -> None:
@@ -159,10 +151,14 @@ class LocalFile(File):
 
 
 class RemoteFile(File):
+    """A path in an fsspec file system. `details` from a listing save the request for its size and stamp."""
+
     remote = True
 
     def __init__(self, location: str, filesystem: Any, path: str, details: Mapping[str, Any] | None = None) -> None:
-        self.location, self.filesystem, self.path = location, filesystem, path
+        self.location = location
+        self.filesystem = filesystem
+        self.path = path
         self._size: int | None = None
         self._stamp: str | None = None
         if details is not None:
@@ -210,7 +206,7 @@ class RemoteFile(File):
 
     def open(self) -> IO[bytes]:
         size = self.size()
-        return self.filesystem.open(self.path) if size is None else io.BufferedReader(_Ranges(self, size))
+        return self.filesystem.open(self.path) if size is None else _RetriedFile(self, size)
 
     def head(self, count: int) -> bytes:
         size = self.size()
@@ -235,30 +231,15 @@ class RemoteFile(File):
             ) from error
 
 
-class _Ranges(io.RawIOBase):
-    """A remote file in which every read is one retried request."""
+class _RetriedFile(AbstractBufferedFile):
+    """An open remote file whose every request is retried."""
 
     def __init__(self, file: RemoteFile, size: int) -> None:
-        self._file, self._size, self._at = file, size, 0
+        super().__init__(file.filesystem, file.path, block_size=_READ_AHEAD_BYTES, size=size)
+        self._file = file
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._size)[whence]
-        return self._at
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._file.range(self._at, min(self._at + len(buffer), self._size))
-        buffer[: len(data)] = data
-        self._at += len(data)
-        return len(data)
-
-    def readall(self) -> bytes:
-        return self.read(max(self._size - self._at, 0)) or b""
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return self._file.range(start, min(end, self.size))
 
 
 def within(root: str | None, path: str) -> str:
@@ -269,7 +250,7 @@ def within(root: str | None, path: str) -> str:
 
 
 def locate(location: str | os.PathLike[str]) -> File:
-    """Only a string that starts with `scheme://` goes to fsspec, so that no local name is read as its syntax."""
+    """Find the file that a path or URL names. Only `scheme://` goes to fsspec, which would misread local names."""
     text = os.fspath(location)
     if not is_url(text):
         return LocalFile(text)
@@ -283,4 +264,5 @@ def locate(location: str | os.PathLike[str]) -> File:
 
 
 def content_of(image: bytes | str | os.PathLike[str] | Blob) -> bytes | Blob:
+    """A sample's image as bytes, or as a blob that can read them."""
     return image if isinstance(image, bytes | Blob) else locate(image)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from patchline import PatchlineError
-from patchline.io import files as storage
+from patchline.io import retries
 from tests.helpers import jpeg, load_all, reasons, tar_of
 
 IMAGES = {f"{index}.jpg": jpeg(index) for index in range(8)}
@@ -55,7 +55,7 @@ def test_sources(s3, vit, monkeypatch, source, first_id, flaky):
         return read(path, **options)
 
     monkeypatch.setattr(s3, "cat_file", fail_twice)
-    monkeypatch.setattr(storage, "_RETRY_PAUSES", (0, 0))
+    monkeypatch.setattr(retries, "_RETRY_PAUSES", (0, 0))
     pixels, _, loader = load_all(f"s3://bucket/{source}", vit)
     assert min(attempts.values()) > 2 * flaky
     assert (next(iter(pixels)), loader.rejects) == (first_id, [])

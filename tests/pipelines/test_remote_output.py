@@ -54,7 +54,7 @@ def test_someone_elses_prefix_is_refused(bucket, tiny_vit):
 @pytest.mark.parametrize("location", ["s3://jobs/race", "memory://race", "file://{}", "{}", "not-atomic"])
 def test_only_the_first_writer_wins(bucket, tmp_path, location, monkeypatch):
     if location == "not-atomic":
-        monkeypatch.setattr("patchline.pipelines.store.folder._OBJECT_STORES", set())
+        monkeypatch.setattr("patchline.io.atomic._OBJECT_STORES", set())
         location = "memory://plain"
     folder = Folder(location.format(tmp_path))
     assert [folder.write("a/file", data, replace=False) for data in (b"1", b"2")] == [True, False]

@@ -4,8 +4,9 @@ import contextlib
 import hashlib
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from threading import Event
+
+import platformdirs
 
 from patchline.loaders.sources.base import Source
 from patchline.loaders.sources.read_ahead import BUDGET_BYTES, BackgroundRead, Chunks, read_ahead
@@ -36,7 +37,7 @@ def _fill_count(shard: TarShard) -> Chunks:
 def _count(shard: TarShard) -> int:
     location = shard.file.location if shard.file.remote else os.path.abspath(shard.file.location)
     key = hashlib.sha256(ascii((_RULES, location, shard.file.stamp())).encode()).hexdigest()
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "patchline", "shard-counts", key)
+    cache = platformdirs.user_cache_path("patchline") / "shard-counts" / key
     with contextlib.suppress(OSError, ValueError):
         text = cache.read_text()
         if text.endswith("\n"):  # Otherwise it is still being written.

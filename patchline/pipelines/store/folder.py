@@ -1,23 +1,16 @@
 """The output's files, on the local disk or behind a URL. A file appears whole or not at all."""
 
-import contextlib
-import errno
 import os
-import time
-import uuid
-from typing import Any
 
 from patchline.errors import JobError, PatchlineError, first_line
+from patchline.io.atomic import TEMPORARY, remove_stale_temporaries, write_atomically
 from patchline.io.files import File, LocalFile, RemoteFile, locate, retrying
 from patchline.text import without_secrets
 
-TEMPORARY = ".patchline-"  # Parquet readers pass over names that start with a dot.
-_STALE_SECONDS = 3600
-_OBJECT_STORES = {"s3", "gs", "abfs", "memory"}
-_NO_LINKS = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
-
 
 class Folder:
+    """The folder that holds a job's output."""
+
     def __init__(self, location: str) -> None:
         if not location:
             raise PatchlineError("the output is an empty path: name a folder")
@@ -33,7 +26,7 @@ class Folder:
         return LocalFile(os.path.join(root.location, name))
 
     def files(self, subfolder: str = "") -> dict[str, File]:
-        """What is there now, by name, without temporary files."""
+        """List a subfolder's current files by name, leaving out temporary ones."""
         folder = self.file(subfolder)
         found: dict[str, File] = {}
         try:
@@ -61,13 +54,10 @@ class Folder:
                 raise PatchlineError(f"output {self.name}: {existing} is not writable. Choose another folder")
 
     def write(self, name: str, data: bytes, *, replace: bool) -> bool:
-        """Without `replace`, only the first of several writers succeeds, and the others get False."""
+        """Write a file whole. Without `replace`, only the first of several writers succeeds: the others get False."""
         file = self.file(name)
         try:
-            if isinstance(file, RemoteFile):
-                _put(file.filesystem, file.path, data, replace)
-            else:
-                _write_local(file.location, data, replace)
+            write_atomically(file, data, replace=replace)
         except FileExistsError:
             return False
         except Exception as error:
@@ -80,58 +70,4 @@ class Folder:
     def sweep(self) -> None:
         """Remove the temporary files of writers that were killed."""
         if isinstance(self._root, LocalFile):
-            for parent, _, names in os.walk(self._root.location):
-                for path in (os.path.join(parent, name) for name in names if name.startswith(TEMPORARY)):
-                    with contextlib.suppress(OSError):
-                        if time.time() - os.path.getmtime(path) > _STALE_SECONDS:
-                            os.unlink(path)
-
-
-def _write_local(path: str, data: bytes, replace: bool) -> None:
-    parent = os.path.dirname(path)
-    if os.path.lexists(parent) and not os.path.isdir(parent):
-        raise NotADirectoryError(f"{parent} is not a folder")
-    os.makedirs(parent, exist_ok=True)
-    temporary = os.path.join(parent, TEMPORARY + uuid.uuid4().hex)
-    try:
-        with open(temporary, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        (os.replace if replace else _link)(temporary, path)
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)
-    with contextlib.suppress(OSError):  # Where folders can be synced, files then outlast a power cut in their order.
-        descriptor = os.open(parent, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def _link(temporary: str, path: str) -> None:
-    try:
-        os.link(temporary, path)
-    except OSError as error:
-        if error.errno not in _NO_LINKS:
-            raise
-        if os.path.lexists(path):
-            raise FileExistsError(path) from None
-        os.rename(temporary, path)
-
-
-def _put(filesystem: Any, path: str, data: bytes, replace: bool) -> None:
-    protocols = {filesystem.protocol} if isinstance(filesystem.protocol, str) else set(filesystem.protocol)
-    if protocols & _OBJECT_STORES:
-        retrying(lambda: filesystem.pipe_file(path, data, mode="overwrite" if replace else "create"))
-        return
-    parent = path.rpartition("/")[0]
-    temporary = f"{parent}/{TEMPORARY}{uuid.uuid4().hex}"
-    filesystem.makedirs(parent, exist_ok=True)
-    retrying(lambda: filesystem.pipe_file(temporary, data))
-    filesystem.invalidate_cache()
-    if not replace and filesystem.exists(path):
-        filesystem.rm_file(temporary)
-        raise FileExistsError(path)
-    filesystem.mv(temporary, path)
+            remove_stale_temporaries(self._root.location)
