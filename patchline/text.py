@@ -1,4 +1,4 @@
-"""Text as users save and type it."""
+"""Decode the text files that users save, and recognise the URLs that they type."""
 
 import codecs
 import re
@@ -21,6 +21,7 @@ def without_secrets(location: str) -> str:
 
 
 def decode_text(name: str, data: bytes) -> str:
+    """Decode UTF-8, or the encoding that a byte order mark names, and make every line end in a newline."""
     encoding = "utf-8-sig"
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         encoding = "utf-32"

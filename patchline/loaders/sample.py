@@ -11,7 +11,17 @@ from patchline.io.files import Blob, check_length, content_of
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """One input: a unique id, an encoded image (its bytes, its path or its URL), and columns to carry along."""
+    """One input of a source.
+
+    Args:
+        id: A text that is unique within the source.
+        image: The encoded image: its bytes, its path or its URL.
+        metadata: Columns to carry along to the batch or the output.
+
+    Example:
+        >>> samples = (patchline.Sample(row.sku, row.photo, {"price": row.price}) for row in rows)
+        >>> loader = patchline.Loader(samples, processor)
+    """
 
     id: str
     image: bytes | str | os.PathLike[str] | Blob = field(repr=False)
@@ -20,13 +30,22 @@ class Sample:
 
 @dataclass(frozen=True, slots=True)
 class Reject:
-    """An input that gave no image, and why."""
+    """An input that gave no image. A source yields one in place of a sample that it cannot deliver.
+
+    Args:
+        id: The id that the sample would have had.
+        reason: The cause, then a colon and the details.
+
+    Example:
+        >>> patchline.Reject("sku-17", "not found: the product has no photo")
+    """
 
     id: str
     reason: str
 
 
 def read_bytes(sample: Sample, limit: int) -> bytes:
+    """Read a sample's encoded image, or raise BadImageError if it is unreadable or longer than `limit`."""
     content = content_of(sample.image)
     if isinstance(content, bytes):
         check_length(len(content), limit)
@@ -35,10 +54,12 @@ def read_bytes(sample: Sample, limit: int) -> bytes:
 
 
 def strict_error(reject: Reject) -> PatchlineError:
+    """The error that a reject becomes in a strict job."""
     return JobError(f"{reject.id}: {reject.reason}. Without strict, it would be a reject")
 
 
 def no_usable_image(subject: str, rejects: Sequence[Reject]) -> str:
+    """The message for a source that gave no image. `subject` ends in its verb."""
     first = f": all {len(rejects)} were rejected, such as {rejects[0].id} ({rejects[0].reason})" if rejects else ""
     return f"{subject} no usable image{first}"
 

@@ -1,4 +1,4 @@
-"""What the built-in sources share: counts, and the rule that ids are unique."""
+"""The base classes of sources, and the rule that a source's ids are unique."""
 
 import itertools
 from collections import Counter
@@ -22,11 +22,11 @@ class Source:
         self.skipped = 0
         self.column_types: dict[str, Any] = {}  # Arrow types, where the source has them
         self.folder: File | None = None  # set if the source is all of one folder
-        self.broken_links: list[str] = []  # They may be folders on a disk that is not mounted.
+        self.broken_links: list[str] = []  # ids of dangling links, which may be folders on an unmounted disk
 
     @property
     def parts(self) -> Sequence["Source"]:
-        """What can be read independently."""
+        """The sources within this one that can be read independently, such as its shards."""
         return [self]
 
     def __iter__(self) -> Iterator[Sample | Reject]:
@@ -60,11 +60,12 @@ class Shard(Source):
 
 
 class Listed(Source):
-    """Inputs that are all known before the first is read."""
+    """A source whose inputs are all known before the first is read, which gives random access."""
 
     def __init__(self, name: str, items: Sequence[Sample | Reject], skipped: int = 0) -> None:
         super().__init__(name, len(items))
-        self.items, self.skipped = items, skipped
+        self.items = items
+        self.skipped = skipped
         check_unique(name, [item.id for item in items])
 
     def __iter__(self) -> Iterator[Sample | Reject]:
@@ -72,7 +73,7 @@ class Listed(Source):
 
 
 class Chained(Source):
-    """Sources one after the other. Their ids are checked as they pass."""
+    """Several sources in sequence. A duplicate id is found when it is reached."""
 
     def __init__(self, name: str, parts: Sequence[Source], skipped: int = 0) -> None:
         super().__init__(name, total_count(part.count for part in parts))
@@ -105,7 +106,7 @@ def filled(
 
 
 def total_count(counts: Iterable[int | None]) -> int | None:
-    """None if any is unknown."""
+    """Add up counts. The total is None if any of them is unknown."""
     total = 0
     for count in counts:
         if count is None:
@@ -115,6 +116,7 @@ def total_count(counts: Iterable[int | None]) -> int | None:
 
 
 def combine(name: str, parts: Sequence[Source], skipped: int = 0) -> Source:
+    """Join sources into one, which keeps random access if all of them have it."""
     listed = [part for part in parts if isinstance(part, Listed)]
     if len(listed) < len(parts):
         whole: Source = Chained(name, parts, skipped)
@@ -130,6 +132,7 @@ def check_unique(name: str, ids: Sequence[str]) -> None:
 
 
 def unique(name: str, items: Iterable[Sample | Reject]) -> Iterator[Sample | Reject]:
+    """Pass the items on, and raise at the first id that repeats."""
     seen = set()
     for item in items:
         if item.id in seen:

@@ -24,7 +24,7 @@ _SEPARATOR = "\ud800"  # No file name decodes to this surrogate.
 
 @dataclass
 class Listing:
-    """Names are relative to `base`, the folder as it was typed, and have `/`."""
+    """The files found under `base`, the folder as it was typed. Their names are relative to it, and use `/`."""
 
     base: str
     files: dict[str, File] = field(default_factory=dict)
@@ -56,7 +56,7 @@ def list_folder(path: str, folder: File) -> Listing:
 
 
 def list_pattern(pattern: str, root: str | None) -> Listing:
-    """A matching folder stands for everything in it, as it would after a shell had expanded the pattern."""
+    """List the files that match a pattern. As after a shell's expansion, a matching folder brings all its files."""
     pattern = pattern.replace(os.sep, "/")
     base = pattern[: _PATTERN.split(pattern, maxsplit=1)[0].rfind("/") + 1]
     listing = Listing(base)

@@ -15,7 +15,7 @@ PATH_COLUMNS = ("path", "imagepath", "filepath", "filename", "file", "image", "i
 
 
 def listed_file(owner: File, written: str) -> File:
-    """Backslashes are Windows separators, unless a file has them in its name."""
+    """Find the file that the list `owner` names. A backslash is a separator, unless a file has it in its name."""
     if "\\" in written and not owner.remote and owner.sibling(written).exists():
         return owner.sibling(written)
     return owner.sibling(_tidy(written))
@@ -26,7 +26,7 @@ def _tidy(written: str) -> str:
 
 
 def open_list(name: str, file: File, options: SourceConfig, id_prefix: str) -> Listed:
-    """An image's id is its row's `id`, or else its path as written, with `/`."""
+    """Read a list file. An image's id is its row's `id`, or else its path as written, with `/`."""
     rows, skipped = _read(file, options)
     columns = dict.fromkeys(column for _, row in rows for column in row)
     if not rows:
@@ -60,7 +60,8 @@ def _read(file: File, options: SourceConfig) -> tuple[tables.Rows, int]:
             data = stream.read()
     except Exception as error:
         raise PatchlineError(f"{file.location}: {unreadable(error)}. Check the path and your access") from error
-    text, extension = decode_text(file.location, data), file.location.rpartition(".")[2].lower()
+    text = decode_text(file.location, data)
+    extension = file.location.rpartition(".")[2].lower()
     if extension in ("jsonl", "ndjson"):
         return tables.read_json_lines(file.location, text), 0
 

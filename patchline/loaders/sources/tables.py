@@ -1,4 +1,4 @@
-"""CSV, TSV, JSON Lines and plain text as people save them, to numbered rows."""
+"""Parse CSV, TSV, JSON Lines and plain text, as people save them, into numbered rows."""
 
 import csv
 import io
@@ -25,7 +25,7 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def read_plain(text: str, exists: Callable[[str], bool]) -> tuple[Rows, int]:
-    """One path on each line, and the number of lines left out as a title or as comments."""
+    """Read one path from each line, and count the lines left out as a title or as comments."""
     lines = [(number, line[1:-1] if line[0] == line[-1] == '"' else line) for number, line in _lines(text)]
     first = next((number for number, line in lines if has_image_extension(line)), 0)
     rows = [
