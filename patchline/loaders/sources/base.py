@@ -1,13 +1,16 @@
-"""What the built-in sources share: counts, and the rule that ids are unique."""
+"""The base classes of sources, and the rule that a source's ids are unique."""
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from threading import Event
 from typing import Any
 
 from patchline.errors import PatchlineError
 from patchline.io.files import File
 from patchline.loaders.sample import Reject, Sample
+from patchline.loaders.sources.read_ahead import Read, read_ahead
 
 
 class Source:
@@ -19,18 +22,27 @@ class Source:
         self.skipped = 0
         self.column_types: dict[str, Any] = {}  # Arrow types, where the source has them
         self.folder: File | None = None  # set if the source is all of one folder
-        self.broken_links: list[str] = []  # They may be folders on a disk that is not mounted.
+        self.broken_links: list[str] = []  # ids of dangling links, which may be folders on an unmounted disk
 
     @property
     def parts(self) -> Sequence["Source"]:
-        """What can be read independently."""
+        """The sources within this one that can be read independently, such as its shards."""
         return [self]
 
     def __iter__(self) -> Iterator[Sample | Reject]:
         raise NotImplementedError
 
     def slice(self, start: int, stop: int | None) -> Iterator[Sample | Reject]:
+        """Iterate over inputs `start` to `stop`."""
         return itertools.islice(self, start, stop)
+
+    def reads(self, start: int, stop: int | None, filler: Iterable[Reject] = ()) -> Iterator[Read]:
+        """Describe inputs `start` to `stop` for `read_ahead`. If the source ends early, `filler` makes up the rest."""
+
+        def items() -> Iterator[Sample | Reject]:
+            yield from filled(self.slice(start, stop), start, stop, filler)
+
+        yield items()
 
 
 class Shard(Source):
@@ -40,13 +52,20 @@ class Shard(Source):
         super().__init__(name, count)
         self.file = file
 
+    def slice(self, start: int, stop: int | None) -> Iterator[Sample | Reject]:
+        return read_ahead(self.reads(start, stop))
+
+    def reads(self, start: int, stop: int | None, filler: Iterable[Reject] = ()) -> Iterator[Read]:
+        raise NotImplementedError
+
 
 class Listed(Source):
-    """Inputs that are all known before the first is read."""
+    """A source whose inputs are all known before the first is read, which gives random access."""
 
     def __init__(self, name: str, items: Sequence[Sample | Reject], skipped: int = 0) -> None:
         super().__init__(name, len(items))
-        self.items, self.skipped = items, skipped
+        self.items = items
+        self.skipped = skipped
         check_unique(name, [item.id for item in items])
 
     def __iter__(self) -> Iterator[Sample | Reject]:
@@ -54,7 +73,7 @@ class Listed(Source):
 
 
 class Chained(Source):
-    """Sources one after the other. Their ids are checked as they pass."""
+    """Several sources in sequence. A duplicate id is found when it is reached."""
 
     def __init__(self, name: str, parts: Sequence[Source], skipped: int = 0) -> None:
         super().__init__(name, total_count(part.count for part in parts))
@@ -69,12 +88,25 @@ class Chained(Source):
         return self._parts
 
     def __iter__(self) -> Iterator[Sample | Reject]:
-        yield from unique(self.name, itertools.chain.from_iterable(self._parts))
+        with closing(read_whole(self._parts)) as items:
+            yield from unique(self.name, items)
         self.skipped = self._skipped_outside + sum(part.skipped for part in self._parts)
 
 
+def read_whole(parts: Iterable[Source], cancel: Event | None = None) -> Generator[Sample | Reject, None, None]:
+    """Yield every input of the parts, while the next shards are read in the background."""
+    return read_ahead((read for part in parts for read in part.reads(0, None)), cancel)
+
+
+def filled(
+    items: Iterable[Sample | Reject], start: int, stop: int | None, filler: Iterable[Reject]
+) -> Iterator[Sample | Reject]:
+    """The items, and then as much of `filler` as it takes to fill the range from `start` to `stop`."""
+    return iter(items) if stop is None else itertools.islice(itertools.chain(items, filler), max(stop - start, 0))
+
+
 def total_count(counts: Iterable[int | None]) -> int | None:
-    """None if any is unknown."""
+    """Add up counts. The total is None if any of them is unknown."""
     total = 0
     for count in counts:
         if count is None:
@@ -84,6 +116,7 @@ def total_count(counts: Iterable[int | None]) -> int | None:
 
 
 def combine(name: str, parts: Sequence[Source], skipped: int = 0) -> Source:
+    """Join sources into one, which keeps random access if all of them have it."""
     listed = [part for part in parts if isinstance(part, Listed)]
     if len(listed) < len(parts):
         whole: Source = Chained(name, parts, skipped)
@@ -99,6 +132,7 @@ def check_unique(name: str, ids: Sequence[str]) -> None:
 
 
 def unique(name: str, items: Iterable[Sample | Reject]) -> Iterator[Sample | Reject]:
+    """Pass the items on, and raise at the first id that repeats."""
     seen = set()
     for item in items:
         if item.id in seen:
