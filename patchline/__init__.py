@@ -1,7 +1,7 @@
 """Images to model-ready tensors and features at GPU speed, with the numbers Hugging Face would give."""
 
 from patchline import ops, work_queues
-from patchline.batch import Batch, load_input_norm
+from patchline.batch import Batch
 from patchline.encoders.base import PatchTokens
 from patchline.encoders.fusion import fuse_qk_norm
 from patchline.encoders.load import load_encoder
@@ -12,7 +12,7 @@ from patchline.loaders.sources import open_source
 from patchline.pipelines.extract.embed import embed, run
 from patchline.pipelines.extract.report import Report
 from patchline.pipelines.tools.search import search
-from patchline.processors.load import load_processor
+from patchline.processors.load import load_input_norm, load_processor
 
 __all__ = [
     "Batch",

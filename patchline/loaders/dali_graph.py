@@ -13,7 +13,7 @@ from patchline.errors import PatchlineError
 from patchline.loaders.dali_augment import Augmenter
 from patchline.loaders.graph_pool import DaliError
 from patchline.loaders.prepare import Ready
-from patchline.processors.geometry import Exactly, ShortestEdge
+from patchline.processors.kinds.images import Exactly, ShortestEdge
 from patchline.processors.plan import Patches, Processor
 
 _FILTERS = {

@@ -7,20 +7,23 @@ from patchline.processors.settings import Settings
 
 
 class Affine(NamedTuple):
+    """The map from a raw pixel `x` in channel `c` to the model's input: `x * weight[c] + bias[c]`."""
+
     weight: tuple[float, ...]
     bias: tuple[float, ...]
 
 
 def resolve_affine(settings: Settings) -> Affine:
-    """One value per channel, or a single one where the settings do not tell the channels apart."""
-    rescale, normalise = _flag(settings, "do_rescale"), _flag(settings, "do_normalize")
+    """Fold the settings into a weight and a bias for each channel, or into one pair where all channels share them."""
+    rescale = _flag(settings, "do_rescale")
+    normalise = _flag(settings, "do_normalize")
     factor = 1.0
     if rescale:
         factor = settings.number("rescale_factor") if "rescale_factor" in settings.values else 1 / 255
         if factor == 0:
             raise settings.error("rescale_factor", "which would erase the image: use 1/255, or set do_rescale to false")
     # EfficientNet subtracts 1 after rescaling, and divides by the std a second time.
-    efficientnet = settings.family is not None and settings.family.name == "EfficientNet"
+    efficientnet = settings.family is not None and "include_top" in settings.family.defaults
     offset = -1.0 if efficientnet and rescale and settings.flag("rescale_offset") else 0.0
     divisions = int(normalise) + int(efficientnet and settings.flag("include_top"))
 
@@ -40,6 +43,7 @@ def resolve_affine(settings: Settings) -> Affine:
 
 
 def _flag(settings: Settings, key: str) -> bool:
+    """Read a flag. If it is missing and no class is named, it is on where the settings have a mean and a std."""
     if key in settings.values:
         return settings.flag(key)
     if settings.class_name is not None:

@@ -4,17 +4,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-# `images` is [N, 3, H, W]; the others are named after the family that introduced their patches and keys.
+# Each kind has a file in kinds/. All but `images` are named after the family that introduced their patches and keys.
 Kind = Literal["images", "qwen", "naflex", "gemma4"]
 
 
 @dataclass(frozen=True)
 class Family:
+    """One of transformers' processor classes, named without `ImageProcessor`."""
+
     name: str
     kind: Kind
     model_types: tuple[str, ...]  # config.json values that imply this class where no file names one
     defaults: Mapping[str, Any]  # every setting that is read for this class
-    resizes_in_float: bool = False
+    resizes_in_float: bool = False  # It rescales first, so the resize is not rounded to 8 bits.
+    reports_crops: bool = False  # Its output has `num_crops`.
+    resizes_as_glm: bool = False  # Its pixel range counts every frame, and it enlarges thin images.
 
 
 _HALF = {"image_mean": [0.5, 0.5, 0.5], "image_std": [0.5, 0.5, 0.5]}
@@ -41,6 +45,7 @@ _SAPIENS = _FIXED | _BILINEAR | _IMAGENET | {"size": {"height": 1024, "width": 7
 _MERGED = _COMMON | _OPENAI | {"patch_size": 14, "merge_size": 2, "temporal_patch_size": 2}
 _QWEN = _MERGED | {"size": {"shortest_edge": 3136, "longest_edge": 1003520}, "min_pixels": None, "max_pixels": None}
 _GLM = _QWEN | {"size": {"shortest_edge": 12544, "longest_edge": 11760000}}
+_GEMMA3 = _COMMON | _BILINEAR | _square(224) | {"default_to_square": True}
 _GEMMA4 = _COMMON | {"do_normalize": False, "image_mean": [0.0] * 3, "image_std": [1.0] * 3, "patch_size": 16}
 
 FAMILIES = {
@@ -63,11 +68,11 @@ FAMILIES = {
         Family("MobileNetV1", "images", ("mobilenet_v1",), _MOBILENET),
         Family("MobileNetV2", "images", ("mobilenet_v2",), _MOBILENET),
         Family("EfficientNet", "images", ("efficientnet", "align"), _EFFICIENTNET),
-        Family("Gemma3", "images", ("gemma3",), _COMMON | _BILINEAR | _square(224) | {"default_to_square": True}),
+        Family("Gemma3", "images", ("gemma3",), _GEMMA3, reports_crops=True),
         Family("Sapiens2", "images", ("sapiens2",), _SAPIENS),
         Family("Qwen2VL", "qwen", ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"), _QWEN),
-        Family("Glm4v", "qwen", ("glm4v",), _GLM),
-        Family("Glm46V", "qwen", ("glm46v",), _GLM),
+        Family("Glm4v", "qwen", ("glm4v",), _GLM, resizes_as_glm=True),
+        Family("Glm46V", "qwen", ("glm46v",), _GLM, resizes_as_glm=True),
         Family("Siglip2", "naflex", ("siglip2",), _COMMON | _BILINEAR | {"patch_size": 16, "max_num_patches": 256}),
         Family(
             "Gemma4",

@@ -1,4 +1,4 @@
-"""From a model's image settings to a `Processor`. What cannot be reproduced is refused by name."""
+"""From a model's image settings to a `Processor` or an `InputNorm`. An unsupported setting is refused by name."""
 
 import os
 from collections.abc import Mapping
@@ -6,43 +6,87 @@ from typing import Any
 
 from patchline.errors import PatchlineError
 from patchline.io.model_files import ModelFiles
-from patchline.processors import geometry
+from patchline.ops import InputNorm
 from patchline.processors.affine import Affine, resolve_affine
 from patchline.processors.families import FAMILIES, Family
-from patchline.processors.geometry import SizeRule
-from patchline.processors.plan import Patches, Processor, Resample
-from patchline.processors.settings import Settings, is_count, read_settings
+from patchline.processors.kinds import KINDS
+from patchline.processors.plan import Layout, Processor, Resample
+from patchline.processors.read import read_settings
+from patchline.processors.settings import Settings
 
 _SUPPORTED = f"Supported processors: {', '.join(FAMILIES)}"
 _RESAMPLE: tuple[Resample, ...] = ("nearest", "lanczos", "bilinear", "bicubic")  # by Pillow's numbers
-_TOKEN_BUDGETS = (70, 140, 280, 560, 1120)
 _HARMLESS_FLAGS = {"do_convert_rgb", "do_reduce_labels"}  # Images are always RGB here, and there are no label maps.
 _OTHER_PIXEL_OPTIONS = {"crop_to_patches", "image_grid_pinpoints", "use_square_size", "input_data_format"}
 
-Crops = tuple[tuple[int, int], ...]
-
 
 def load_processor(model: str | os.PathLike[str], *, revision: str | None = None, **overrides: Any) -> Processor:
-    """The image processor of a Hub model or a local folder. `overrides` are keys of its JSON, such as `max_pixels`."""
+    """Load the image processor of a Hub model or a local folder.
+
+    Args:
+        model: A Hugging Face model id, or a local folder.
+        revision: A branch, tag or commit on the Hub.
+        **overrides: Keys of the processor's JSON, such as `max_pixels`. One that would have no effect is an error.
+
+    Returns:
+        The processor's frozen plan, which a `Loader` takes.
+
+    Example:
+        >>> processor = patchline.load_processor("Qwen/Qwen2.5-VL-3B-Instruct", max_pixels=200_000)
+        >>> loader = patchline.Loader("samples/", processor)
+    """
     return resolve_processor(ModelFiles(model, revision), overrides)
+
+
+def load_input_norm(
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    layout: Layout | None = None,
+    enabled: bool = True,
+    **overrides: Any,
+) -> InputNorm:
+    """Load the rescale and normalise of a model's processor, as one fused op.
+
+    Args:
+        model: A Hugging Face model id, or a local folder. Its processor may be of any class.
+        revision: A branch, tag or commit on the Hub.
+        layout: Where the channels are. The default is the layout of the processor's `pixel_values`, or `images` for
+            a class that patchline does not implement.
+        enabled: With False, the op takes normalised floats and only casts them.
+        **overrides: Keys of the processor's JSON, such as `image_mean`.
+
+    Returns:
+        A module that maps raw pixels to the model's input.
+
+    Example:
+        >>> norm = patchline.load_input_norm("facebook/dinov2-small")
+        >>> pixel_values = norm(torch.zeros(1, 3, 224, 224, dtype=torch.uint8), torch.bfloat16)
+    """
+    settings = read_settings(ModelFiles(model, revision), overrides)
+    kind = KINDS[settings.family.kind if settings.family else "images"]
+    return InputNorm(*resolve_affine(settings), layout or kind.layout, enabled=enabled)
 
 
 def resolve_processor(files: ModelFiles, overrides: Mapping[str, Any]) -> Processor:
     settings = read_settings(files, overrides)
     family = _supported_family(settings)
-    crops: Crops = ()
-    patches = None
-    if family.kind == "images":
-        rule, crops = _fixed_size(settings, family)
-    else:
-        rule, patches = _native_size(settings, family)
+    sizing = KINDS[family.kind].resolve_sizing(settings, family)
     affine = _for_rgb(settings, resolve_affine(settings))
     return Processor(
-        family.name, family.kind, rule, crops, _resample(settings), family.resizes_in_float, patches, affine
+        family=family.name,
+        kind=family.kind,
+        size_rule=sizing.rule,
+        crops=sizing.crops,
+        resample=_resample(settings),
+        resizes_in_float=family.resizes_in_float,
+        patches=sizing.patches,
+        affine=affine,
     )
 
 
 def _supported_family(settings: Settings) -> Family:
+    """Return the settings' family, or refuse a class or an option that patchline does not implement."""
     if {"AutoImageProcessor", "AutoFeatureExtractor"} & set(settings.values.get("auto_map") or ()):
         raise PatchlineError(f"{settings.origin}: {settings.class_name} is remote code (auto_map). {_SUPPORTED}")
     if settings.class_name is None:
@@ -66,6 +110,7 @@ def _supported_family(settings: Settings) -> Family:
 
 
 def _for_rgb(settings: Settings, affine: Affine) -> Affine:
+    """Give the affine one weight and one bias for each of the three channels."""
     if len(affine.weight) not in (1, 3):
         raise settings.error("image_mean", "but images are loaded as RGB: give it and image_std one value or three")
     return Affine(*(values * (3 // len(values)) for values in affine))
@@ -77,79 +122,3 @@ def _resample(settings: Settings) -> Resample:
         if value in (number, name) and not isinstance(value, bool):
             return name
     raise settings.error("resample", "but must be 0 (nearest), 1 (lanczos), 2 (bilinear) or 3 (bicubic)")
-
-
-def _size(settings: Settings, key: str, *, square: bool = True) -> dict[str, int]:
-    """A size in its dict spelling."""
-    size = settings.values.get(key)
-    if is_count(size):
-        size = {"height": size, "width": size} if square else {"shortest_edge": size}
-    elif isinstance(size, list | tuple) and len(size) == 2:
-        size = {"height": size[0], "width": size[1]}
-    if not isinstance(size, dict) or not all(value is None or is_count(value) for value in size.values()):
-        raise settings.error(key, 'but must be whole numbers above zero, such as {"height": 224, "width": 224}')
-    return {name: int(value) for name, value in size.items() if value is not None}
-
-
-def _fixed_size(settings: Settings, family: Family) -> tuple[SizeRule, Crops]:
-    rule: SizeRule = geometry.Unchanged()
-    crops: Crops = ()
-    if settings.flag("do_resize"):
-        rule, crops = _resize(settings, family)
-    if settings.flag("do_center_crop"):
-        crop = _size(settings, "crop_size")
-        if crop.keys() != {"height", "width"}:
-            raise settings.error("crop_size", "but must have the keys height and width")
-        crops += ((crop["height"], crop["width"]),)
-    if not crops and not isinstance(rule, geometry.Exactly):
-        raise settings.error(
-            "size" if settings.flag("do_resize") else "do_resize",
-            "so images would differ in size and not stack: resize to a height and a width, or set do_center_crop",
-        )
-    return rule, crops
-
-
-def _resize(settings: Settings, family: Family) -> tuple[SizeRule, Crops]:
-    size = _size(settings, "size", square=settings.flag("default_to_square"))
-    if family.name == "ConvNext":
-        if size.keys() != {"shortest_edge"}:
-            raise settings.error("size", "but ConvNext takes only shortest_edge")
-        side = size["shortest_edge"]
-        if side >= 384:
-            return geometry.Exactly(side, side), ()
-        if not 0 < settings.number("crop_pct") <= side:
-            raise settings.error("crop_pct", "but must be a fraction such as 0.875")
-        return geometry.ShortestEdge(int(side / settings.number("crop_pct"))), ((side, side),)
-    if size.keys() == {"height", "width"}:
-        if settings.flag("do_pad"):
-            return geometry.FitInside(**size), ((size["height"], size["width"]),)
-        return geometry.Exactly(**size), ()
-    if settings.flag("do_pad"):
-        raise settings.error("size", "but do_pad needs a height and a width")
-    if size.keys() in ({"shortest_edge"}, {"shortest_edge", "longest_edge"}):
-        return geometry.ShortestEdge(size["shortest_edge"], size.get("longest_edge")), ()
-    if size.keys() == {"max_height", "max_width"}:
-        return geometry.FitInside(size["max_height"], size["max_width"]), ()
-    raise settings.error("size", "but must have height and width, shortest_edge, or max_height and max_width")
-
-
-def _native_size(settings: Settings, family: Family) -> tuple[SizeRule, Patches]:
-    if not settings.flag("do_resize"):
-        raise settings.error("do_resize", f"which is not implemented for {family.name}: override it with true")
-    patch = settings.count("patch_size")
-    if family.kind == "naflex":
-        limit = settings.count("max_num_patches")
-        return geometry.PatchBudget(patch, limit), Patches(patch, limit=limit)
-    if family.kind == "gemma4":
-        if settings.values["max_soft_tokens"] not in _TOKEN_BUDGETS:
-            raise settings.error("max_soft_tokens", f"but must be one of {', '.join(map(str, _TOKEN_BUDGETS))}")
-        tokens, pool = settings.count("max_soft_tokens"), settings.count("pooling_kernel_size")
-        return geometry.TokenBudget(patch * pool, tokens), Patches(patch, pool=pool, limit=tokens * pool**2)
-
-    size = _size(settings, "size")
-    if size.keys() != {"shortest_edge", "longest_edge"}:
-        raise settings.error("size", "but needs shortest_edge and longest_edge, or min_pixels and max_pixels")
-    merge, frames = settings.count("merge_size"), settings.count("temporal_patch_size")
-    glm = family.name != "Qwen2VL"
-    rule = geometry.PixelRange(patch * merge, size["shortest_edge"], size["longest_edge"], frames if glm else 1, glm)
-    return rule, Patches(patch, channels_first=True, merge=merge, frames=frames)

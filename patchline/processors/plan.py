@@ -1,15 +1,26 @@
-"""The frozen plan that DALI, the Pillow path and the encoders all read."""
+"""The frozen plan that the decoders and the encoders all read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from patchline.errors import BadImageError
 from patchline.processors.affine import Affine
+from patchline.processors.description import describe_plan
 from patchline.processors.families import Kind
 from patchline.processors.geometry import Geometry, SizeRule, Span
 
+if TYPE_CHECKING:
+    import torch
+
 Resample = Literal["nearest", "lanczos", "bilinear", "bicubic"]
+Layout = Literal["images", "channels_first", "channels_last"]
+Crops = tuple[tuple[int, int], ...]  # the height and width of each centre crop, in order
+Grids = list[tuple[int, int]]  # the rows and columns of patches in each image
+# A `ToHf` maps a batch's uint8 pixels, its grids and a dtype to what transformers' processor returns.
+ToHf = Callable[["torch.Tensor", Grids, "torch.dtype"], dict[str, "torch.Tensor"]]
+
 _REMEMBERED_SIZES = 65536
 
 
@@ -26,6 +37,7 @@ class Patches:
 
     @property
     def width(self) -> int:
+        """The number of values in one patch."""
         return 3 * self.size**2
 
     @property
@@ -34,9 +46,17 @@ class Patches:
         return (0, 3, 1, 4, 6, 2, 5) if self.channels_first else (0, 3, 1, 4, 2, 5, 6)
 
     def split(self, height: int, width: int) -> tuple[int, ...]:
-        """A `[height, width, 3]` image's shape, with each side split into windows, patches and pixels."""
+        """Return a `[height, width, 3]` image's shape, with each side split into windows, patches and pixels."""
         window = self.merge * self.size
         return height // window, self.merge, self.size, width // window, self.merge, self.size, 3
+
+
+class Sizing(NamedTuple):
+    """The part of a plan that depends on the kind of processor."""
+
+    rule: SizeRule
+    crops: Crops = ()
+    patches: Patches | None = None
 
 
 @dataclass(frozen=True)
@@ -46,14 +66,15 @@ class Processor:
     family: str
     kind: Kind
     size_rule: SizeRule
-    crops: tuple[tuple[int, int], ...]  # centre crops, in order
+    crops: Crops
     resample: Resample
     resizes_in_float: bool
     patches: Patches | None
     affine: Affine
 
     @property
-    def layout(self) -> Literal["images", "channels_first", "channels_last"]:
+    def layout(self) -> Layout:
+        """Where the channels are in `Batch.pixels`."""
         if self.patches is None:
             return "images"
         return "channels_first" if self.patches.channels_first else "channels_last"
@@ -63,7 +84,7 @@ class Processor:
         return {}
 
     def geometry(self, height: int, width: int) -> Geometry:
-        """What happens to an upright image of this size. Raises BadImageError where transformers refuses it."""
+        """Return the resize and crop of an upright image. Raises BadImageError where transformers refuses it."""
         geometry = self._geometries.get((height, width))
         if geometry is None:
             rows, columns = map(Span.whole, self.size_rule(height, width))
@@ -77,21 +98,29 @@ class Processor:
         return geometry
 
     def patch_count(self, geometry: Geometry) -> int:
-        """An image's rows in `Batch.pixels`."""
+        """Return how many rows of `Batch.pixels` an image of this geometry takes."""
         return geometry.area // self.patches.size**2 if self.patches else 1
 
-    def describe(self) -> dict[str, str]:
-        """The plan in words."""
-        steps = [str(self.size_rule), *(f"centre crop to {width} x {height}" for height, width in self.crops)]
-        cut = "whole images, [N, 3, H, W]"
+    def to_dict(self) -> dict[str, Any]:
+        """Return the plan as an output's manifest stores and compares it. docs/output.md lists the keys."""
+        patches = None
         if self.patches is not None:
-            cut = f"{self.patches.size} x {self.patches.size} patches, {self.layout.replace('_', ' ')}"
-            cut += f", in {self.patches.merge} x {self.patches.merge} windows" if self.patches.merge > 1 else ""
-        weight, bias = (", ".join(f"{value + 0.0:.6g}" for value in values) for values in self.affine)
+            patches = {"size": self.patches.size, "layout": self.layout, "merge": self.patches.merge}
         return {
             "processor": f"{self.family}ImageProcessor",
-            "size": ", then ".join(steps),
+            "size": self.size_rule.to_dict(),
+            "crops": [{"height": height, "width": width} for height, width in self.crops],
             "resample": self.resample,
-            "layout": cut,
-            "normalise": f"x * [{weight}] + [{bias}]",
+            "patches": patches,
+            "weight": [_six_digits(value) for value in self.affine.weight],
+            "bias": [_six_digits(value) for value in self.affine.bias],
         }
+
+    def describe(self) -> dict[str, str]:
+        """Return the plan in words, as `patchline info` prints it."""
+        return describe_plan(self.to_dict())
+
+
+def _six_digits(value: float) -> float:
+    """Round to six significant digits, the precision at which outputs compare their plans."""
+    return float(f"{value:.6g}") + 0.0  # Adding zero turns -0.0 into 0.0.

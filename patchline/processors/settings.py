@@ -1,26 +1,21 @@
-"""Finding a model's image settings, and reading single values from them with errors that name the key."""
+"""A processor's settings, and reading single values from them with errors that name the key."""
 
-import difflib
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from patchline.errors import PatchlineError
-from patchline.io.model_files import ModelFiles
-from patchline.processors.families import FAMILIES, Family
+from patchline.processors.families import Family
 
-_IMAGE_KEYS = {"image_processor_type", "image_mean", "image_std", "size", "do_resize", "do_rescale", "rescale_factor"}
 NORM_KEYS = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
-_AREA_KEYS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 
 
 @dataclass(frozen=True)
 class Settings:
-    """A processor's JSON over its class's defaults, under the user's overrides."""
+    """A processor's settings: the user's overrides, then its JSON, then its class's defaults."""
 
-    origin: str
+    origin: str  # the file's name, for error messages
     class_name: str | None
     family: Family | None
     values: Mapping[str, Any]
@@ -29,13 +24,13 @@ class Settings:
         return PatchlineError(f"{self.origin}: {key} is {self.values.get(key)!r}, {problem}")
 
     def flag(self, key: str) -> bool:
-        """An explicit null is off, as in transformers."""
+        """Read a boolean. An explicit null counts as false, as in transformers."""
         if self.values.get(key) not in (None, True, False):
             raise self.error(key, "but must be true or false")
         return bool(self.values.get(key))
 
     def count(self, key: str) -> int:
-        if not is_count(self.values.get(key)):
+        if not _is_count(self.values.get(key)):
             raise self.error(key, "but must be a whole number above zero")
         return int(self.values[key])
 
@@ -52,68 +47,37 @@ class Settings:
             raise self.error(key, "but must be a number, or a list with one for each channel")
         return self.number(key)
 
+    def size(self, key: str, *, square: bool = True) -> dict[str, int]:
+        """Read a size in any spelling, as a dict. A single number is a square, or else the shortest edge."""
+        size = self.values.get(key)
+        if _is_count(size):
+            size = {"height": size, "width": size} if square else {"shortest_edge": size}
+        elif isinstance(size, list | tuple) and len(size) == 2:
+            size = {"height": size[0], "width": size[1]}
+        if not isinstance(size, dict) or not all(value is None or _is_count(value) for value in size.values()):
+            raise self.error(key, 'but must be whole numbers above zero, such as {"height": 224, "width": 224}')
+        return {name: int(value) for name, value in size.items() if value is not None}
+
+    def require_resize(self) -> None:
+        """Refuse `do_resize=False`, for the kinds whose resize is what makes the sides multiples of a patch."""
+        if not self.flag("do_resize"):
+            name = self.family.name if self.family else self.class_name
+            raise self.error("do_resize", f"which is not implemented for {name}: override it with true")
+
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def is_count(value: Any) -> bool:
+def _is_count(value: Any) -> bool:
     return _is_number(value) and value >= 1 and value == int(value)
 
 
-def read_settings(files: ModelFiles, overrides: Mapping[str, Any]) -> Settings:
-    filename, stored = _locate(files)
-    origin = f"{files.name}/{filename}" + (" with overrides" if overrides else "")
-    class_name = overrides.get("image_processor_type") or _class_name(files, stored)
-    family = FAMILIES.get(re.sub(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", str(class_name)))
-    defaults = family.defaults if family else {}
-    valid = sorted({*defaults, *NORM_KEYS, "image_processor_type"})
-    for key, value in overrides.items():
-        # A stored option that we do not implement can be switched off.
-        if key not in valid and (value or key not in stored):
-            hint = "".join(f" (did you mean {near}?)" for near in difflib.get_close_matches(key, valid, 1))
-            raise PatchlineError(
-                f"{key} is not a setting that patchline implements for {class_name or files.name}{hint}. "
-                f"These are: {', '.join(valid)}"
-            )
-    values = {**defaults, **stored}
-    if family and family.kind == "qwen":
-        values["size"] = values["size"] or defaults["size"]
-        # GLM's class reads no top-level min_pixels or max_pixels from its file; Qwen's prefers them to `size`.
-        values = _fold_areas(values, values if family.name == "Qwen2VL" else {})
+def overridden(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Apply overrides. One that gives some of a dict's keys, such as one edge of `size`, keeps the other keys."""
+    result = dict(values)
     for key, value in overrides.items():
         old = values.get(key)
-        partial = isinstance(value, dict) and isinstance(old, dict) and value.keys() <= old.keys()
-        values[key] = {**values[key], **value} if partial else value
-    if family and family.kind == "qwen":
-        values = _fold_areas(values, overrides)
-    return Settings(origin, class_name, family, values)
-
-
-def _fold_areas(values: dict[str, Any], preferred: Mapping[str, Any]) -> dict[str, Any]:
-    """Move every spelling of the pixel range into `size`."""
-    size = values["size"]
-    if isinstance(size, dict):
-        size = {_AREA_KEYS.get(key, key): value for key, value in size.items() if value is not None}
-        size |= {edge: preferred[key] for key, edge in _AREA_KEYS.items() if preferred.get(key) is not None}
-    return values | {"size": size}
-
-
-def _locate(files: ModelFiles) -> tuple[str, dict[str, Any]]:
-    combined = files.json("processor_config.json") or {}
-    if isinstance(combined.get("image_processor"), dict):
-        return "processor_config.json", combined["image_processor"]
-    # In a multimodal model, preprocessor_config.json can be the audio extractor's.
-    flat = files.json("preprocessor_config.json") or {}
-    for filename, content in (("preprocessor_config.json", flat), ("processor_config.json", combined)):
-        if _IMAGE_KEYS & content.keys():
-            return filename, content
-    raise files.missing("image settings (processor_config.json or preprocessor_config.json)")
-
-
-def _class_name(files: ModelFiles, stored: Mapping[str, Any]) -> str | None:
-    if name := stored.get("image_processor_type") or stored.get("feature_extractor_type"):
-        return str(name)
-    config = files.json("config.json") or {}
-    implied = (f"{f.name}ImageProcessor" for f in FAMILIES.values() if config.get("model_type") in f.model_types)
-    return config.get("image_processor_type") or next(implied, None)
+        is_partial = isinstance(value, dict) and isinstance(old, dict) and value.keys() <= old.keys()
+        result[key] = {**values[key], **value} if is_partial else value
+    return result

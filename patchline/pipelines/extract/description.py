@@ -17,7 +17,7 @@ _MAX_PATHS = 1000
 def pin_model(job: Job) -> tuple[Job, Manifest]:
     """The job with a model that every worker resolves alike, and the manifest's keys about that model."""
     files = ModelFiles(job.model.name, job.model.revision)
-    plan = resolve_processor(files, job.processor).describe()
+    plan = resolve_processor(files, job.processor).to_dict()
     name = files.name if files.folder is None else str(files.folder.resolve())
     model = job.model.model_copy(update={"name": name, "revision": files.revision})
     return job.model_copy(update={"model": model}), {"model": name, "revision": files.version(), "plan": plan}

@@ -16,6 +16,7 @@ from patchline.pipelines.store.folder import Folder
 from patchline.pipelines.store.ledger import Ledger
 from patchline.pipelines.store.manifest import MANIFEST, require_manifest
 from patchline.pipelines.store.settle import counts
+from patchline.processors.description import describe_plan
 from patchline.processors.load import resolve_processor
 from patchline.text import is_url
 
@@ -49,7 +50,9 @@ def describe_output(output: str) -> dict[str, Any]:
         "units_left": sum(unit.is_pending for unit in ledger.units.values()),
         **counts(ledger),
         "rejects_by_cause": causes(ledger.rejects),
-        **{key: manifest[key] for key in ("format_version", "model", "revision", "dim", "plan", "config")},
+        **{key: manifest[key] for key in ("format_version", "model", "revision", "dim")},
+        "plan": describe_plan(manifest["plan"]),
+        "config": manifest["config"],
     }
 
 

@@ -17,7 +17,7 @@ from patchline.errors import PatchlineError, first_line
 from patchline.io.model_files import ModelFiles
 from patchline.loaders import pillow_decode
 from patchline.ops import InputNorm
-from patchline.processors.settings import read_settings
+from patchline.processors.read import read_settings
 
 
 def reference_image(data: bytes) -> Image.Image:

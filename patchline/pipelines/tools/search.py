@@ -96,7 +96,7 @@ def _query(
         )
     job = build_job({key: config[key] for key in ("model", "processor", "features")}, {"model.dtype": "auto"})
     encoder = build_encoder(files, device, job)
-    if image is not None and encoder.processor.describe() != manifest["plan"]:
+    if image is not None and encoder.processor.to_dict() != manifest["plan"]:
         raise PatchlineError(f"the processor of {files.name} is not the one that the output was made with: restore it")
     if image is None:
         return encoder.encode_text(text or "")[0].cpu().numpy()

@@ -6,7 +6,8 @@ import transformers
 import patchline
 from patchline import PatchlineError
 from patchline.processors.families import FAMILIES
-from patchline.processors.geometry import Exactly, PixelRange, ShortestEdge
+from patchline.processors.kinds.images import Exactly, ShortestEdge
+from patchline.processors.kinds.qwen import PixelRange
 from tests.helpers import processor_folder, write_files
 
 

@@ -11,7 +11,11 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize 
 from transformers.models.siglip2.image_processing_siglip2 import get_image_size_for_max_num_patches
 from transformers.models.vit.image_processing_vit import ViTImageProcessor
 
-from patchline.processors import geometry
+from patchline.processors.geometry import Span
+from patchline.processors.kinds.gemma4 import TokenBudget
+from patchline.processors.kinds.images import FitInside, ShortestEdge
+from patchline.processors.kinds.naflex import PatchBudget
+from patchline.processors.kinds.qwen import PixelRange
 
 SIDE = st.integers(1, 64) | st.integers(1, 2000) | st.integers(1, 20000)
 
@@ -22,18 +26,15 @@ def shortest_edge(h, w):
 
 
 RULES = [
-    (geometry.ShortestEdge(224), shortest_edge),
-    (geometry.ShortestEdge(800, 1333), lambda h, w: image_transforms.get_size_with_aspect_ratio((h, w), 800, 1333)),
-    (geometry.FitInside(1024, 768), lambda h, w: image_utils.get_image_size_for_max_height_width((h, w), 1024, 768)),
-    (geometry.PixelRange(28, 3136, 1003520), qwen_size),
-    (geometry.PixelRange(32, 65536, 2**24), lambda h, w: qwen_size(h, w, 32, 65536, 2**24)),
-    (geometry.PixelRange(28, 12544, 9633792, 2, True), lambda h, w: glm_size(2, h, w)),
+    (ShortestEdge(224), shortest_edge),
+    (ShortestEdge(800, 1333), lambda h, w: image_transforms.get_size_with_aspect_ratio((h, w), 800, 1333)),
+    (FitInside(1024, 768), lambda h, w: image_utils.get_image_size_for_max_height_width((h, w), 1024, 768)),
+    (PixelRange(28, 3136, 1003520), qwen_size),
+    (PixelRange(32, 65536, 2**24), lambda h, w: qwen_size(h, w, 32, 65536, 2**24)),
+    (PixelRange(28, 12544, 9633792, 2, True), lambda h, w: glm_size(2, h, w)),
+    *((PatchBudget(16, n), lambda h, w, n=n: get_image_size_for_max_num_patches(h, w, 16, n)) for n in (256, 1024)),
     *(
-        (geometry.PatchBudget(16, n), lambda h, w, n=n: get_image_size_for_max_num_patches(h, w, 16, n))
-        for n in (256, 1024)
-    ),
-    *(
-        (geometry.TokenBudget(48, n), lambda h, w, n=n: get_aspect_ratio_preserving_size(h, w, 16, 9 * n, 3))
+        (TokenBudget(48, n), lambda h, w, n=n: get_aspect_ratio_preserving_size(h, w, 16, 9 * n, 3))
         for n in (70, 140, 280, 560, 1120)
     ),
 ]
@@ -60,7 +61,7 @@ def test_sizes_agree(ours, theirs, height, width):
 
 @given(st.integers(1, 20), st.lists(st.integers(1, 20), min_size=1, max_size=2))
 def test_centre_crops_agree(size, crops):
-    span, row = geometry.Span.whole(size), torch.arange(1, size + 1).view(1, 1, size)
+    span, row = Span.whole(size), torch.arange(1, size + 1).view(1, 1, size)
     for crop in crops:
         span, row = span.centred(crop), ViTImageProcessor().center_crop(row, image_utils.SizeDict(height=1, width=crop))
     kept = list(range(span.start + 1, span.start + span.length + 1))

@@ -1,0 +1,31 @@
+"""The kinds of processor. Each has one file, with its size rules, its step from settings to plan and its `to_hf`.
+
+Unpickling a `Processor` imports these files, and a worker process that only resizes should not pay for torch. So they
+import torch inside `hf_converter`, which runs once for each processor.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from patchline.processors.families import Family, Kind
+from patchline.processors.kinds import gemma4, images, naflex, qwen
+from patchline.processors.plan import Layout, Processor, Sizing, ToHf
+from patchline.processors.settings import Settings
+
+
+class KindSteps(NamedTuple):
+    """The steps in which one kind of processor differs from the others."""
+
+    layout: Layout  # of transformers' `pixel_values`
+    resolve_sizing: Callable[[Settings, Family], Sizing]
+    hf_converter: Callable[[Processor], ToHf]
+    # Only a kind whose settings have several spellings needs its own way to apply overrides.
+    apply_overrides: Callable[[Family, dict[str, Any], Mapping[str, Any]], dict[str, Any]] | None = None
+
+
+KINDS: dict[Kind, KindSteps] = {
+    "images": KindSteps("images", images.resolve_sizing, images.hf_converter),
+    "qwen": KindSteps("channels_first", qwen.resolve_sizing, qwen.hf_converter, qwen.apply_overrides),
+    "naflex": KindSteps("channels_last", naflex.resolve_sizing, naflex.hf_converter),
+    "gemma4": KindSteps("channels_last", gemma4.resolve_sizing, gemma4.hf_converter),
+}
