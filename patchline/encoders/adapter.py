@@ -1,4 +1,4 @@
-"""Any other transformers vision model, or a VLM's vision tower with its projector, fed by our loader."""
+"""The encoder of models that have no packed one: transformers' own module, fed by `Batch.to_hf`."""
 
 import inspect
 import math
@@ -11,6 +11,7 @@ from torch import Tensor
 from patchline.batch import Batch
 from patchline.configs.job import FeaturesConfig, Pooling
 from patchline.encoders.base import Encoder, PatchTokens, check_features
+from patchline.encoders.spec import EncoderSpec, FeatureSize
 from patchline.encoders.transformers_parts import TEXT_SIDE, load_without
 from patchline.errors import PatchlineError, first_line
 from patchline.io.model_files import ModelFiles
@@ -21,6 +22,8 @@ _MOST_LEADING_TOKENS = 16  # class, distillation and register tokens
 
 
 class Adapter(Encoder):
+    """A transformers vision model, or a VLM's vision tower with its projector."""
+
     def __init__(
         self,
         files: ModelFiles,
@@ -50,7 +53,7 @@ class Adapter(Encoder):
         return self.outputs(batch.to_hf(self.dtype), batch.grids)[self.pooling]
 
     def outputs(self, inputs: Mapping[str, Tensor], grids: list[tuple[int, int]]) -> Outputs:
-        """What each pooling that the model offers starts from, given the processor's tensors."""
+        """Run the model on the processor's tensors. Returns, for each pooling on offer, its vectors or tokens."""
         is_tower = hasattr(self.model, "get_image_features")
         function = self.model.get_image_features if is_tower else self.model.forward
         accepted = inspect.signature(function).parameters
@@ -65,7 +68,7 @@ class Adapter(Encoder):
         return {"model": outputs["cls" if "cls" in outputs else "mean"], **outputs}
 
     def _from_tower(self, features: Any, grids: list[tuple[int, int]], canvas: tuple[int, int]) -> Outputs:
-        """The tokens that the language model would get, or a two-tower model's embedding."""
+        """Read `get_image_features`: the tokens that a language model would get, or a two-tower model's embedding."""
         patches = self.processor.patches
         if isinstance(features, Tensor) and features.ndim == 2 and self.processor.kind in ("images", "naflex"):
             return {"model": features}
@@ -82,15 +85,17 @@ class Adapter(Encoder):
         return dict.fromkeys(("model", "mean", "tokens"), tokens)
 
     def _from_hidden_state(self, hidden: Tensor, canvas: tuple[int, int]) -> Outputs:
+        """Split the last hidden state into a class token and a grid of patch tokens, as far as its shape shows."""
         if hidden.ndim == 4:  # a convolutional network's [images, channels, rows, columns]
             maps = PatchTokens(
                 hidden.permute(0, 2, 3, 1).flatten(0, 2), [(hidden.shape[2], hidden.shape[3])] * len(hidden)
             )
             return dict.fromkeys(("mean", "tokens"), maps)
-        patch, count = getattr(self.model.config, "patch_size", None), hidden.shape[1]
+        patch = getattr(self.model.config, "patch_size", None)
+        count = hidden.shape[1]
         grid = (canvas[0] // patch, canvas[1] // patch) if isinstance(patch, int) else None
         if grid is None or not 0 <= count - math.prod(grid) <= _MOST_LEADING_TOKENS:
-            grid = _proportional_grid(count, canvas)  # as after a Swin's merging
+            grid = _proportional_grid(count, canvas)  # Swin, for one, merges patches between its stages.
         if grid is None:
             return {}
         leading = count - math.prod(grid)
@@ -101,13 +106,25 @@ class Adapter(Encoder):
         return outputs
 
 
+def build(spec: EncoderSpec) -> Adapter:
+    return Adapter(spec.files, spec.processor, spec.features, spec.device, spec.dtype, spec.trust_remote_code)
+
+
+def feature_size(spec: EncoderSpec) -> FeatureSize:
+    """Load the model, because only running it shows how wide its features are."""
+    return FeatureSize(build(spec).dim)
+
+
 def _proportional_grid(count: int, canvas: tuple[int, int]) -> tuple[int, int] | None:
+    """Return the grid of `count` tokens that has the image's aspect ratio, if there is one."""
     rows = math.isqrt(count * canvas[0] // canvas[1])
     return (rows, count // rows) if rows and rows * rows * canvas[1] == count * canvas[0] else None
 
 
 def _blank_batch(processor: Processor, device: torch.device) -> Batch:
-    (height, width), patches = processor.geometry(224, 224).canvas, processor.patches
+    """Make a batch of one black image."""
+    height, width = processor.geometry(224, 224).canvas
+    patches = processor.patches
     grid = (height // patches.size, width // patches.size) if patches else (1, 1)
     pixels = torch.zeros((math.prod(grid), patches.width) if patches else (1, 3, height, width), dtype=torch.uint8)
     return Batch(

@@ -9,40 +9,40 @@ from torch import Tensor, nn
 
 from patchline.batch import Batch
 from patchline.configs.job import FeaturesConfig, Pooling
-from patchline.devices import upload
+from patchline.encoders.layers import segment_mean
 from patchline.errors import PatchlineError
 from patchline.processors.plan import Processor
 
 TextTower = Callable[[list[str], torch.device, torch.dtype], Tensor]
 
 
-def frozen(tensor: Tensor) -> nn.Parameter:
-    return nn.Parameter(tensor, requires_grad=False)
-
-
 @dataclass(frozen=True, eq=False)
 class PatchTokens:
-    """Every image's tokens, packed: image after image, and row by row within each."""
+    """Every image's patch tokens, packed: image after image, and row by row within each.
+
+    Example:
+        >>> encoder = patchline.load_encoder("facebook/dinov2-small", pooling="tokens")
+        >>> feature_maps = encoder(batch).unpack()
+    """
 
     values: Tensor  # [tokens, dim]
     grids: list[tuple[int, int]]  # rows and columns of tokens in each image
 
     @property
     def counts(self) -> list[int]:
+        """The number of tokens in each image."""
         return [rows * columns for rows, columns in self.grids]
 
     def unpack(self) -> list[Tensor]:
-        """A `[rows, columns, dim]` view for each image."""
+        """Return a `[rows, columns, dim]` view of each image's tokens."""
         return [part.unflatten(0, grid) for part, grid in zip(self.values.split(self.counts), self.grids, strict=True)]
 
 
-def segment_mean(values: Tensor, counts: Sequence[int]) -> Tensor:
-    lengths = upload(torch.tensor(counts), values.device)
-    return torch.segment_reduce(values.float(), "mean", lengths=lengths, unsafe=True)
-
-
 def check_features(features: FeaturesConfig, widths: dict[Pooling, int], shorter: Sequence[int] = ()) -> int:
-    """The feature width, for a model that offers the poolings in `widths` and is trained for the `shorter` cuts."""
+    """Return the feature width, or refuse a pooling or a `dim` that the model does not offer.
+
+    `widths` has the full width of each pooling on offer, and `shorter` the cuts that the model is trained for.
+    """
     if features.pooling not in widths:
         raise PatchlineError(f"pooling is {features.pooling!r}, but this model offers only {', '.join(widths)}")
     full = widths[features.pooling]
@@ -53,11 +53,20 @@ def check_features(features: FeaturesConfig, widths: dict[Pooling, int], shorter
 
 
 class Encoder(nn.Module):
-    """`encoder(batch)` is float32 `[len(batch), encoder.dim]`, or `PatchTokens`. It records no gradients."""
+    """A model that maps a `Batch` to features, and records no gradients. Get one from `load_encoder`.
+
+    Attributes:
+        processor: The model's processor, which the `Loader` must use.
+        dim: The width of the features.
+        pooling: What is extracted: `model`, `cls`, `mean` or `tokens`.
+        normalize: Whether the features are L2-normalised.
+    """
 
     def __init__(self, processor: Processor, features: FeaturesConfig, dim: int, text: TextTower | None = None) -> None:
         super().__init__()
-        self.processor, self.dim, self.pooling = processor, dim, features.pooling
+        self.processor = processor
+        self.dim = dim
+        self.pooling = features.pooling
         self.normalize = features.normalizes
         self._text = text
 
@@ -70,6 +79,17 @@ class Encoder(nn.Module):
         return next(self.parameters()).dtype
 
     def forward(self, batch: Batch) -> Tensor | PatchTokens:
+        """Encode a batch, on the encoder's device.
+
+        Args:
+            batch: A batch from a `Loader` with this encoder's processor.
+
+        Returns:
+            float32 `[len(batch), dim]`, or `PatchTokens` with `pooling="tokens"`.
+
+        Example:
+            >>> features = encoder(next(iter(patchline.Loader("samples/", encoder.processor))))
+        """
         if not isinstance(batch, Batch):
             raise PatchlineError(f"an encoder takes a Batch from a patchline.Loader, not a {type(batch).__name__}")
         if batch.processor != self.processor:
@@ -87,7 +107,17 @@ class Encoder(nn.Module):
             return self._finish(segment_mean(result.values, result.counts))
 
     def encode_text(self, texts: str | Sequence[str]) -> Tensor:
-        """Search queries in the images' space, as float32 `[texts, dim]`. The text side loads on first use."""
+        """Encode search queries into the space of the image features. The text side loads on first use.
+
+        Args:
+            texts: One query, or several.
+
+        Returns:
+            float32 `[texts, dim]`.
+
+        Example:
+            >>> scores = encoder(batch) @ encoder.encode_text(["a cat", "a rocket"]).T
+        """
         queries = [texts] if isinstance(texts, str) else list(texts)
         if self._text is None:
             raise PatchlineError(
@@ -101,9 +131,10 @@ class Encoder(nn.Module):
             return self._finish(self._text(queries, self.device, self.dtype))
 
     def _finish(self, values: Tensor) -> Tensor:
+        """Cut features to `dim`, cast them to float32 and normalise them if that was asked for."""
         values = values[:, : self.dim].float()
         return F.normalize(values, dim=1) if self.normalize else values.contiguous()
 
     def _encode(self, batch: Batch) -> Tensor | PatchTokens:
-        """One vector for each image, or the tokens: to be kept, or else averaged."""
+        """Return one vector for each image, or the patch tokens, which `forward` keeps or averages."""
         raise NotImplementedError

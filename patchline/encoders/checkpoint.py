@@ -1,4 +1,4 @@
-"""Single tensors from a model's weight files."""
+"""Read single tensors from a model's weight files."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -11,16 +11,18 @@ from torch import Tensor
 from patchline.errors import PatchlineError, first_line
 from patchline.io.model_files import WEIGHT_FILES, ModelFiles
 
-Read = Callable[..., Tensor]
+Read = Callable[..., Tensor]  # `read(name, *shape)` returns the tensor of that name, which must have that shape.
 
 
 class Checkpoint:
-    """Reads only the tensors that are asked for, and fetches only the shards that hold them."""
+    """A model's weights. It reads only the tensors that are asked for, and fetches only the shards that hold them."""
 
     def __init__(self, files: ModelFiles, device: torch.device, dtype: torch.dtype) -> None:
-        self._files, self._device, self._dtype = files, device, dtype
+        self._files = files
+        self._device = device
+        self._dtype = dtype
         self._open = functools.cache(functools.partial(_open, files))
-        self.names = self._index()  # each tensor's file
+        self.names = self._index()  # maps each tensor's name to its file
 
     def _index(self) -> dict[str, str]:
         for filename in WEIGHT_FILES:
@@ -31,14 +33,16 @@ class Checkpoint:
         raise self._files.missing(f"weights ({' or '.join(WEIGHT_FILES)})")
 
     def read(self, name: str, *shape: int) -> Tensor:
-        """A tensor that must have this shape, as a copy on the device."""
+        """Copy a tensor to the device. A stored shape other than `shape` is an error."""
         return self._convert(name, self._stored(name, shape)[:])
 
     def rows(self, name: str, rows: Sequence[int], *shape: int) -> Tensor:
+        """Copy a few rows of a large table to the device, without reading the rest."""
         table = self._stored(name, shape)
         return self._convert(name, torch.cat([table[row : row + 1] for row in rows]))
 
     def under(self, prefix: str) -> Read:
+        """Return a `read` for the names that start with `prefix` and a dot."""
         return lambda name, *shape: self.read(f"{prefix}.{name}", *shape)
 
     def _convert(self, name: str, tensor: Tensor) -> Tensor:
@@ -60,7 +64,7 @@ class Checkpoint:
 
 
 def _open(files: ModelFiles, filename: str) -> dict[str, Any]:
-    """A file's tensors, mapped but not yet read."""
+    """Map a file's tensors into memory, without reading them."""
     path = files.find(filename)
     if path is None:
         raise files.missing(filename)

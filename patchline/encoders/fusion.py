@@ -18,7 +18,7 @@ from patchline.ops._qk_norm_autograd import kernel_ready, normalise, output_for
 from patchline.ops._qk_norm_kernels import Arithmetic, reference
 
 _NORM_NAMES = {"q_norm", "k_norm", "qk_norm", "query_layernorm", "key_layernorm", "q_layernorm", "k_layernorm"}
-# input, weight: plain models, and float32 weights under autocast
+# Each pair is the input's dtype and the weight's. The last is that of float32 weights under autocast.
 _PROBED_DTYPES = ((torch.bfloat16, torch.bfloat16), (torch.float32, torch.float32), (torch.bfloat16, torch.float32))
 
 
@@ -37,7 +37,20 @@ class Fusion:
 
 
 def fuse_qk_norm(model: nn.Module) -> Fusion:
-    """Fuse in place. Modules, parameters, hooks and state dict keys stay as they are."""
+    """Move a model's per-head QK-norms onto the fused kernel, in place.
+
+    Its modules, parameters, hooks and state dict keys stay as they are.
+
+    Args:
+        model: A loaded transformers model.
+
+    Returns:
+        The names of the norms that were `fused`, those `left` alone with the reasons, and `undo()`.
+
+    Example:
+        >>> fusion = patchline.fuse_qk_norm(transformers.AutoModel.from_pretrained("Qwen/Qwen3-0.6B"))
+        >>> fusion.undo()
+    """
     if not isinstance(model, nn.Module):
         raise PatchlineError(f"fuse_qk_norm takes a loaded model, not a {type(model).__name__}")
     fusion = Fusion([], {}, [])
@@ -71,8 +84,9 @@ def _fused_forward(norm: nn.Module, arithmetic: Arithmetic, x: Tensor) -> Tensor
 
 
 def _examine(attention: nn.Module, norm: nn.Module) -> Arithmetic | str:
-    """The norm's arithmetic, or why it is left alone."""
-    weight, head_dim = getattr(norm, "weight", None), getattr(attention, "head_dim", None)
+    """Return the kernel arithmetic that matches a norm, or the reason why the norm cannot be fused."""
+    weight = getattr(norm, "weight", None)
+    head_dim = getattr(attention, "head_dim", None)
     if isinstance(norm, nn.RMSNorm | nn.LayerNorm):
         return f"it is torch's {type(norm).__name__}, which is one kernel already"
     if "forward" in vars(norm):
@@ -94,14 +108,18 @@ def _examine(attention: nn.Module, norm: nn.Module) -> Arithmetic | str:
 
 @torch.no_grad()
 def _reproduces(norm: nn.Module, head_dim: int, arithmetic: Arithmetic) -> bool:
-    """Run a stand-in with a random weight on the CPU. Another cast order changes a quarter of bfloat16 results."""
+    """Check that a copy of the norm, with a random weight, gives the kernel's results on the CPU.
+
+    The check also tells cast orders apart, because another order changes a quarter of the bfloat16 results.
+    """
     generator = torch.Generator().manual_seed(0)
     scales = torch.tensor([1e-4, 1e-2, 1.0, 1e3], device="cpu")[:, None, None]
     values = (torch.randn(2, 4, 3, head_dim, generator=generator, device="cpu") + 0.5) * scales
     stand_in = copy.copy(norm)
-    stand_in._parameters, stand_in._buffers = {}, {}
+    nn.Module.__init__(stand_in)  # The copy keeps its settings, but no longer shares the real parameters and buffers.
     for (dtype, weight_dtype), stand_in.training in itertools.product(_PROBED_DTYPES, (False, True)):
-        x, weight = values.to(dtype), None
+        x = values.to(dtype)
+        weight = None
         if getattr(norm, "weight", None) is not None:
             weight = torch.randn(head_dim, generator=generator, device="cpu").to(weight_dtype)
         vars(stand_in)["weight"] = weight

@@ -1,28 +1,22 @@
-"""From a model's name to its encoder: one of our own where there is one, and otherwise the transformers adapter."""
+"""From a model's name and a job's settings to its encoder."""
 
 import os
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
-import pydantic
 import torch
 
 from patchline.configs.build import build_job
 from patchline.configs.job import Job, Pooling
 from patchline.devices import resolve_device
-from patchline.encoders.adapter import Adapter
 from patchline.encoders.base import Encoder
-from patchline.encoders.checkpoint import Checkpoint
-from patchline.encoders.models.embedding_gemma import EmbeddingGemma2
-from patchline.encoders.models.gemma_config import GemmaConfig
-from patchline.encoders.models.vit import Vit
-from patchline.encoders.models.vit_variants import VARIANTS, VitConfig, vision_settings
-from patchline.encoders.text import TextSide
-from patchline.errors import PatchlineError
+from patchline.encoders.registry import find_architecture
+from patchline.encoders.spec import Architecture, EncoderSpec
 from patchline.io.model_files import DEFAULT_MODEL, ModelFiles
 from patchline.processors.load import resolve_processor
 
-Config = TypeVar("Config", bound=pydantic.BaseModel)
+_TYPICAL_SIZE = (480, 640)
+_TYPICAL_PATCH = 16
 
 
 def load_encoder(
@@ -37,9 +31,25 @@ def load_encoder(
     dim: int | None = None,
     trust_remote_code: bool = False,
 ) -> Encoder:
-    """The encoder of a Hub model or a local folder. docs/models.md has the options.
+    """Load the encoder of a Hub model or a local folder: a packed one if there is one, or else transformers' model.
 
-    `dtype="auto"` is bfloat16 on a GPU and float32 on the CPU. `processor` overrides keys of the processor's JSON.
+    Args:
+        model: A Hugging Face model id, or a local folder.
+        device: `auto`, `cpu`, `cuda` or `cuda:N`. `auto` takes the GPU if there is one.
+        dtype: What the model computes in. `auto` is bfloat16 on a GPU that has it, and otherwise float32.
+        revision: A branch, tag or commit on the Hub.
+        processor: Overrides of keys in the processor's JSON, such as `{"max_soft_tokens": 70}`.
+        pooling: `model` for the model's own embedding, `cls`, the `mean` of the patch tokens, or all `tokens`.
+        normalize: Whether to L2-normalise the features. The default is on, except for `tokens`.
+        dim: A shorter width that the model is trained for.
+        trust_remote_code: Whether code from the model's repository may run.
+
+    Returns:
+        A module for inference that maps a `Batch` to float32 features.
+
+    Example:
+        >>> encoder = patchline.load_encoder("facebook/dinov2-small")
+        >>> features = [encoder(batch) for batch in patchline.Loader("samples/", encoder.processor)]
     """
     settings = {
         "model": {"dtype": str(dtype).removeprefix("torch."), "trust_remote_code": trust_remote_code},
@@ -49,50 +59,46 @@ def load_encoder(
     return build_encoder(ModelFiles(model, revision), resolve_device(device), build_job(settings))
 
 
-def model_type(files: ModelFiles) -> str | None:
-    """None for a folder that holds only a processor."""
-    stored = files.json("config.json")
-    return None if stored is None else str(stored.get("model_type"))
+def build_encoder(files: ModelFiles, device: torch.device, job: Job) -> Encoder:
+    architecture, spec = _resolve(files, device, job)
+    return architecture.build(spec).eval()
+
+
+def feature_shape(files: ModelFiles, job: Job) -> tuple[int, int]:
+    """Return the features' width, and how many vectors a typical photo gives. Only the adapter loads weights for it."""
+    architecture, spec = _resolve(files, torch.device("cpu"), job)
+    dim, patch_size = architecture.feature_size(spec)
+    if job.features.pooling != "tokens":
+        return dim, 1
+    patches = spec.processor.patches
+    token_side = patches.size * patches.merge * patches.pool if patches else patch_size or _TYPICAL_PATCH
+    return dim, spec.processor.geometry(*_TYPICAL_SIZE).area // token_side**2
 
 
 def describe_route(files: ModelFiles) -> str:
-    kind = model_type(files)
-    if kind is None:
-        return "none: there is no config.json"
-    if kind == "embedding_gemma2":
-        return "patchline's packed EmbeddingGemma 2, on the 3D QK-norm path"
-    if kind in VARIANTS:
-        return f"patchline's packed vision transformer ({VARIANTS[kind].name})"
-    return f"the transformers adapter ({kind})"
+    """Say which encoder a model gets, for `patchline info`."""
+    name = model_type(files)
+    return "none: there is no config.json" if name is None else find_architecture(name).route
 
 
-def build_encoder(files: ModelFiles, device: torch.device, job: Job) -> Encoder:
-    stored = files.json("config.json")
-    if stored is None:
+def model_type(files: ModelFiles) -> str | None:
+    """Read the `model_type` of config.json. Returns None for a folder that holds only a processor."""
+    config = files.json("config.json")
+    return None if config is None else str(config.get("model_type"))
+
+
+def _resolve(files: ModelFiles, device: torch.device, job: Job) -> tuple[Architecture, EncoderSpec]:
+    config = files.json("config.json")
+    if config is None:
         raise files.missing("config.json")
-    kind, processor, features = model_type(files), resolve_processor(files, job.processor), job.features
     has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    dtype = getattr(torch, job.model.dtype.replace("auto", "bfloat16" if has_bfloat16 else "float32"))
-
-    if kind == "embedding_gemma2":
-        gemma = parse_config(GemmaConfig, stored, files)
-        dim = EmbeddingGemma2.check(gemma, processor, dtype, features)
-        weights = Checkpoint(files, device, dtype)
-        return EmbeddingGemma2(weights, gemma, processor, features, dim, TextSide(files)).eval()
-    if kind in VARIANTS:
-        variant, config = VARIANTS[kind], parse_config(VitConfig, vision_settings(stored), files)
-        Vit.check(variant, config, processor)
-        text = TextSide(files) if variant.has_text and not kind.endswith("vision_model") else None
-        return Vit(Checkpoint(files, device, dtype), variant, config, processor, features, text).eval()
-    return Adapter(files, processor, features, device, dtype, job.model.trust_remote_code).eval()
-
-
-def parse_config(schema: type[Config], stored: Mapping[str, Any], files: ModelFiles) -> Config:
-    try:
-        return schema.model_validate(stored)
-    except pydantic.ValidationError as error:
-        problem = error.errors()[0]
-        raise PatchlineError(
-            f"{files.name}/config.json: {'.'.join(map(str, problem['loc']))} is not what patchline's encoder "
-            f"implements ({problem['msg']}). Feed transformers from patchline.Loader and batch.to_hf()"
-        ) from None
+    spec = EncoderSpec(
+        files=files,
+        config=config,
+        processor=resolve_processor(files, job.processor),
+        features=job.features,
+        device=device,
+        dtype=getattr(torch, job.model.dtype.replace("auto", "bfloat16" if has_bfloat16 else "float32")),
+        trust_remote_code=job.model.trust_remote_code,
+    )
+    return find_architecture(str(config.get("model_type"))), spec

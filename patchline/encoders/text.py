@@ -1,5 +1,6 @@
 """Search queries through transformers, with each model's own prompt and padding."""
 
+import functools
 from typing import Any
 
 import torch
@@ -14,13 +15,12 @@ _GEMMA_CONTEXT = 8192
 
 
 class TextSide:
-    """Loads nothing until it is called."""
+    """A model's tokenizer and text tower, which load on the first call. Each subclass encodes as its model does."""
 
     def __init__(self, files: ModelFiles) -> None:
         self._files = files
         self._model: Any = None
         self._tokenizer: Any = None
-        self._prompt = ""
 
     def __call__(self, texts: list[str], device: torch.device, dtype: torch.dtype) -> Tensor:
         if self._model is None or (self._model.device, self._model.dtype) != (device, dtype):
@@ -37,28 +37,13 @@ class TextSide:
             raise files.missing("tokenizer")
         with quietly(files) as origin:
             self._tokenizer = AutoTokenizer.from_pretrained(**origin, trust_remote_code=False)
-        model, _ = load_without(files, IMAGE_SIDE, device, dtype)
-        if model.config.model_type == "embedding_gemma2":
-            prompts = (files.json("config_sentence_transformers.json") or {}).get("prompts", {})
-            if "query" not in prompts:
-                raise files.missing("query prompt (config_sentence_transformers.json)")
-            self._prompt = prompts["query"]
-        self._model = model
+        self._model, _ = load_without(files, IMAGE_SIDE, device, dtype)
 
     def _encode(self, texts: list[str]) -> Tensor:
-        model = self._model
-        if model.config.model_type == "embedding_gemma2":
-            inputs = self._tokenize([self._prompt + text for text in texts], "longest", _GEMMA_CONTEXT)
-            tokens, mask = model(**inputs).last_hidden_state.float(), inputs["attention_mask"][..., None]
-            return (tokens * mask).sum(1) / mask.sum(1)
-        context = model.config.text_config.max_position_embeddings
-        if model.config.model_type == "clip":
-            return model.get_text_features(**self._tokenize(texts, "longest", context)).pooler_output
-        # SigLIP was trained on lower-case text, padded to the full length and with no attention mask.
-        inputs = self._tokenize([text.lower() for text in texts], "max_length", context)
-        return model.get_text_features(input_ids=inputs["input_ids"]).pooler_output
+        raise NotImplementedError
 
     def _tokenize(self, texts: list[str], padding: str, context: int) -> dict[str, Tensor]:
+        """Tokenize texts onto the model's device. A text longer than `context` is an error, and is never cut."""
         for text, ids in zip(texts, self._tokenizer(texts, verbose=False)["input_ids"], strict=True):
             if len(ids) > context:
                 raise PatchlineError(f"{text!r:.60} has {len(ids)} tokens, but this model reads {context}: shorten it")
@@ -67,3 +52,35 @@ class TextSide:
             texts, padding=padding, padding_side="right", return_attention_mask=True, return_tensors="pt", **length
         )
         return {key: inputs[key].to(self._model.device) for key in ("input_ids", "attention_mask")}
+
+
+class ClipText(TextSide):
+    def _encode(self, texts: list[str]) -> Tensor:
+        context = self._model.config.text_config.max_position_embeddings
+        return self._model.get_text_features(**self._tokenize(texts, "longest", context)).pooler_output
+
+
+class SiglipText(TextSide):
+    """SigLIP was trained on lower-case text, padded to the full length and with no attention mask."""
+
+    def _encode(self, texts: list[str]) -> Tensor:
+        context = self._model.config.text_config.max_position_embeddings
+        inputs = self._tokenize([text.lower() for text in texts], "max_length", context)
+        return self._model.get_text_features(input_ids=inputs["input_ids"]).pooler_output
+
+
+class EmbeddingGemmaText(TextSide):
+    """EmbeddingGemma 2 reads a query after its `query` prompt, and averages the tokens of both."""
+
+    @functools.cached_property
+    def _prompt(self) -> str:
+        prompts = (self._files.json("config_sentence_transformers.json") or {}).get("prompts", {})
+        if "query" not in prompts:
+            raise self._files.missing("query prompt (config_sentence_transformers.json)")
+        return prompts["query"]
+
+    def _encode(self, texts: list[str]) -> Tensor:
+        inputs = self._tokenize([self._prompt + text for text in texts], "longest", _GEMMA_CONTEXT)
+        tokens = self._model(**inputs).last_hidden_state.float()
+        mask = inputs["attention_mask"][..., None]
+        return (tokens * mask).sum(1) / mask.sum(1)

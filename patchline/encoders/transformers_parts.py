@@ -16,7 +16,7 @@ _AUDIO_SIDE = ("audio_tower", "embed_audio")
 
 @contextlib.contextmanager
 def quietly(files: ModelFiles) -> Iterator[dict[str, Any]]:
-    """`from_pretrained` arguments. Its report on unused weights is silenced: leaving them is the point here."""
+    """Yield arguments for `from_pretrained`, silence its report on unused weights, and make its errors ours."""
     from transformers.utils import logging
 
     verbosity = logging.get_verbosity()
@@ -42,7 +42,10 @@ def load_without(
     dtype: torch.dtype,
     trust_remote_code: bool = False,
 ) -> tuple[Any, bool]:
-    """The base model, and whether the checkpoint holds its pooler. Any other gap in the weights is an error."""
+    """Load the base model without its `unwanted` submodules.
+
+    Also returns whether the checkpoint holds the model's pooler. Any other missing weight is an error.
+    """
     import transformers
 
     with quietly(files) as origin:

@@ -11,11 +11,14 @@ from torch import Tensor, nn
 from patchline.batch import Batch
 from patchline.configs.job import FeaturesConfig
 from patchline.devices import upload
-from patchline.encoders.base import Encoder, PatchTokens, TextTower, check_features, frozen, segment_mean
+from patchline.encoders.base import Encoder, PatchTokens, TextTower, check_features
 from patchline.encoders.checkpoint import Checkpoint, Read
+from patchline.encoders.layers import frozen, rms_norm, segment_mean
 from patchline.encoders.models.gemma_config import GemmaConfig, TextConfig, VisionConfig
+from patchline.encoders.spec import EncoderSpec, FeatureSize
+from patchline.encoders.text import EmbeddingGemmaText
 from patchline.errors import PatchlineError
-from patchline.ops._input_norm import InputNorm
+from patchline.ops import InputNorm
 from patchline.ops.kernels.attention import Sequences, attention
 from patchline.ops.kernels.geglu import geglu, interleave
 from patchline.ops.kernels.qkv_norm_rope import Rope
@@ -27,17 +30,16 @@ _MATRYOSHKA_DIMS = (512, 256, 128)
 _LN_2 = math.log(2)
 
 
-def _norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    return F.rms_norm(x, x.shape[-1:], weight, eps)
-
-
 class Block(nn.Module):
     """Attention and a gated MLP, each between two norms. Both towers are made of these."""
 
     def __init__(self, read: Read, config: VisionConfig | TextConfig, linear: str, radius: int | None = None) -> None:
         super().__init__()
         width, inner, dim = config.hidden_size, config.intermediate_size, config.head_dim
-        self.heads, self.head_dim, self.eps, self.radius = config.num_attention_heads, dim, config.rms_norm_eps, radius
+        self.heads = config.num_attention_heads
+        self.head_dim = dim
+        self.eps = config.rms_norm_eps
+        self.radius = radius
         heads = {"q": self.heads, "k": config.num_key_value_heads, "v": config.num_key_value_heads}
         self.qkv = frozen(torch.cat([read(f"self_attn.{x}_proj.{linear}", n * dim, width) for x, n in heads.items()]))
         self.q_norm = frozen(read("self_attn.q_norm.weight", dim))
@@ -53,11 +55,11 @@ class Block(nn.Module):
         self.register_load_state_dict_post_hook(Block._limit_scores)
 
     def _limit_scores(self, *_: object) -> None:
-        """A normed head is at most sqrt(head_dim) long before its weight, and RoPE keeps its length."""
+        """Bound the attention scores: a normed head is at most sqrt(head_dim) long, and RoPE keeps its length."""
         self.score_limit = self.head_dim * float(self.q_norm.abs().max()) * float(self.k_norm.abs().max())
 
     def forward(self, stream: Tensor, x: Tensor, rope: Rope, sequences: Sequences, next_norm: Tensor | None) -> Tensor:
-        """Update `stream` in place. `x` is the stream under `pre_attention`; the result, under `next_norm`."""
+        """Update `stream` in place, and return it normed by `next_norm`. `x` is `stream` normed by `pre_attention`."""
         # The softmax works in base 2. With that factor in the queries, it saves a multiplication for each score.
         q_norm, k_norm = self.q_norm.float() / _LN_2, self.k_norm.float()
         qkv = qkv_projection(x, self.qkv, q_norm, k_norm, rope, self.heads, self.eps)
@@ -69,20 +71,23 @@ class Block(nn.Module):
 
 @functools.lru_cache(maxsize=512)
 def _patch_table(rows: int, columns: int, pool: int) -> np.ndarray:
-    """int32 `[3, patches]`: each patch's x and y, and the patches' indices listed window by window."""
+    """Return int32 `[3, patches]`: each patch's x and y, and the patches' indices listed window by window."""
     index = np.arange(rows * columns, dtype=np.int32)
     windows = index.reshape(rows // pool, pool, columns // pool, pool).transpose(0, 2, 1, 3)
     return np.stack([index % columns, index // columns, windows.ravel()])
 
 
 class VisionTower(nn.Module):
+    """The patch embedding, the vision blocks, and the pooling of patches into soft tokens."""
+
     def __init__(self, weights: Checkpoint, config: VisionConfig, processor: Processor, out_width: int) -> None:
         super().__init__()
         self.config = config
         # The processor leaves pixels in [0, 1] and the model maps them to [-1, 1]: one affine does both.
         weight, bias = processor.affine
         self.input_norm = InputNorm([2 * w for w in weight], [2 * b - 1 for b in bias], processor.layout)
-        read, width = weights.under("vision_tower.patch_embedder"), config.hidden_size
+        read = weights.under("vision_tower.patch_embedder")
+        width = config.hidden_size
         self.patch_embedding = frozen(read("input_proj.weight", width, 3 * config.patch_size**2))
         self.positions = frozen(read("position_embedding_table", 2, config.position_embedding_size, width))
         self.blocks = nn.ModuleList(
@@ -92,8 +97,9 @@ class VisionTower(nn.Module):
         self.projection = frozen(weights.read("embed_vision.embedding_projection.weight", out_width, width))
 
     def forward(self, pixels: Tensor, grids: list[tuple[int, int]]) -> Tensor:
-        """Packed uint8 patches to packed soft tokens, in the backbone's width."""
-        config, pool = self.config, self.config.pooling_kernel_size
+        """Encode packed uint8 patches as packed soft tokens of the backbone's width."""
+        config = self.config
+        pool = config.pooling_kernel_size
         lengths = np.array([rows * columns for rows, columns in grids])
         host_table = np.concatenate([_patch_table(*grid, pool) for grid in grids], 1)
         host_table[2] += np.repeat(lengths.cumsum() - lengths, lengths)
@@ -104,12 +110,12 @@ class VisionTower(nn.Module):
         stream = F.embedding(table[0], self.positions[0]).add_(F.embedding(table[1], self.positions[1]))
         stream.addmm_(self.input_norm(pixels, stream.dtype), self.patch_embedding.T)
         norms = [block.pre_attention for block in self.blocks if isinstance(block, Block)]
-        x = _norm(stream, norms[0], config.rms_norm_eps)
+        x = rms_norm(stream, norms[0], config.rms_norm_eps)
         for block, next_norm in zip(self.blocks, [*norms[1:], None], strict=True):
             x = block(stream, x, rope, sequences, next_norm)
 
         pooled = F.embedding(table[2], stream).unflatten(0, (-1, pool**2)).mean(1, dtype=torch.float32)
-        pooled = _norm(pooled * config.hidden_size**0.5, None, config.rms_norm_eps)
+        pooled = rms_norm(pooled * config.hidden_size**0.5, None, config.rms_norm_eps)
         return F.linear(pooled.to(stream.dtype), self.projection)
 
 
@@ -118,7 +124,8 @@ class BackboneLayer(nn.Module):
 
     def __init__(self, read: Read, config: TextConfig, index: int) -> None:
         super().__init__()
-        kind, width, inner = config.layer_types[index], config.hidden_size, config.hidden_size_per_layer_input
+        kind = config.layer_types[index]
+        width, inner = config.hidden_size, config.hidden_size_per_layer_input
         self.block = Block(read, config, "weight", config.sliding_window if kind == "sliding_attention" else None)
         self.rope = (config.head_dim, config.rope_parameters[kind].rope_theta)
         self.gate = frozen(read("ple_block.per_layer_input_gate.weight", inner, width))
@@ -135,10 +142,14 @@ class BackboneLayer(nn.Module):
 
 
 class Backbone(nn.Module):
+    """The bidirectional language model that reads an image's soft tokens."""
+
     def __init__(self, weights: Checkpoint, config: TextConfig) -> None:
         super().__init__()
         self.config = config
-        read, width, count = weights.under("language_model"), config.hidden_size, config.num_hidden_layers
+        read = weights.under("language_model")
+        count = config.num_hidden_layers
+        width = config.hidden_size
         inner = config.hidden_size_per_layer_input
         self.layer_inputs = frozen(read("ple.per_layer_model_projection.weight", count * inner, width))
         self.layer_input_norm = frozen(read("ple.per_layer_projection_norm.weight", inner))
@@ -150,15 +161,17 @@ class Backbone(nn.Module):
         self.projection = frozen(read("embedding_projection.weight", config.embedding_dim, width))
 
     def forward(self, tokens: Tensor, sequences: Sequences, positions: Tensor) -> Tensor:
-        """The final hidden states, before `project`."""
-        config, eps = self.config, self.config.rms_norm_eps
+        """Return the final hidden states, which `project` turns into embeddings."""
+        config = self.config
+        eps = config.rms_norm_eps
         layers = [layer for layer in self.layers if isinstance(layer, BackboneLayer)]
         ropes = {rope: Rope(positions[:, None], *rope) for rope in {layer.rope for layer in layers}}
         norms = [*(layer.block.pre_attention for layer in layers), self.final_norm]
-        stream, x = tokens.clone(), _norm(tokens, norms[0], eps)
+        stream = tokens.clone()
+        x = rms_norm(tokens, norms[0], eps)
         for layer, weight, next_norm in zip(layers, self.layer_inputs.chunk(len(layers)), norms[1:], strict=True):
             # The model scales by width^-0.5 before this norm, which is the same as an eps `width` times as large.
-            own_input = _norm(F.linear(tokens, weight), self.layer_input_norm, eps * config.hidden_size)
+            own_input = rms_norm(F.linear(tokens, weight), self.layer_input_norm, eps * config.hidden_size)
             x = layer(stream, x, own_input, ropes[layer.rope], sequences, next_norm)
         return x
 
@@ -167,6 +180,8 @@ class Backbone(nn.Module):
 
 
 class EmbeddingGemma2(Encoder):
+    """The vision tower and the backbone. Text queries go through transformers."""
+
     def __init__(
         self,
         weights: Checkpoint,
@@ -185,28 +200,17 @@ class EmbeddingGemma2(Encoder):
         rows = weights.rows("language_model.embed_tokens.weight", ids, text.vocab_size, text.hidden_size)
         self.frame = frozen(rows * text.hidden_size**0.5)
 
-    @staticmethod
-    def check(config: GemmaConfig, processor: Processor, dtype: torch.dtype, features: FeaturesConfig) -> int:
-        """Refuse what would give wrong features, before any weights are fetched. Returns the feature width."""
-        _refuse_float16(dtype)
-        vision, patches, full = config.vision_config, processor.patches, config.text_config.embedding_dim
-        expected = (vision.patch_size, vision.pooling_kernel_size)
-        if processor.kind != "gemma4" or patches is None or (patches.size, patches.pool) != expected:
-            raise PatchlineError(
-                f"this model needs a Gemma4ImageProcessor whose patch_size and pooling_kernel_size are {expected}"
-            )
-        return check_features(features, {"model": full, "mean": full, "tokens": full}, _MATRYOSHKA_DIMS)
-
     def _encode(self, batch: Batch) -> Tensor | PatchTokens:
         _refuse_float16(self.dtype)
-        device, pool = batch.pixels.device, self.vision.config.pooling_kernel_size
+        device = batch.pixels.device
+        pool = self.vision.config.pooling_kernel_size
         soft_tokens = self.vision(batch.pixels, batch.grids)
         grids = [(rows // pool, columns // pool) for rows, columns in batch.grids]
         lengths = np.array([rows * columns + 4 for rows, columns in grids])
         position = np.concatenate([np.arange(length) for length in lengths])
         remaining = np.repeat(lengths, lengths) - position
         is_soft = (position >= 2) & (remaining > 2)
-        # Indices into the four frame rows followed by the soft tokens.
+        # `source` indexes a table of the four frame rows followed by the soft tokens.
         source = np.where(is_soft, is_soft.cumsum() + 3, np.where(position < 2, position, 4 - remaining))
         table = upload(torch.from_numpy(np.stack([source, position])), device)
         tokens = F.embedding(table[0], torch.cat([self.frame, soft_tokens]))
@@ -214,6 +218,30 @@ class EmbeddingGemma2(Encoder):
         if self.pooling == "model":
             return self.backbone.project(segment_mean(hidden, lengths.tolist()))
         return PatchTokens(self.backbone.project(hidden[upload(torch.from_numpy(is_soft.nonzero()[0]), device)]), grids)
+
+
+def build(spec: EncoderSpec) -> EmbeddingGemma2:
+    config = spec.parse(GemmaConfig, spec.config)
+    _refuse_float16(spec.dtype)
+    dim = _checked_dim(config, spec)
+    text_side = EmbeddingGemmaText(spec.files)
+    return EmbeddingGemma2(spec.checkpoint(), config, spec.processor, spec.features, dim, text_side)
+
+
+def feature_size(spec: EncoderSpec) -> FeatureSize:
+    return FeatureSize(_checked_dim(spec.parse(GemmaConfig, spec.config), spec))
+
+
+def _checked_dim(config: GemmaConfig, spec: EncoderSpec) -> int:
+    """Return the feature width, or refuse a processor or a choice of features that this model cannot serve."""
+    patches = spec.processor.patches
+    expected = (config.vision_config.patch_size, config.vision_config.pooling_kernel_size)
+    if spec.processor.kind != "gemma4" or patches is None or (patches.size, patches.pool) != expected:
+        raise PatchlineError(
+            f"this model needs a Gemma4ImageProcessor whose patch_size and pooling_kernel_size are {expected}"
+        )
+    full = config.text_config.embedding_dim
+    return check_features(spec.features, {"model": full, "mean": full, "tokens": full}, _MATRYOSHKA_DIMS)
 
 
 def _refuse_float16(dtype: torch.dtype) -> None:

@@ -1,4 +1,4 @@
-"""The parts of EmbeddingGemma 2's config.json that the encoder reads. Other arithmetic fails validation."""
+"""The parts of EmbeddingGemma 2's config.json that the encoder reads. An unsupported value fails validation."""
 
 from typing import Literal
 
@@ -53,6 +53,7 @@ class TextConfig(_Tower):
     per_layer_config: dict[int, _LayerOverrides] = {}
 
     def layer(self, index: int) -> "TextConfig":
+        """Return the config of one layer, with its overrides applied."""
         overrides = self.per_layer_config.get(index, _LayerOverrides())
         return self.model_copy(update=overrides.model_dump(exclude_none=True))
 

@@ -1,8 +1,6 @@
 """One packed encoder for SigLIP, CLIP, DINOv2 and ViT. `vit_variants` holds what differs between them."""
 
-import functools
 import math
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -10,93 +8,43 @@ from torch import Tensor, nn
 
 from patchline.batch import Batch
 from patchline.configs.job import FeaturesConfig, Pooling
-from patchline.encoders.base import Encoder, PatchTokens, TextTower, check_features, frozen
+from patchline.encoders.base import Encoder, PatchTokens, TextTower, check_features
 from patchline.encoders.checkpoint import Checkpoint, Read
-from patchline.encoders.models.vit_variants import Variant, VitConfig
+from patchline.encoders.layers import ACTIVATIONS, LayerNorm, Linear, Mlp, frozen, swiglu
+from patchline.encoders.models.vit_variants import Variant, VitConfig, vision_settings
+from patchline.encoders.spec import EncoderSpec, FeatureSize
 from patchline.errors import PatchlineError
-from patchline.ops._input_norm import InputNorm
+from patchline.ops import InputNorm
 from patchline.ops.kernels.attention import Sequences, attention
-from patchline.ops.kernels.layer_norm import layer_norm
 from patchline.processors.plan import Processor
 
 
-def _quick_gelu(x: Tensor) -> Tensor:
-    return x * torch.sigmoid(1.702 * x)
+def _read_norm(read: Read, name: str, config: VitConfig) -> LayerNorm:
+    return LayerNorm(read, name, config.hidden_size, config.layer_norm_eps)
 
 
-def _swiglu(x: Tensor) -> Tensor:
-    gate, up = x.chunk(2, -1)
-    return F.silu(gate) * up
-
-
-_TANH_GELU = functools.partial(F.gelu, approximate="tanh")
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": F.gelu,
-    "gelu_new": _TANH_GELU,
-    "gelu_pytorch_tanh": _TANH_GELU,
-    "quick_gelu": _quick_gelu,
-}
-
-
-class Linear(nn.Module):
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__()
-        self.weight, self.bias = frozen(weight), None if bias is None else frozen(bias)
-
-    @classmethod
-    def read(cls, read: Read, name: str, rows: int, columns: int, scale: Tensor | None = None) -> "Linear":
-        """`scale` is a per-channel factor on the output, folded into the weights."""
-        weight, bias = read(f"{name}.weight", rows, columns), read(f"{name}.bias", rows)
-        return cls(weight, bias) if scale is None else cls(weight * scale[:, None], bias * scale)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
-
-    def add_to(self, stream: Tensor, x: Tensor) -> None:
-        """Without the bias, which is left to the norms that read the stream."""
-        stream.addmm_(x, self.weight.T)
-
-
-class Norm(nn.Module):
-    def __init__(self, read: Read, name: str, config: VitConfig) -> None:
-        super().__init__()
-        self.weight, self.bias = (frozen(read(f"{name}.{part}", config.hidden_size)) for part in ("weight", "bias"))
-        self.eps = config.layer_norm_eps
-
-    def forward(self, x: Tensor, shift: Tensor | None = None) -> Tensor:
-        if shift is None:
-            return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)
-        return layer_norm(x, shift, self.weight, self.bias, self.eps)
-
-
-class Mlp(nn.Module):
-    def __init__(self, read: Read, names: tuple[str, str], config: VitConfig, scale: Tensor | None = None) -> None:
-        super().__init__()
-        gated, width, inner = config.use_swiglu_ffn, config.hidden_size, config.mlp_width
-        names = ("mlp.weights_in", "mlp.weights_out") if gated else names
-        self.up = Linear.read(read, names[0], 2 * inner if gated else inner, width)
-        self.down = Linear.read(read, names[1], width, inner, scale)
-        self.activation = _swiglu if gated else _ACTIVATIONS[config.hidden_act]
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down(self.hidden(x))
-
-    def hidden(self, x: Tensor) -> Tensor:
-        if self.activation is _TANH_GELU and x.is_cuda and self.up.bias is not None:  # in cuBLAS's epilogue
-            return torch._addmm_activation(self.up.bias, x, self.up.weight.T, use_gelu=True)
-        return self.activation(self.up(x))
+def _read_mlp(read: Read, names: tuple[str, str], config: VitConfig, scale: Tensor | None = None) -> Mlp:
+    is_gated = config.use_swiglu_ffn
+    width, inner = config.hidden_size, config.mlp_width
+    up_name, down_name = ("mlp.weights_in", "mlp.weights_out") if is_gated else names
+    up = Linear.read(read, up_name, 2 * inner if is_gated else inner, width)
+    down = Linear.read(read, down_name, width, inner, scale)
+    return Mlp(up, down, swiglu if is_gated else ACTIVATIONS[config.hidden_act])
 
 
 class Block(nn.Module):
+    """A pre-norm transformer block. DINOv2's layer scales are folded into its weights."""
+
     def __init__(self, read: Read, variant: Variant, config: VitConfig) -> None:
         super().__init__()
-        width, self.heads = config.hidden_size, config.num_attention_heads
+        self.heads = config.num_attention_heads
+        width = config.hidden_size
         scales = [read(name, width) for name in variant.layer_scales] if variant.layer_scales else [None, None]
         bias = torch.cat([read(f"{name}.bias", width) for name in variant.qkv]) if config.qkv_bias else None
         self.qkv = Linear(torch.cat([read(f"{name}.weight", width, width) for name in variant.qkv]), bias)
         self.out = Linear.read(read, variant.attention_out, width, width, scales[0])
-        self.mlp = Mlp(read, variant.mlp, config, scales[1])
-        self.attention_norm, self.mlp_norm = (Norm(read, name, config) for name in variant.norms)
+        self.mlp = _read_mlp(read, variant.mlp, config, scales[1])
+        self.attention_norm, self.mlp_norm = (_read_norm(read, name, config) for name in variant.norms)
 
     def forward(self, stream: Tensor, shifts: Tensor, sequences: Sequences) -> None:
         """Update `stream` in place. `shifts` are the biases that it lacks: before the attention, and before the MLP."""
@@ -110,22 +58,27 @@ class AttentionPool(nn.Module):
 
     def __init__(self, read: Read, config: VitConfig) -> None:
         super().__init__()
-        width, self.heads = config.hidden_size, config.num_attention_heads
-        weight, bias = (
-            read("head.attention.in_proj_weight", 3 * width, width),
-            read("head.attention.in_proj_bias", 3 * width),
-        )
+        self.heads = config.num_attention_heads
+        width = config.hidden_size
+        weight = read("head.attention.in_proj_weight", 3 * width, width)
+        bias = read("head.attention.in_proj_bias", 3 * width)
         self.query = frozen(F.linear(read("head.probe", 1, 1, width), weight[:width], bias[:width]))
         self.kv = Linear(weight[width:].clone(), bias[width:].clone())
         self.out = Linear.read(read, "head.attention.out_proj", width, width)
-        self.norm, self.mlp = Norm(read, "head.layernorm", config), Mlp(read, ("head.mlp.fc1", "head.mlp.fc2"), config)
+        self.norm = _read_norm(read, "head.layernorm", config)
+        self.mlp = _read_mlp(read, ("head.mlp.fc1", "head.mlp.fc2"), config)
 
     def forward(self, tokens: Tensor, sequences: Sequences) -> Tensor:
-        kv, images, longest, mask = self.kv(tokens), len(sequences.lengths), max(sequences.lengths), None
-        if len(tokens) < images * longest:  # A short image repeats its last token, hidden, so no other can reach it.
+        kv = self.kv(tokens)
+        images = len(sequences.lengths)
+        longest = max(sequences.lengths)
+        mask = None
+        if len(tokens) < images * longest:
+            # A short image is padded with masked copies of its last token, so that another image's NaN cannot reach it.
             rows = sequences.bounds[:-1, None] + torch.arange(longest, device=tokens.device)
             last = sequences.bounds[1:, None] - 1
-            kv, mask = kv[rows.minimum(last)], (rows <= last)[:, None, None]
+            kv = kv[rows.minimum(last)]
+            mask = (rows <= last)[:, None, None]
         k, v = kv.view(images, longest, 2, self.heads, -1).permute(2, 0, 3, 1, 4)
         query = self.query.view(1, self.heads, 1, -1).expand(images, -1, -1, -1)
         pooled = self.out(F.scaled_dot_product_attention(query, k, v, mask).flatten(1))
@@ -133,12 +86,15 @@ class AttentionPool(nn.Module):
 
 
 class Embeddings(nn.Module):
-    """uint8 patches to tokens: the fused normalise, one GEMM, positions, and the class and register tokens."""
+    """Turns uint8 pixels into tokens: the fused normalise, one GEMM, positions, then class and register tokens."""
 
     def __init__(self, read: Read, variant: Variant, config: VitConfig, processor: Processor) -> None:
         super().__init__()
-        self.variant, self.patch, width = variant, config.patch_size, config.hidden_size
-        native, is_clip_like = variant.native_resolution, variant.positions.endswith(".weight")
+        self.variant = variant
+        self.patch = config.patch_size
+        width = config.hidden_size
+        native = variant.native_resolution
+        is_clip_like = variant.positions.endswith(".weight")  # Its tables have no leading batch dimension.
         self.input_norm = InputNorm(*processor.affine, "channels_last" if native else "channels_first")
         shape = (3 * self.patch**2,) if native else (3, self.patch, self.patch)
         bias = read(f"{variant.patch_embedding}.bias", width) if variant.patch_bias else None
@@ -169,6 +125,7 @@ class Embeddings(nn.Module):
         return tokens.flatten(0, 1), [grid] * len(batch)
 
     def _positions(self, grid: tuple[int, int]) -> Tensor:
+        """Return the position embeddings of a grid, interpolated if the model was trained on another."""
         if grid == (self.side, self.side):
             return self.positions
         square = self.positions.float().T.reshape(1, -1, self.side, self.side)
@@ -177,6 +134,8 @@ class Embeddings(nn.Module):
 
 
 class Vit(Encoder):
+    """A vision transformer whose tokens stay packed from the patch embedding to the pooling."""
+
     def __init__(
         self,
         weights: Checkpoint,
@@ -186,14 +145,16 @@ class Vit(Encoder):
         features: FeaturesConfig,
         text: TextTower | None,
     ) -> None:
-        ending, width = f"{variant.patch_embedding}.weight", config.hidden_size
+        width = config.hidden_size
+        ending = f"{variant.patch_embedding}.weight"
         prefix = next((name.removesuffix(ending) for name in weights.names if name.endswith(ending)), "")
 
         def under(start: str) -> Read:
             return lambda name, *shape: weights.read(prefix + start + name, *shape)
 
+        read = under("")
         # A checkpoint saved without its head has the class token, or else the mean, as its embedding.
-        read, head = under(""), None
+        head = None
         if variant.head == "projection" and "visual_projection.weight" in weights.names:
             head = Linear(weights.read("visual_projection.weight", config.projection_dim, width), None)
         elif variant.head == "pooler" and f"{prefix}pooler.dense.weight" in weights.names:
@@ -202,36 +163,20 @@ class Vit(Encoder):
         if variant.cls_token is not None:
             widths["cls"] = width
         super().__init__(processor, features, check_features(features, widths), text)
-        self.variant, self.head = variant, head
+        self.variant = variant
+        self.head = head
         self.embeddings = Embeddings(read, variant, config, processor)
-        self.first_norm = Norm(read, variant.first_norm, config) if variant.first_norm else nn.Identity()
+        self.first_norm = _read_norm(read, variant.first_norm, config) if variant.first_norm else nn.Identity()
         self.blocks = nn.ModuleList(
             Block(under(f"{variant.layer}.{index}."), variant, config) for index in range(config.num_hidden_layers)
         )
-        self.last_norm = Norm(read, variant.last_norm, config)
+        self.last_norm = _read_norm(read, variant.last_norm, config)
         self.pool = AttentionPool(read, config) if variant.head == "attention" and config.vision_use_head else None
-
-    @staticmethod
-    def check(variant: Variant, config: VitConfig, processor: Processor) -> None:
-        """Refuse a processor whose output this model cannot take, before any weights are fetched."""
-        patch = config.patch_size
-        if variant.native_resolution:
-            if processor.kind != "naflex" or processor.patches is None or processor.patches.size != patch:
-                raise PatchlineError(f"this model needs a Siglip2ImageProcessor whose patch_size is {patch}")
-            return
-        if processor.patches is not None:
-            raise PatchlineError(f"{variant.name} needs whole images, but {processor.family} cuts them into patches")
-        height, width = processor.geometry(512, 512).canvas
-        trained = (height // patch, width // patch) == (config.image_size // patch,) * 2
-        if min(height, width) < patch or not (trained or variant.resize_positions):
-            raise PatchlineError(
-                f"the processor makes {width} x {height} images, but this {variant.name} is trained for "
-                f"{config.image_size} x {config.image_size}: correct its size or crop_size"
-            )
 
     def _encode(self, batch: Batch) -> Tensor | PatchTokens:
         stream, grids = self.embeddings(batch)
-        stream, leading = self.first_norm(stream), len(self.embeddings.leading)
+        stream = self.first_norm(stream)
+        leading = len(self.embeddings.leading)
         sequences = Sequences.of([leading + rows * columns for rows, columns in grids], stream.device)
         blocks = [block for block in self.blocks if isinstance(block, Block)]
         biases: list[Tensor] = [x.bias for block in blocks for x in (block.out, block.mlp.down) if x.bias is not None]
@@ -255,3 +200,37 @@ class Vit(Encoder):
         if self.head is None:
             return first
         return self.head(first) if is_clip else self.head(first).tanh()
+
+
+def build(variant: Variant, spec: EncoderSpec) -> Vit:
+    config = spec.parse(VitConfig, vision_settings(variant, spec.config))
+    _check_processor(variant, config, spec.processor)
+    text_side = variant.text_side(spec.files) if variant.text_side else None
+    return Vit(spec.checkpoint(), variant, config, spec.processor, spec.features, text_side)
+
+
+def feature_size(variant: Variant, spec: EncoderSpec) -> FeatureSize:
+    """Estimate the features' size from config.json, assuming that the checkpoint holds the model's head."""
+    config = spec.parse(VitConfig, vision_settings(variant, spec.config))
+    pooling = spec.features.pooling
+    head_widths = {"projection": config.projection_dim, "pooler": config.pooler_output_size}
+    head_width = head_widths.get(variant.head) if pooling == "model" else None
+    return FeatureSize(check_features(spec.features, {pooling: head_width or config.hidden_size}), config.patch_size)
+
+
+def _check_processor(variant: Variant, config: VitConfig, processor: Processor) -> None:
+    """Refuse a processor whose output this model cannot take, before any weights are fetched."""
+    patch = config.patch_size
+    if variant.native_resolution:
+        if processor.kind != "naflex" or processor.patches is None or processor.patches.size != patch:
+            raise PatchlineError(f"this model needs a Siglip2ImageProcessor whose patch_size is {patch}")
+        return
+    if processor.patches is not None:
+        raise PatchlineError(f"{variant.name} needs whole images, but {processor.family} cuts them into patches")
+    height, width = processor.geometry(512, 512).canvas
+    trained = (height // patch, width // patch) == (config.image_size // patch,) * 2
+    if min(height, width) < patch or not (trained or variant.resize_positions):
+        raise PatchlineError(
+            f"the processor makes {width} x {height} images, but this {variant.name} is trained for "
+            f"{config.image_size} x {config.image_size}: correct its size or crop_size"
+        )

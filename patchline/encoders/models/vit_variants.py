@@ -7,9 +7,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from patchline.encoders.text import ClipText, SiglipText, TextSide
+
 
 class VitConfig(BaseModel):
-    """config.json, or its vision_config. Missing keys take these values, under a row's own defaults."""
+    """The vision settings of config.json. A missing key takes its variant's default, or else the value here."""
 
     hidden_size: int = 768
     intermediate_size: int = 3072
@@ -38,6 +40,8 @@ class VitConfig(BaseModel):
 
 @dataclass(frozen=True, kw_only=True)
 class Variant:
+    """One family of vision transformers."""
+
     name: str
     defaults: Mapping[str, Any]
     # Names in the checkpoint, after whatever prefix a task head has added.
@@ -58,7 +62,7 @@ class Variant:
     native_resolution: bool = False
     resize_positions: Literal["bicubic", "bilinear"] | None = None
     antialias: bool = False
-    has_text: bool = False
+    text_side: type[TextSide] | None = None
 
 
 _SIGLIP = Variant(
@@ -74,7 +78,7 @@ _SIGLIP = Variant(
     mlp=("mlp.fc1", "mlp.fc2"),
     last_norm="post_layernorm",
     head="attention",
-    has_text=True,
+    text_side=SiglipText,
 )
 _NAFLEX = dataclasses.replace(
     _SIGLIP, name="SigLIP 2 NaFlex", native_resolution=True, resize_positions="bilinear", antialias=True
@@ -87,6 +91,7 @@ _CLIP = dataclasses.replace(
     first_norm="pre_layrnorm",
     head="projection",
     patch_bias=False,
+    text_side=ClipText,
 )
 _VIT = Variant(
     name="ViT",
@@ -116,21 +121,22 @@ _REGISTERS = dataclasses.replace(
     _DINOV2, name="DINOv2 with registers", defaults={"mlp_ratio": 4, "num_register_tokens": 4}, antialias=True
 )
 
+# The keys are values of `model_type` in config.json.
 VARIANTS = {
     "siglip": _SIGLIP,
-    "siglip_vision_model": _SIGLIP,
+    "siglip_vision_model": dataclasses.replace(_SIGLIP, text_side=None),
     "siglip2": _NAFLEX,
-    "siglip2_vision_model": _NAFLEX,
+    "siglip2_vision_model": dataclasses.replace(_NAFLEX, text_side=None),
     "clip": _CLIP,
-    "clip_vision_model": _CLIP,
+    "clip_vision_model": dataclasses.replace(_CLIP, text_side=None),
     "vit": _VIT,
     "dinov2": _DINOV2,
     "dinov2_with_registers": _REGISTERS,
 }
 
 
-def vision_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """What `VitConfig` validates. An old CLIP file's vision_config_dict wins over its vision_config."""
-    settings = {**VARIANTS[stored["model_type"]].defaults, **(stored.get("vision_config") or stored)}
+def vision_settings(variant: Variant, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Collect the values of a `VitConfig` from config.json. In an old CLIP file, vision_config_dict takes priority."""
+    settings = {**variant.defaults, **(stored.get("vision_config") or stored)}
     settings |= stored.get("vision_config_dict") or {}
     return settings | {"projection_dim": stored.get("projection_dim", 512)}

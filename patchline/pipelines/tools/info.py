@@ -6,8 +6,7 @@ from typing import Any
 
 from patchline.configs.build import flatten
 from patchline.configs.job import DecodeConfig, Job
-from patchline.encoders.load import describe_route
-from patchline.encoders.width import feature_shape
+from patchline.encoders.load import describe_route, feature_shape
 from patchline.io.model_files import ModelFiles
 from patchline.loaders.sample import Reject
 from patchline.loaders.sources.counts import count_shards
