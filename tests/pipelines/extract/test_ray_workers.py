@@ -12,7 +12,7 @@ import pytest
 
 from patchline import PatchlineError, Sample
 from patchline.io.files import LocalFile
-from patchline.pipelines.extract.ray_workers import _LOCAL_ONLY, start_local_ray
+from patchline.pipelines.extract.local_ray import LOCAL_ONLY, start_local_ray
 from tests.helpers import SAMPLES, jpeg, tar_of, write_files
 from tests.outputs import assert_same, embed, photos, stored
 
@@ -48,6 +48,11 @@ def samples(folder, deadly=None):
     return [Sample(p.name, Deadly(p, deadly[p.name]) if p.name in (deadly or {}) else p) for p in paths]
 
 
+def test_a_local_cluster_is_on_the_loopback_address_and_has_no_dashboard(cluster):
+    assert [node["NodeManagerAddress"] for node in cluster.nodes()] == ["127.0.0.1"]
+    assert "dashboard" not in cluster._private.worker.global_worker.node.all_processes
+
+
 def test_a_dead_workers_unit_is_retried_and_one_that_keeps_failing_is_reported(cluster, tmp_path, tiny_vit):
     folder, out, calls = write_files(tmp_path / "in", photos(40, bad_every=9)), tmp_path / "out", []
     source = samples(folder, {"013.jpg": 1, "022.jpg": 99})
@@ -74,7 +79,7 @@ def test_a_job_of_shards_moves_to_ray_half_way(cluster, tmp_path, tiny_vit, monk
 def test_a_command_joins_a_running_cluster_by_its_address(cluster, tmp_path, tiny_vit):
     def embed_at(address):
         command = [sys.executable, "-m", "patchline", "embed", SAMPLES, "-o", tmp_path, "--model", tiny_vit]
-        environment = os.environ | _LOCAL_ONLY
+        environment = os.environ | LOCAL_ONLY
         return subprocess.run(
             [*command, "--set", f"run.ray={address}"], env=environment, capture_output=True, text=True
         )
