@@ -1,4 +1,4 @@
-"""The `patchline` command. It only parses and prints."""
+"""The subcommands of `patchline`. They only parse arguments and print results."""
 
 import os
 import sys
@@ -50,6 +50,7 @@ def _settings(assignments: list[str] | None) -> dict[str, Any]:
 
 
 def _switches(refresh: bool, shard: str | None) -> dict[str, Any]:
+    """Turn the flags that were given into settings. A flag that was left out must not override the YAML file."""
     return {
         key: value for key, value in {"run.refresh": refresh, "run.shard": shard}.items() if value not in (False, None)
     }

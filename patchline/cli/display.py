@@ -16,7 +16,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from patchline.configs.build import flatten
 from patchline.pipelines.extract.extraction import Progress as ProgressCallback
 from patchline.pipelines.extract.report import Report
-from patchline.pipelines.store.settle import REJECTS
+from patchline.pipelines.store.reconcile import REJECTS
 from patchline.pipelines.tools.info import causes
 from patchline.pipelines.tools.search import Match
 from patchline.pipelines.tools.verify import MAX_PIXEL_ERROR, MIN_COSINE, Verdict
@@ -26,6 +26,7 @@ _SECONDS_BETWEEN_LOG_LINES = 30
 
 
 def say(line: str, *, error: bool = False) -> None:
+    """Print a line, with control codes and characters that the terminal lacks escaped."""
     safe = "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in line)
     stream = sys.stderr if error else sys.stdout
     encoding = stream.encoding or "utf-8"
@@ -34,12 +35,13 @@ def say(line: str, *, error: bool = False) -> None:
 
 @contextlib.contextmanager
 def progress_bar() -> Iterator[ProgressCallback]:
-    """A bar on a terminal, and a line now and then in a log. It appears with the first call."""
+    """Yield a progress callback: a bar on a terminal, or else a line now and then. It appears with the first call."""
     console = Console(stderr=True)
     columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.fields[rate]}"), TimeRemainingColumn(), "left")
     bar = Progress(*columns, console=console, transient=True, speed_estimate_period=120)
     task_id = bar.add_task("", total=None, rate="", start=False)
-    task, logged = bar.tasks[0], time.monotonic()
+    task = bar.tasks[0]
+    logged = time.monotonic()
 
     def update(done: int, total: int | None) -> None:
         nonlocal logged
@@ -72,7 +74,7 @@ def show_json(facts: object) -> None:
 
 
 def show_facts(facts: Mapping[str, Any]) -> None:
-    """One line for each value that there is."""
+    """Print an aligned line for each fact that has a value."""
     lines = {key.removeprefix("config."): _in_words(value) for key, value in _pairs(facts) if value not in (None, [])}
     width = max(map(len, lines))
     for key, value in lines.items():
@@ -80,6 +82,7 @@ def show_facts(facts: Mapping[str, Any]) -> None:
 
 
 def _pairs(facts: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield each fact's label and value, with nested facts under dotted labels."""
     for key, value in facts.items():
         if isinstance(value, Mapping):
             yield from flatten(value, f"{key}.")
@@ -100,7 +103,7 @@ def _in_words(value: object) -> str:
 
 
 def report_facts(report: Report) -> dict[str, Any]:
-    """For scripts. The rejects themselves are in the output."""
+    """Summarise a report for `--json`. Rejects are only counted, since the output lists them."""
     facts = {field.name: getattr(report, field.name) for field in dataclasses.fields(report) if field.name != "rejects"}
     rejects = {"rejected": len(report.rejects), "rejects_by_cause": causes(report.rejects)}
     return facts | rejects | {"inputs": report.inputs, "limited_by": report.limited_by, "advice": report.advice}

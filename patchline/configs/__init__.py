@@ -1,1 +1,1 @@
-"""From JSON and YAML to frozen plans: the job schema, the processor plan and model files."""
+"""A job's schema, and building a job from YAML, `--set` or Python arguments."""

@@ -13,23 +13,24 @@ from patchline.errors import PatchlineError
 from patchline.processors.families import FAMILIES
 from patchline.processors.settings import NORM_KEYS
 
-_SECTIONS, _KEYS = sections(), keys()
+_SECTIONS = sections()
+_KEYS = keys()
 _PROCESSOR_KEYS = sorted({*NORM_KEYS, "image_processor_type"}.union(*(f.defaults for f in FAMILIES.values())))
 
 
 def full_key(key: str) -> str:
-    """`model` stands for `model.name`, and so on."""
+    """Expand a section's name to its main key: `model` stands for `model.name`."""
     main_key = _SECTIONS[key].main_key if key in _SECTIONS else None
     return key if main_key is None else f"{key}.{main_key}"
 
 
 def takes_text(key: str) -> bool:
-    """Whether a value such as `1.10` or `2024` is text under this key."""
+    """Return whether a value such as `1.10` or `2024` is text under this key."""
     return _KEYS.get(full_key(key)) in (str, str | None, list[str])
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:
-    """`KEY=VALUE`, with the value read as YAML, except where the key takes text."""
+    """Parse `KEY=VALUE`. The value is read as YAML, except where the key takes text."""
     key, equals, value = text.partition("=")
     if not (equals and key):
         raise PatchlineError(f"--set {text!r} must be KEY=VALUE, such as processor.max_soft_tokens=70")
@@ -45,7 +46,7 @@ def parse_assignment(text: str) -> tuple[str, Any]:
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each plain value under its full dotted key."""
+    """Yield each plain value of nested settings under its full dotted key."""
     for name, value in settings.items():
         key = f"{prefix}{name}"
         if isinstance(value, Mapping):
@@ -55,7 +56,7 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def build_job(*layers: Mapping[str, Any], places: Mapping[str, str] | None = None) -> Job:
-    """Later layers and keys win. `places` says where the keys of the first layer were written."""
+    """Merge layers of settings into a job, with later ones winning. `places` locates the first layer's keys."""
     tree: dict[str, Any] = {}
     origins: dict[str, str] = {}
     for index, layer in enumerate(layers):
@@ -82,16 +83,18 @@ def build_job(*layers: Mapping[str, Any], places: Mapping[str, str] | None = Non
 
 
 def _given(key: str, origins: Mapping[str, str]) -> str:
-    """The key as it was written, where `key` is a section above it or an element within it."""
+    """Find the key that the user wrote, when an error names a section above it or an element within it."""
     related = (given for given in origins if given.startswith(f"{key}.") or key.startswith(f"{given}."))
     return key if key in origins else next(related, key)
 
 
 def _explain(problem: Mapping[str, Any], origins: Mapping[str, str]) -> str:
+    """Reword one of pydantic's errors, with the key's place and the nearest valid value."""
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
         return _unknown(key, origins)
-    place, cause = origins.get(_given(key, origins), ""), problem["msg"].removeprefix("Value error, ")
+    place = origins.get(_given(key, origins), "")
+    cause = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "model_type":
         return f"{place}{key} is a section: set one of {', '.join(k for k in _KEYS if k.startswith(f'{key}.'))}"
     if key in _SECTIONS:
@@ -102,6 +105,7 @@ def _explain(problem: Mapping[str, Any], origins: Mapping[str, str]) -> str:
 
 
 def _unknown(key: str, origins: Mapping[str, str]) -> str:
+    """Word the error for an unknown key, with the nearest valid one."""
     given = _given(key, origins)
     valid = [*_KEYS, *(f"processor.{name}" for name in _PROCESSOR_KEYS), *_SECTIONS, "processor"]
     same_ending = [name for name in valid if name.endswith(f".{given.rpartition('.')[2]}")]

@@ -119,6 +119,7 @@ class LoaderConfig(DecodeConfig):
         return self.shuffle or self.drop_last if self.even_steps is None else self.even_steps
 
     def for_extraction(self) -> "LoaderConfig":
+        """Return these settings with the keys that are only for training at their defaults."""
         return LoaderConfig(**self.model_dump(include=set(DecodeConfig.model_fields)))
 
 
@@ -191,7 +192,7 @@ class Job(Section):
 
 
 def sections(section: type[Section] = Job, prefix: str = "") -> dict[str, type[Section]]:
-    """Every section by its dotted name, the outermost first."""
+    """Map each section's dotted name to its class, the outermost first."""
     found: dict[str, type[Section]] = {}
     for name, field in section.model_fields.items():
         if isinstance(field.default, Section):
@@ -200,7 +201,7 @@ def sections(section: type[Section] = Job, prefix: str = "") -> dict[str, type[S
 
 
 def keys() -> dict[str, Any]:
-    """Every dotted key that holds a value, with its type. The processor's keys depend on the model."""
+    """Map each dotted key that holds a value to its type. The processor's keys depend on the model, so are absent."""
     return {
         f"{prefix}.{name}": field.annotation
         for prefix, section in sections().items()
@@ -210,7 +211,7 @@ def keys() -> dict[str, Any]:
 
 
 def json_schema() -> dict[str, Any]:
-    """The schema of a YAML file, with the short forms."""
+    """Build the JSON Schema of a YAML file, including short forms such as `source: photos/`."""
     schema = Job.model_json_schema()
     text, properties = {"type": "string"}, schema["properties"]
     paths = schema["$defs"]["SourceConfig"]["properties"]["paths"]

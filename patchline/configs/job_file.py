@@ -20,9 +20,11 @@ _MAX_DEPTH = 8  # An alias can make a document contain itself.
 
 
 def load_job(path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Job:
-    """`overrides` are dotted keys. Their paths start at the working directory, as any typed path does."""
+    """Read a YAML file and apply `overrides`, which are dotted keys whose paths start at the working directory."""
     file = _JobFile(os.fspath(path))
-    folder, settings, typed = os.path.dirname(os.path.abspath(path)), file.settings, dict(flatten(overrides))
+    folder = os.path.dirname(os.path.abspath(path))
+    settings = file.settings
+    typed = dict(flatten(overrides))
 
     def beside_the_file(written: str) -> str:
         return written if is_url(written) else os.path.join(folder, os.path.expanduser(written))
@@ -41,6 +43,8 @@ def load_job(path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Job:
 
 
 class _JobFile:
+    """A YAML file's values by dotted key, with the line on which each was written."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.settings: dict[str, Any] = {}

@@ -16,10 +16,12 @@ from patchline.errors import PatchlineError
 from patchline.ops._dispatch import Op
 from patchline.ops._triton import INTERPRETED, TensorDescriptor, cdiv, has_large_tiles, jit, power_of_2, tl
 
-# padded head dim: queries, keys, warps, stages
+# For each padded head_dim: the queries and keys in a tile, the warps, and the pipeline stages.
 _LARGE_TILES = {64: (128, 64, 4, 3), 128: (128, 64, 8, 3), 256: (64, 32, 4, 2), 512: (64, 32, 8, 2)}
 _SMALL_TILES = {64: (128, 64, 4, 3), 128: (64, 32, 4, 3), 256: (32, 32, 4, 2), 512: (16, 16, 4, 2)}
-_SAFE_SCORE = 50  # e^50 times a million keys and values of 10^10 fits float32, and bfloat16 has the same range.
+# Scores up to this need no running maximum: e^50, times a million keys with values of 10^10, still fits in float32,
+# and bfloat16 has the same range.
+_SAFE_SCORE = 50
 
 
 @dataclass(frozen=True)
@@ -146,7 +148,7 @@ _op = Op("attention", reference, launch)
 def attention(
     qkv: Tensor, q_heads: int, sequences: Sequences, scale: float, radius: int | None = None, limit: float = math.inf
 ) -> Tensor:
-    """`[tokens, q_heads + 2 * kv_heads, head_dim]` to `[tokens, q_heads, head_dim]`.
+    """Attend within each sequence, from `[tokens, q_heads + 2 * kv_heads, head_dim]` to `[tokens, q_heads, head_dim]`.
 
     With a `radius`, a token sees only those at most that far away. `limit` is a promise that no scaled score is larger
     in size. If it is small, as after a QK-norm, no exponential can overflow, and the softmax needs no running maximum.

@@ -15,7 +15,7 @@ _RUN = 8  # A thread's accumulators repeat every 8 columns, so it holds both fac
 
 
 def interleave(gate: Tensor, up: Tensor) -> Tensor:
-    """Two `[width, depth]` matrices as the one that `geglu` takes, in alternating runs of rows."""
+    """Merge two `[width, depth]` matrices into the one that `geglu` takes, in alternating runs of rows."""
     if gate.shape != up.shape or gate.shape[0] % _RUN:
         raise PatchlineError(f"gate {list(gate.shape)} and up {list(up.shape)} need equal rows, a multiple of {_RUN}")
     return torch.stack([gate.unflatten(0, (-1, _RUN)), up.unflatten(0, (-1, _RUN))], 1).flatten(0, 2)
@@ -61,7 +61,7 @@ _op = Op("geglu", reference, launch)
 
 
 def geglu(x: Tensor, weight: Tensor) -> Tensor:
-    """`x` is `[tokens, depth]`, and `weight` comes from `interleave`."""
+    """Compute the gated activations of `x`, `[tokens, depth]`, with a `weight` from `interleave`."""
     if x.ndim != 2 or weight.shape[1] != x.shape[1] or not (x.is_contiguous() and weight.is_contiguous()):
         raise PatchlineError(f"x {list(x.shape)} and weight {list(weight.shape)} must be dense and equally deep")
     return _op(x.device, x, weight)

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from patchline.ops._triton import INTERPRETED, TensorDescriptor, cdiv, has_large_tiles, jit, tl
 
-ROWS, COLUMNS, STEP = 128, 256, 64  # of the product: COLUMNS counts rows of the weight
+# A tile of the product covers ROWS tokens and COLUMNS rows of the weight, and is summed STEP channels at a time.
+ROWS, COLUMNS, STEP = 128, 256, 64
 
 
 def is_tuned(x: Tensor) -> bool:
-    """The copy engine needs rows of a multiple of 16 bytes."""
+    """Return whether the fused GEMMs suit `x`: bfloat16 on a GPU with large tiles, and TMA's 16-byte aligned rows."""
     return (INTERPRETED or (has_large_tiles(x.device) and x.dtype == torch.bfloat16)) and x.shape[1] % 8 == 0
 
 
@@ -30,11 +31,13 @@ def tile_product(
 
 
 def launch_tiles(kernel: Any, x: Tensor, weight: Tensor, width: int, *arguments: object) -> Tensor:
-    """`[tokens, width]`, from a kernel that takes x, weight, out, tiles, TILES_ACROSS, DEPTH and then `arguments`.
+    """Launch a persistent GEMM kernel, and return its `[tokens, width]` output.
 
-    It should loop over its tiles with `flatten=True`, which lets the next tile's loads overlap this tile's epilogue.
+    The kernel takes x, weight, out, tiles, TILES_ACROSS, DEPTH and then `arguments`. It should loop over its tiles with
+    `flatten=True`, which lets the next tile's loads overlap this tile's epilogue.
     """
-    out, across = x.new_empty(len(x), width), cdiv(len(weight), COLUMNS)
+    out = x.new_empty(len(x), width)
+    across = cdiv(len(weight), COLUMNS)
     tiles = cdiv(len(x), ROWS) * across
     processors = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 2
     blocks = ((x, [ROWS, STEP]), (weight, [COLUMNS, STEP]), (out, [ROWS, COLUMNS * width // len(weight)]))

@@ -35,7 +35,8 @@ def _layer_norm_kernel(
 
 
 def launch(x: Tensor, shift: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    (rows, width), out = x.shape, torch.empty_like(x)
+    rows, width = x.shape
+    out = torch.empty_like(x)
     columns = power_of_2(width)
     block = max(1, _TILE // columns)
     _layer_norm_kernel[(cdiv(rows, block),)](x, shift, weight, bias, out, rows, eps, width, block, columns)
@@ -46,7 +47,7 @@ _op = Op("layer_norm", reference, launch)
 
 
 def layer_norm(x: Tensor, shift: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    """The LayerNorm of `x + shift`, where `x` is `[tokens, width]` and `shift` is float32 `[width]`."""
+    """Compute the LayerNorm of `x + shift`, where `x` is `[tokens, width]` and `shift` is float32 `[width]`."""
     if x.ndim != 2 or not x.is_contiguous() or not x.shape[1:] == shift.shape == weight.shape == bias.shape:
         raise PatchlineError(f"x {list(x.shape)} must be dense and as wide as its weight {list(weight.shape)}")
     return _op(x.device, x, shift, weight, bias, eps)

@@ -61,7 +61,8 @@ def _qkv_norm_rope_kernel(
 def launch(qkv: Tensor, q_weight: Tensor, k_weight: Tensor, rope: Tensor, q_heads: int, eps: float) -> None:
     tokens, heads, dim = qkv.shape
     kv_heads = (heads - q_heads) // 2
-    block_pairs, block_heads = power_of_2(dim // 2), math.gcd(q_heads, kv_heads, 4)
+    block_pairs = power_of_2(dim // 2)
+    block_heads = math.gcd(q_heads, kv_heads, 4)
     block_tokens = max(1, _TILE // (block_pairs * block_heads))
     _qkv_norm_rope_kernel[(cdiv(tokens, block_tokens) * (heads // block_heads),)](
         qkv, q_weight, k_weight, rope, tokens, eps,
@@ -93,13 +94,15 @@ def qkv_norm_rope_(qkv: Tensor, q_weight: Tensor, k_weight: Tensor, rope: Tensor
 
 @dataclass(frozen=True)
 class Rope:
+    """The rotary position embedding of packed tokens, along one or more axes."""
+
     positions: Tensor  # [tokens, axes]
     head_dim: int
     theta: float
 
     @functools.cached_property
     def table(self) -> Tensor:
-        """The `rope` argument of `qkv_norm_rope_`."""
+        """The cosines and sines that `qkv_norm_rope_` takes as `rope`."""
         pairs = self.head_dim // (2 * self.positions.shape[1])
         exponents = torch.arange(pairs, dtype=torch.float32, device=self.positions.device) / pairs
         angles = self.positions[..., None].float() * (1.0 / self.theta**exponents)

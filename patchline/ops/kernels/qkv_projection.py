@@ -76,7 +76,7 @@ _op = Op("qkv_projection", reference, launch)
 def qkv_projection(
     x: Tensor, weight: Tensor, q_norm: Tensor, k_norm: Tensor, rope: Rope, q_heads: int, eps: float
 ) -> Tensor:
-    """`[tokens, depth]` to `[tokens, q_heads + 2 * kv_heads, head_dim]`, normed and rotated."""
+    """Project `[tokens, depth]` to `[tokens, q_heads + 2 * kv_heads, head_dim]`, normed and rotated."""
     dense = all(tensor.is_contiguous() for tensor in (x, weight, rope.positions))
     if not dense or x.shape != (len(rope.positions), weight.shape[1]):
         raise PatchlineError(

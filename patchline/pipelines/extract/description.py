@@ -1,4 +1,4 @@
-"""A job as its manifest describes it."""
+"""Describe a job for its output's manifest."""
 
 import os
 from typing import Any
@@ -15,7 +15,7 @@ _MAX_PATHS = 1000
 
 
 def pin_model(job: Job) -> tuple[Job, Manifest]:
-    """The job with a model that every worker resolves alike, and the manifest's keys about that model."""
+    """Fix the model's path or commit, so that all workers load the same. Also returns the manifest's keys for it."""
     files = ModelFiles(job.model.name, job.model.revision)
     plan = resolve_processor(files, job.processor).to_dict()
     name = files.name if files.folder is None else str(files.folder.resolve())
@@ -24,7 +24,7 @@ def pin_model(job: Job) -> tuple[Job, Manifest]:
 
 
 def describe(job: Job, model: Manifest, source: Source, stored: Manifest | None, setup: Setup | None) -> Manifest:
-    """Without a worker, what only a worker knows is taken from the stored manifest."""
+    """Build the manifest of a job. If no worker has started, the feature width comes from the stored manifest."""
     config = job.model_dump(mode="json") | {"loader": job.loader.for_extraction().model_dump(exclude_unset=True)}
     paths = job.source.paths if len(job.source.paths) <= _MAX_PATHS else []
     root = without_secrets(job.source.root or os.getcwd())
@@ -34,7 +34,8 @@ def describe(job: Job, model: Manifest, source: Source, stored: Manifest | None,
     dim: Any = job.features.dim or (stored or {}).get("dim")
     if setup is not None:
         dim = setup.dim
-        config["model"]["dtype"], config["run"]["device"] = setup.dtype, setup.device
+        config["model"]["dtype"] = setup.dtype
+        config["run"]["device"] = setup.device
         config["loader"] |= {"backend": setup.backend, "batch_size": setup.batch_size}
     counts = {"inputs": 0, "embedded": 0, "rejected": 0}
     about = {"dim": dim, "source": without_secrets(source.name), "config": config}

@@ -27,8 +27,22 @@ def embed(
 ) -> Report:
     """Write the features of every image in `source` that `output` lacks.
 
-    `settings` takes the keys of `--set`, such as `{"processor.max_soft_tokens": 70}`. `progress` is called with the
-    number of inputs that this run has done, and with how many it has to do, where that is known.
+    Args:
+        source: Folders, globs, shards or lists of paths; or a Python list or stream of images or `Sample`s.
+        output: A new folder or fsspec URL, or the output of an earlier run, which is then resumed.
+        model: A Hugging Face model id, or a local folder.
+        device: `auto`, `cpu`, `cuda` or `cuda:N`. `auto` takes the GPU if there is one.
+        strict: Whether to stop at the first bad file, instead of recording it as a reject.
+        refresh: Whether to redo changed inputs and rejects, and to drop the rows of removed inputs.
+        settings: Any keys of `--set`, such as `{"processor.max_soft_tokens": 70}`.
+        progress: Called with the number of inputs that this run has done, and its total where that is known.
+
+    Returns:
+        What the run did, and what the output now holds.
+
+    Example:
+        >>> report = patchline.embed("samples/", "features/", model="facebook/dinov2-small")
+        >>> frame = pandas.read_parquet(report.output)
     """
     entries = source if isinstance(source, list | tuple) else [source]
     are_paths = bool(entries) and all(isinstance(entry, str | os.PathLike) for entry in entries)
@@ -46,5 +60,17 @@ def embed(
 def run(
     config: str | os.PathLike[str], settings: Mapping[str, Any] | None = None, *, progress: Progress | None = None
 ) -> Report:
-    """Do the job in a YAML file. `settings` are dotted keys, and win over the file."""
+    """Do the job in a YAML file.
+
+    Args:
+        config: The path of the file.
+        settings: Dotted keys that override the file, such as `{"run.refresh": True}`.
+        progress: As in `embed`.
+
+    Returns:
+        What the run did, and what the output now holds.
+
+    Example:
+        >>> report = patchline.run("job.yaml", {"run.device": "cpu"})
+    """
     return run_job(load_job(config, settings or {}), None, progress)

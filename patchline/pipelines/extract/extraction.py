@@ -16,20 +16,22 @@ from patchline.loaders.sources.base import total_count
 from patchline.pipelines.extract.description import describe, pin_model
 from patchline.pipelines.extract.guards import check_difference, check_ids
 from patchline.pipelines.extract.launch import own_device, own_share
-from patchline.pipelines.extract.planning import Difference, Inputs
-from patchline.pipelines.extract.ray_workers import RayWorkers, import_ray
+from patchline.pipelines.extract.local_ray import import_ray
+from patchline.pipelines.extract.planning import SourceDiff, SourceInputs
+from patchline.pipelines.extract.ray_workers import RayWorkers
 from patchline.pipelines.extract.report import Report
 from patchline.pipelines.extract.worker import Tally, Worker
 from patchline.pipelines.store.folder import Folder
 from patchline.pipelines.store.ledger import Ledger
 from patchline.pipelines.store.manifest import check_output, check_same_features, require_manifest, write_manifest
-from patchline.pipelines.store.settle import counts, settle
+from patchline.pipelines.store.reconcile import counts, reconcile
 
 Progress = Callable[[int, int | None], None]
 _ATTEMPTS = 3
 
 
 def run_job(job: Job, source: SourceSpec | None, progress: Progress | None) -> Report:
+    """Run a job. `source` is a Python source, or None to read `job.source.paths`."""
     extraction = Extraction(job, source)
     try:
         return extraction.run(progress or (lambda done, total: None))
@@ -38,8 +40,10 @@ def run_job(job: Job, source: SourceSpec | None, progress: Progress | None) -> R
 
 
 class Extraction:
+    """A job that has passed its checks, with its source, its output and its workers."""
+
     def __init__(self, job: Job, source: SourceSpec | None) -> None:
-        """Writes nothing. The quick checks come first: a typo should not wait for a download."""
+        """Check the job without writing anything. Quick checks come first, so that a typo waits for no download."""
         if job.output.path is None:
             raise PatchlineError("the job has no output: add a line such as `output: features/`")
         self._share = own_share(job.run)
@@ -52,7 +56,7 @@ class Extraction:
         self.folder = Folder(job.output.path or "")
         self.stored = check_output(self.folder)
         self.source = open_configured(job.source.paths if source is None else source, job.source)
-        self.inputs = Inputs(self.source)
+        self.inputs = SourceInputs(self.source)
         if job.run.ray and self.inputs.is_stream:
             raise PatchlineError("a Python stream cannot be sent to Ray's workers: pass a list, or drop run.ray")
         self.job, self._model = pin_model(job)
@@ -70,7 +74,7 @@ class Extraction:
             tally = self._work(ledger, own_units, progress)
         except BaseException:
             with contextlib.suppress(PatchlineError):  # The first error is the one to show.
-                settle(ledger)
+                reconcile(ledger)
             raise
         self.folder.sweep()
         self._check_result(ledger)
@@ -94,7 +98,8 @@ class Extraction:
             backend=self._workers.setup.backend if self._workers else last_run["loader"]["backend"],
         )
 
-    def compare(self, ledger: Ledger) -> Difference:
+    def compare(self, ledger: Ledger) -> SourceDiff:
+        """Compare the source with the output, and refuse a difference that looks like a mistake."""
         difference = self.inputs.compare(ledger, self.job.output.rows_per_part, refresh=self.job.run.refresh)
         check_difference(self.inputs, ledger, difference, self.job.run)
         return difference
@@ -107,8 +112,9 @@ class Extraction:
         return describe(self.job, self._model, self.source, self.stored, self._workers.setup if self._workers else None)
 
     def _remember_source(self) -> dict[str, Any]:
-        """Thumbnails need to know where it is now, also after a run that had nothing to do."""
-        stored, source = require_manifest(self.folder), self._description()["config"]["source"]
+        """Record where the source is now, for search's thumbnails, even if the run had nothing to do."""
+        stored = require_manifest(self.folder)
+        source = self._description()["config"]["source"]
         if self._workers is None and stored["config"]["source"] != source and stored["finished"]:
             stored["config"]["source"] = source
             write_manifest(self.folder, stored, replace=True)
@@ -116,7 +122,8 @@ class Extraction:
 
     def _start_workers(self) -> Worker | RayWorkers:
         if self._workers is None:
-            started, job = time.perf_counter(), self.job
+            started = time.perf_counter()
+            job = self.job
             self._workers = (
                 RayWorkers(job, self.folder) if self._device is None else Worker(job, self._device, self.folder)
             )
@@ -124,14 +131,22 @@ class Extraction:
         return self._workers
 
     def _claim(self) -> None:
-        """Only a model that loads may claim a folder, and only the model knows its full width."""
+        """Create the manifest, or check the job against the existing one.
+
+        The model is loaded first for a new output, because only a model that loads may claim a folder. It is also
+        loaded if the output has shortened features and the job does not, because only the model knows its full width.
+        """
         if self.stored is None or (self.job.features.dim is None and self.stored["config"]["features"]["dim"]):
             self._start_workers()
         if self.stored is not None or not write_manifest(self.folder, self._description(), replace=False):
             check_same_features(self.folder, require_manifest(self.folder), self._description())
 
-    def _plan(self, ledger: Ledger) -> tuple[Difference, set[int | None]]:
-        """Also returns the units that are ours whatever our share: other shards may be done before we retry rejects."""
+    def _plan(self, ledger: Ledger) -> tuple[SourceDiff, set[int | None]]:
+        """Store a plan for the inputs that the output lacks, and retry if another run stores one first.
+
+        Also returns the units that this process does whatever its share. Those are the retries of rejects, which the
+        other shards may have ended too early to see.
+        """
         while True:
             difference = self.compare(ledger)
             if not difference.plan or ledger.add_plan(difference.plan):
@@ -141,8 +156,11 @@ class Extraction:
             ledger.reload()
 
     def _work(self, ledger: Ledger, own_units: set[int | None], progress: Progress) -> Tally:
-        """In rounds, until no unit of ours is pending: one may have failed, or been left to a run that then died."""
-        (index, shares), tally, done, total = self._share, Tally(), 0, None
+        """Do this process's units in rounds until none is pending: one may fail, or be left to a run that dies."""
+        index, shares = self._share
+        tally = Tally()
+        done = 0
+        total = None
         failures: Counter[int] = Counter()
 
         def advance(count: int) -> None:
@@ -151,7 +169,7 @@ class Extraction:
             progress(done if total is None else min(done, total), total)
 
         for round_ in itertools.count():
-            settle(ledger)
+            reconcile(ledger)
             ours = (
                 unit
                 for number, unit in ledger.units.items()

@@ -1,4 +1,4 @@
-"""What would lose or double an output's rows, and is more likely a mistake than meant."""
+"""Checks against runs that would lose or duplicate an output's rows, which is more likely a mistake than meant."""
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -9,19 +9,20 @@ from patchline.io.files import LocalFile, content_of, is_remote
 from patchline.loaders.sample import Sample
 from patchline.loaders.sources import UserStream
 from patchline.loaders.sources.base import check_unique
-from patchline.pipelines.extract.planning import STREAM, Difference, Inputs
+from patchline.pipelines.extract.planning import STREAM, SourceDiff, SourceInputs
 from patchline.pipelines.store.ledger import Ledger
 
 
-def check_difference(inputs: Inputs, ledger: Ledger, difference: Difference, run: RunConfig) -> None:
+def check_difference(inputs: SourceInputs, ledger: Ledger, difference: SourceDiff, run: RunConfig) -> None:
+    """Refuse a refresh that drops too many rows, and a source whose inputs are stored under other ids."""
     if not ledger.rows:
         return
-    name, stream = ledger.folder.name, inputs.shards.get(STREAM)
+    name = ledger.folder.name
+    stream = inputs.shards.get(STREAM)
     if run.refresh:
         is_empty = isinstance(stream, UserStream) and stream.is_empty()
-        if (
-            lost := ledger.rows if is_empty else _rows_without_input(inputs, ledger, difference)
-        ) > run.max_drop * ledger.rows:
+        lost = ledger.rows if is_empty else _rows_without_input(inputs, ledger, difference)
+        if lost > run.max_drop * ledger.rows:
             raise PatchlineError(
                 f"a refresh would drop {lost:,} of the {ledger.rows:,} rows of {name}, whose inputs are not there. "
                 "Check the source and its disks, or allow it with run.max_drop=1"
@@ -38,7 +39,7 @@ def check_difference(inputs: Inputs, ledger: Ledger, difference: Difference, run
 
 
 def check_ids(ledger: Ledger, source_name: str) -> None:
-    """Ids in different shards meet only in the output."""
+    """Refuse an id that occurs in two shards, which shows only once both are in the output."""
     if ledger.shards:
         columns = [part.table(["id"])["id"] for _, part in ledger.parts() if part.rows]
         chunks = [chunk.cast(pa.large_string()) for column in columns for chunk in column.chunks]
@@ -47,8 +48,8 @@ def check_ids(ledger: Ledger, source_name: str) -> None:
         check_unique(source_name, 2 * found.filter(pc.greater(found.field("counts"), 1)).field("values").to_pylist())
 
 
-def _rows_without_input(inputs: Inputs, ledger: Ledger, difference: Difference) -> int:
-    """A list still names the files of a disk that is not mounted."""
+def _rows_without_input(inputs: SourceInputs, ledger: Ledger, difference: SourceDiff) -> int:
+    """Count the rows whose input is gone, including listed files that no longer exist, as on an unmounted disk."""
 
     def is_missing(id_: str) -> bool:
         item = inputs.images.get(id_)
@@ -60,8 +61,8 @@ def _rows_without_input(inputs: Inputs, ledger: Ledger, difference: Difference) 
     return in_shards + sum(id_ in ledger.owners for id_ in gone)
 
 
-def _renamed(ledger: Ledger, difference: Difference) -> tuple[str, str] | None:
-    """A stored input, and a new one that is the same file."""
+def _renamed(ledger: Ledger, difference: SourceDiff) -> tuple[str, str] | None:
+    """Find a stored input and a new one that are the same file under different ids."""
     stamps = {id_: stamp for unit in ledger.units.values() for id_, stamp in unit.images.items()}
     stamps |= {name: units[0].shard.stamp for name, units in ledger.shards.items() if units[0].shard}
     stored = {(name.rpartition("/")[2], stamp): name for name, stamp in stamps.items()}

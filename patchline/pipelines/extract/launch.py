@@ -13,7 +13,7 @@ _LOCAL_RANKS = ("LOCAL_RANK", "SLURM_LOCALID")
 
 
 def own_share(run: RunConfig) -> tuple[int, int]:
-    """I and N."""
+    """Return this process's index and the number of processes: the I and N of `--shard I/N`."""
     if run.shard != "auto":
         index, _, count = (run.shard or "0/1").partition("/")
         return int(index), int(count)
@@ -25,7 +25,7 @@ def own_share(run: RunConfig) -> tuple[int, int]:
 
 
 def own_device(run: RunConfig) -> torch.device:
-    """Shards that can all see every GPU of their machine take one each."""
+    """Choose this process's device. Shards that see every GPU of their machine take one each, by local rank."""
     local_rank = next((os.environ[name] for name in _LOCAL_RANKS if os.environ.get(name, "").isdecimal()), None)
     if run.shard and local_rank and run.device in ("auto", "cuda") and torch.cuda.is_available():
         torch.cuda.set_device(int(local_rank) % torch.cuda.device_count())

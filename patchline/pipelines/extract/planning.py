@@ -18,14 +18,14 @@ _UNIT_SIZES = (1024, 8192)
 
 @dataclass(frozen=True)
 class Task:
-    """What is left of a unit. It holds paths and ids, and can be sent to another process."""
+    """The inputs that a unit still lacks. It holds only paths and ids, so it can be sent to another process."""
 
     target: Target
     source: Source
     start: int = 0
     stop: int | None = None
     skip: frozenset[str] = frozenset()  # ids that are already stored
-    is_finished: bool = False  # a user's stream, which may have more by now
+    is_finished: bool = False  # It was done before, but it is a user's stream and may have grown since.
 
     @property
     def count(self) -> int | None:
@@ -44,14 +44,16 @@ class Task:
 
 
 @dataclass
-class Difference:
+class SourceDiff:
+    """How a source differs from an output, and the plan that closes the gap."""
+
     plan: list[Assignment] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)  # ids, or the names of shards
     removed: list[str] = field(default_factory=list)
-    only_retries: bool = True
+    only_retries: bool = True  # The plan holds nothing but rejects to try again.
 
 
-class Inputs:
+class SourceInputs:
     """A source as single images and as shards, each with a stamp that changes when it does."""
 
     def __init__(self, source: Source) -> None:
@@ -66,12 +68,13 @@ class Inputs:
         self._stamps = [image_stamp(item) for item in listed]
         self._shard_stamps = {name: shard_stamp(part) for name, part in self.shards.items()}
         self._column_types = column_types([x.metadata for x in listed if isinstance(x, Sample)]) | source.column_types
-        # What is behind a folder or a shard that could not be opened is not known to be gone.
+        # Inputs within a folder or shard that could not be opened may still exist, so they never count as removed.
         self._unopened = {item.id.removeprefix("./") for item in listed if isinstance(item, Reject)}
         self._unopened |= {f"{link}/" for link in source.broken_links}
 
-    def compare(self, ledger: Ledger, rows_per_part: int | None, *, refresh: bool) -> Difference:
-        difference = Difference()
+    def compare(self, ledger: Ledger, rows_per_part: int | None, *, refresh: bool) -> SourceDiff:
+        """Find the new, changed and removed inputs, and assign those that are due to new units."""
+        difference = SourceDiff()
         due = self._compare_images(ledger, difference, refresh)
         shards = self._compare_shards(ledger, difference, refresh)
         total = len(due) + sum(self.shards[name].count or 0 for name in shards)
@@ -90,7 +93,8 @@ class Inputs:
                     difference.plan.append(unit.shard._replace(unit=next(numbers), retries=unit.number))
         return difference
 
-    def _compare_images(self, ledger: Ledger, difference: Difference, refresh: bool) -> list[tuple[str, int]]:
+    def _compare_images(self, ledger: Ledger, difference: SourceDiff, refresh: bool) -> list[tuple[str, int]]:
+        """Record changed and removed images in `difference`. Returns the id and stamp of each image that is due."""
         unstored = {id_ for unit in ledger.units.values() if unit.is_pending for id_ in _unstored(unit)}
         rejected = {reject.id for reject in ledger.rejects} if refresh else set()
         due = []
@@ -114,10 +118,12 @@ class Inputs:
                 difference.plan.append(Assignment(id_, 0, None))
         return due
 
-    def _compare_shards(self, ledger: Ledger, difference: Difference, refresh: bool) -> list[str]:
+    def _compare_shards(self, ledger: Ledger, difference: SourceDiff, refresh: bool) -> list[str]:
+        """Record changed and removed shards in `difference`. Returns the names of the shards that are due."""
         dropped = set()
         for name, units in ledger.shards.items():
-            is_stored, is_removed = any(unit.parts for unit in units), name not in self.shards
+            is_stored = any(unit.parts for unit in units)
+            is_removed = name not in self.shards
             if not (self._is_current(units[0]) and not (refresh and name == STREAM)) and not self._is_unopened(name):
                 if is_stored and (is_removed or name != STREAM):
                     (difference.removed if is_removed else difference.changed).append(name)
@@ -129,9 +135,11 @@ class Inputs:
         return due
 
     def _is_current(self, unit: Unit) -> bool:
+        """Return whether a unit's shard is unchanged since it was planned."""
         return unit.shard is not None and self._shard_stamps.get(unit.shard.name) == unit.shard.stamp
 
     def _is_unopened(self, name: str) -> bool:
+        """Return whether an input is, or lies within, something that could not be opened."""
         folders = (name[: at + 1] for at, char in enumerate(name) if char == "/")
         return not self._unopened.isdisjoint(("", name, *folders))
 
@@ -139,7 +147,7 @@ class Inputs:
         return self.images.keys() <= ledger.owners.keys() and self.shards.keys() <= ledger.shards.keys()
 
     def tasks(self, ledger: Ledger, units: Iterable[Unit], *, stream_again: bool) -> Iterator[Task]:
-        """For each of `units` that is pending, and whose inputs this source has."""
+        """Yield a task for each of `units` that is pending and whose inputs this source has."""
         for unit in units:
             target = Target(unit.number, len(unit.parts), self._column_types)
             if unit.shard is None:
@@ -160,5 +168,6 @@ class Inputs:
 
 
 def _unstored(unit: Unit) -> list[str]:
+    """List the images of a unit that have neither a row nor a reject."""
     done = unit.done_ids() if unit.images else set()
     return [id_ for id_ in unit.images if id_ not in done]

@@ -1,4 +1,4 @@
-"""What a run did, and what held it back."""
+"""What a run did, and which stage limited its speed."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,12 @@ _ADVICE = {
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """`embedded` and `rejects` are those of the whole output, whichever run wrote them."""
+    """The result of `embed` or `run`. `embedded` and `rejects` cover the whole output, whichever run wrote them.
+
+    Example:
+        >>> report = patchline.embed("samples/", "features/")
+        >>> print(f"{report.embedded} of {report.inputs}, limited by {report.limited_by}")
+    """
 
     output: str
     embedded: int
@@ -34,15 +39,17 @@ class Report:
 
     @property
     def inputs(self) -> int:
+        """The number of inputs that have a row or a reject."""
         return self.embedded + len(self.rejects)
 
     @property
     def limited_by(self) -> str | None:
-        """`reading`, `decoding`, `encoder` or `writing`; None if there was nothing to do."""
+        """The slowest stage: `reading`, `decoding`, `encoder` or `writing`. It is None if the run wrote nothing."""
         return max(self.stage_seconds, key=self.stage_seconds.__getitem__) if self.written else None
 
     @property
     def advice(self) -> str | None:
+        """What would speed up the slowest stage."""
         if self.limited_by == "encoder" and self.device == "cpu":
             return "use a GPU, fewer tokens or a smaller model"
         return _ADVICE.get(self.limited_by or "")

@@ -10,7 +10,7 @@ from patchline.text import is_url, without_secrets
 
 
 def image_stamp(item: Sample | Reject) -> int:
-    """A URL from a list is known by its text alone, since asking about each would cost a request."""
+    """Hash what shows a change in an image. A listed URL counts by its text, since checking it costs a request."""
     if isinstance(item, Reject):
         return _hash(item.reason)
     image = item.image
@@ -29,6 +29,7 @@ def image_stamp(item: Sample | Reject) -> int:
 
 
 def shard_stamp(part: Source) -> int:
+    """Hash what shows a change in a shard. A user's stream has no such thing, and gets 0."""
     return _hash(part.file.stamp()) if isinstance(part, Shard) else 0
 
 

@@ -14,7 +14,7 @@ _ROWS_AT_ONCE = 65536
 
 
 def column_types(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """The types that hold all of `rows`, so that every part has them from the start."""
+    """Find a type for each column that holds all of `rows`, so that every part has it from the start."""
     schemas = []
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         chunk = rows[start : start + _ROWS_AT_ONCE]
@@ -24,7 +24,7 @@ def column_types(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def carried_columns(rows: Sequence[Mapping[str, Any]], types: Mapping[str, Any]) -> dict[str, Any]:
-    """A name that clashes with one of ours, in any letter case, gets `source_` in front."""
+    """Convert metadata to arrays. A name that clashes with an output column, in any case, gets `source_` in front."""
     names = dict.fromkeys(name for row in (types, *rows) for name in row)
     columns = {}
     for name in names:
@@ -36,7 +36,7 @@ def carried_columns(rows: Sequence[Mapping[str, Any]], types: Mapping[str, Any])
 
 
 def _array(values: list[Any], kind: Any) -> Any:
-    """Values that share no type, or that Parquet cannot store, become text."""
+    """Convert values to the type `kind` if they fit. Those that share no type that Parquet can store become text."""
     if kind == pa.string():
         return _as_text(values)
     try:
@@ -57,7 +57,7 @@ def _as_text(values: list[Any]) -> Any:
 
 
 def common_schema(schemas: Sequence[Any]) -> Any:
-    """Readers take the first part's schema for all, so a column that appears later must be added to every part."""
+    """Merge the parts' schemas. Readers apply the first part's schema to all, so every part needs every column."""
     fields: dict[str, Any] = {}
     for schema in schemas:
         for field in schema:
@@ -70,7 +70,7 @@ def common_schema(schemas: Sequence[Any]) -> Any:
 
 
 def conform(table: Any, schema: Any) -> Any:
-    """A column whose values do not fit their common type becomes text, which then is the common type."""
+    """Convert a table to `schema`. A column that does not fit becomes text, which is then the common type."""
 
     def column(field: Any) -> Any:
         if field.name not in table.column_names:

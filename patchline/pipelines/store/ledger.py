@@ -28,11 +28,11 @@ _PLAN_SCHEMA = pa.schema(
 
 
 class Assignment(NamedTuple):
-    """A row of a plan. For an image, the latest one counts. Without a unit, the image or the whole shard is dropped."""
+    """A row of a plan, which gives an input to a unit. For an image, the latest row counts."""
 
     name: str  # an image's id, or a shard's name
     stamp: int
-    unit: int | None
+    unit: int | None  # None drops the image, or the whole shard.
     is_shard: bool = False
     start: int | None = None  # the range of the shard's inputs
     stop: int | None = None
@@ -41,6 +41,8 @@ class Assignment(NamedTuple):
 
 @dataclass
 class Unit:
+    """A unit of work: some single images, or a range of one shard, with the parts written for it so far."""
+
     number: int
     shard: Assignment | None = None  # None for a unit of single images
     images: dict[str, int] = field(default_factory=dict)  # the stamps of the images that are still its own
@@ -55,20 +57,25 @@ class Unit:
         return has_work and not (self.parts and self.parts[-1].is_last)
 
     def live_rejects(self, part: Part) -> list[Reject]:
+        """List a part's rejects, without those that a later plan has dropped or is trying again."""
         return [] if self.is_dropped or self.is_retried else [r for r in part.rejects if r.id not in self.lost]
 
     def live_ids(self) -> set[str]:
+        """Collect the ids of the unit's rows and of the rejects that still count."""
         return {id_ for part in self.parts for id_ in (*part.ids(), *(reject.id for reject in self.live_rejects(part)))}
 
     def done_ids(self) -> set[str]:
+        """Collect the ids of all rows and rejects in the unit's parts."""
         return {id_ for part in self.parts for id_ in (*part.ids(), *(reject.id for reject in part.rejects))}
 
 
 class Ledger:
+    """An output's units and parts, as of the last `reload`."""
+
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self.units: dict[int, Unit] = {}
-        self.owners: dict[str, Unit] = {}  # of single images
+        self.owners: dict[str, Unit] = {}  # the unit of each single image
         self.shards: dict[str, list[Unit]] = {}
         self._plans = 0
         self._parts: dict[tuple[int, int], Part] = {}
@@ -90,7 +97,8 @@ class Ledger:
         return ((unit, part) for unit in self.units.values() for part in unit.parts)
 
     def reload(self) -> None:
-        files = self._part_files()  # First, so that the plan of every part is among those read below.
+        """Read the plans and the parts' footers that are new or have changed."""
+        files = self._part_files()  # Parts are listed first, so that each one's plan is among those read below.
         plans = self.folder.files(PLANS)
         while (file := plans.get(_plan_name(self._plans))) is not None:
             for rows in read_parquet(file, lambda parquet: parquet.read(), "restore it from a copy").to_batches(65536):
@@ -112,12 +120,13 @@ class Ledger:
             unit.parts = by_unit[number]
 
     def add_plan(self, rows: Sequence[Assignment]) -> bool:
-        """False if another run has added one since the last reload."""
+        """Store the next plan. Returns False if another run has stored it since the last reload."""
         columns = [pa.array([row[index] for row in rows], f.type) for index, f in enumerate(_PLAN_SCHEMA)]
         data = to_parquet(pa.table(columns, schema=_PLAN_SCHEMA))
         return self.folder.write(f"{PLANS}/{_plan_name(self._plans)}", data, replace=False)
 
     def _part_files(self) -> dict[tuple[int, int], File]:
+        """List the parts by unit and piece, and refuse a unit with a gap in its pieces."""
         for _ in range(3):  # A listing can miss a file that appears during it.
             files = {key: file for name, file in self.folder.files().items() if (key := part_numbers(name))}
             missing = [(unit, piece - 1) for unit, piece in files if piece and (unit, piece - 1) not in files]
@@ -129,6 +138,7 @@ class Ledger:
         )
 
     def _apply(self, rows: Iterator[tuple]) -> None:
+        """Update the units with the rows of one plan."""
         for row in itertools.starmap(Assignment, rows):
             if row.unit is not None and row.unit not in self.units:
                 self.units[row.unit] = Unit(row.unit, row if row.is_shard else None)

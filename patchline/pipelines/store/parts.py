@@ -24,14 +24,15 @@ def part_name(unit: int, piece: int) -> str:
 
 
 def part_numbers(name: str) -> tuple[int, int] | None:
-    """Its unit, and its place within that."""
+    """Parse a part's name into its unit and its piece. Returns None for any other file."""
     match = _NAME.fullmatch(name)
     return (int(match[1]), int(match[2])) if match else None
 
 
 def to_parquet(table: Any, footer: dict[str, Any] | None = None) -> bytes:
     # Features neither repeat nor compress, and trying costs more than the rest of the write.
-    others, sink = [name for name in table.column_names if name != "embedding"], pa.BufferOutputStream()
+    others = [name for name in table.column_names if name != "embedding"]
+    sink = pa.BufferOutputStream()
     with pq.ParquetWriter(sink, table.schema, use_dictionary=others, write_statistics=others) as writer:
         if len(table):  # Some readers fail on an empty row group.
             writer.write_table(table)
@@ -46,9 +47,10 @@ def encode_part(table: Any, rejects: Sequence[Reject], *, is_last: bool, skipped
 
 
 def read_parquet(file: File, read: Callable[[Any], T], way_out: str = "delete it and run the same command again") -> T:
-    """`read` of one version of the file. A remote one is fetched in ranges, between which a run may replace it."""
+    """Apply `read` to one version of a file. A remote file is read again if a run replaced it between two ranges."""
     while True:
-        stamp, failure = file.stamp(), None
+        stamp = file.stamp()
+        failure = None
         try:
             with file.open() as stream:
                 result = read(pq.ParquetFile(stream))
@@ -65,19 +67,22 @@ def read_parquet(file: File, read: Callable[[Any], T], way_out: str = "delete it
 
 @dataclass(frozen=True)
 class Part:
+    """What the footer of one part says."""
+
     file: File
     stamp: str
     rows: int
     schema: Any
     rejects: list[Reject]
-    is_last: bool  # of its unit
+    is_last: bool  # It ends its unit.
     skipped: int  # members of its shard that are not images
 
     @classmethod
     def read(cls, file: File) -> "Part":
         def from_footer(parquet: Any) -> "Part":
             footer = json.loads((parquet.metadata.metadata or {})[_FOOTER_KEY])
-            rejects, schema = [Reject(*pair) for pair in footer["rejects"]], parquet.schema_arrow.remove_metadata()
+            rejects = [Reject(*pair) for pair in footer["rejects"]]
+            schema = parquet.schema_arrow.remove_metadata()
             return cls(file, stamp, parquet.metadata.num_rows, schema, rejects, footer["is_last"], footer["skipped"])
 
         stamp = file.stamp()
@@ -87,5 +92,5 @@ class Part:
         return read_parquet(self.file, lambda parquet: parquet.read(columns).replace_schema_metadata())
 
     def ids(self) -> list[str]:
-        """Of its rows."""
+        """Read the ids of the part's rows."""
         return self.table(["id"])["id"].to_pylist() if self.rows else []

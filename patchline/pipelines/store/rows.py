@@ -10,6 +10,7 @@ OWN_COLUMNS = ("id", "embedding", "width", "height", "grid_rows", "grid_columns"
 
 
 def no_rows(features: FeaturesConfig, dim: int) -> pa.Table:
+    """Make an empty table with the output's own columns."""
     vector = pa.list_(pa.from_numpy_dtype(np.dtype(features.dtype)), dim)
     are_tokens = features.pooling == "tokens"
     types = [pa.string(), pa.list_(vector) if are_tokens else vector, *[pa.int32()] * (4 if are_tokens else 2)]
@@ -17,9 +18,10 @@ def no_rows(features: FeaturesConfig, dim: int) -> pa.Table:
 
 
 def feature_rows(batch: Batch, values: np.ndarray, grids: list[tuple[int, int]] | None) -> tuple[pa.Table, np.ndarray]:
-    """The rows, and which of them are finite. With `grids`, `values` holds packed tokens."""
+    """Make a batch's rows, and a mask of those that are finite. With `grids`, `values` holds packed tokens."""
     embedding = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
-    finite, grid_columns = np.isfinite(values).all(1), {}
+    finite = np.isfinite(values).all(1)
+    grid_columns = {}
     if grids is not None:
         rows, columns = np.array(grids, np.int32).T
         offsets = np.concatenate([[0], (rows * columns).cumsum()])

@@ -1,1 +1,1 @@
-"""What works on a model or a finished output: search, info and verify."""
+"""The tools that work on a model or an output: search, info and verify."""

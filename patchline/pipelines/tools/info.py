@@ -14,7 +14,7 @@ from patchline.pipelines.extract.extraction import Extraction
 from patchline.pipelines.store.folder import Folder
 from patchline.pipelines.store.ledger import Ledger
 from patchline.pipelines.store.manifest import MANIFEST, require_manifest
-from patchline.pipelines.store.settle import counts
+from patchline.pipelines.store.reconcile import counts
 from patchline.processors.description import describe_plan
 from patchline.processors.load import resolve_processor
 from patchline.text import is_url
@@ -24,7 +24,7 @@ _COUNTED_SHARDS = 4
 
 
 def causes(rejects: Iterable[Reject]) -> dict[str, int]:
-    """The commonest first."""
+    """Count rejects by the cause that starts their reason, the commonest first."""
     return dict(Counter(reject.reason.partition(":")[0] for reject in rejects).most_common())
 
 
@@ -33,6 +33,7 @@ def is_output(name: str) -> bool:
 
 
 def describe_model(job: Job) -> dict[str, Any]:
+    """Describe a model's processor and encoder, without fetching its weights."""
     files = ModelFiles(job.model.name, job.model.revision)
     processor = resolve_processor(files, job.processor)
     origin = {"model": files.name, "revision": files.revision or "none (a local folder)"}
@@ -40,9 +41,10 @@ def describe_model(job: Job) -> dict[str, Any]:
 
 
 def describe_output(output: str) -> dict[str, Any]:
-    """Counted from the parts, so it is right also during a run and after a crash."""
+    """Describe an output. The counts come from its parts, so they are right during a run and after a crash."""
     folder = Folder(output)
-    manifest, ledger = require_manifest(folder), Ledger(folder)
+    manifest = require_manifest(folder)
+    ledger = Ledger(folder)
     return {
         "output": folder.name,
         "finished": ledger.is_finished,
@@ -56,11 +58,13 @@ def describe_output(output: str) -> dict[str, Any]:
 
 
 def describe_job(job: Job) -> dict[str, Any]:
-    """Makes the checks that a run starts with, and writes nothing."""
+    """Make the checks that a run starts with, and estimate the output's size, without writing anything."""
     extraction = Extraction(job, None)
-    job, parts = extraction.job, extraction.source.parts
+    job = extraction.job
+    parts = extraction.source.parts
     uncounted = [part for part in parts if part.count is None]
-    count_shards(sample := uncounted[:: len(uncounted) // (_COUNTED_SHARDS + 1) + 1])
+    sample = uncounted[:: len(uncounted) // (_COUNTED_SHARDS + 1) + 1]
+    count_shards(sample)
     typical = sum(part.count or 0 for part in sample) // max(len(sample), 1)
     images = sum(typical if part.count is None else part.count for part in parts)
     dim, tokens = feature_shape(ModelFiles(job.model.name, job.model.revision), job)

@@ -44,7 +44,7 @@ img, .missing, bdi { display: grid }
 
 
 def check_page_path(path: str, output: str) -> None:
-    """Only an earlier page is overwritten."""
+    """Refuse a path inside the output, and one that holds anything but an earlier page of results."""
     if Path(path).resolve().is_relative_to(Path(output).expanduser().resolve()):
         raise PatchlineError(
             f"{path} is inside the output, where Parquet readers would fail on it: choose another place"
@@ -56,7 +56,7 @@ def check_page_path(path: str, output: str) -> None:
 
 
 def write_page(path: str, output: str, matches: Sequence[Match], text: str | None, image: str | None) -> int:
-    """Returns how many of the images could not be shown."""
+    """Write the matches as a page. Returns how many of their images could not be shown."""
     folder = Folder(output)
     manifest = require_manifest(folder)
     originals = _originals(folder, SourceConfig(**manifest["config"]["source"]), matches)
@@ -66,7 +66,8 @@ def write_page(path: str, output: str, matches: Sequence[Match], text: str | Non
         f"<b>{place}. {match.score:.4f}</b><bdi>{_text(match.id)}</bdi></li>\n"
         for place, match in enumerate(matches, 1)
     ]
-    title, query = _text(text or f"Like {image}"), _thumbnail(Sample("", image)) if image else ""
+    title = _text(text or f"Like {image}")
+    query = _thumbnail(Sample("", image)) if image else ""
     about = _text(f"The {len(matches)} nearest in {folder.name}, by cosine, with {manifest['model']}")
     header = f"<title>{title}</title>\n<header><h1>{title}</h1><p>{about}</p>{query}</header>"
     page = f"{_START}{header}\n<ol>\n{''.join(items)}</ol>\n"
@@ -83,14 +84,15 @@ def _text(text: str) -> str:
 
 
 def _originals(folder: Folder, options: SourceConfig, matches: Sequence[Match]) -> Iterator[Sample]:
-    """Of the shards, only those that hold a match are read."""
+    """Find the matches' images in the source. Only the shards that hold a match are read."""
     wanted = {match.id for match in matches}
-    if not options.paths:  # A long Python list: its ids are its paths.
+    if not options.paths:  # The manifest omits the paths of a long Python list, but its ids are those paths.
         paths = {id_: within(options.root, id_) for id_ in wanted}
         yield from (Sample(id_, path) for id_, path in paths.items() if os.path.isfile(path))
         return
     with contextlib.suppress(PatchlineError):
-        parts, units = open_configured(options.paths, options).parts, Ledger(folder).units
+        parts = open_configured(options.paths, options).parts
+        units = Ledger(folder).units
         shards = {units[numbers[0]].shard for match in matches if (numbers := part_numbers(match.part))}
         for part in parts:
             ranges = [(shard.start or 0, shard.stop) for shard in shards if shard and shard.name == part.name]
@@ -99,7 +101,7 @@ def _originals(folder: Folder, options: SourceConfig, matches: Sequence[Match]) 
 
 
 def _thumbnail(sample: Sample) -> str:
-    """An `img` element, or nothing."""
+    """Return an `img` element with the picture inlined, or an empty string if it cannot be decoded."""
     try:
         file = pillow_decode.open_image(read_bytes(sample, MAX_FILE_BYTES))
         if file.width * file.height > MAX_IMAGE_PIXELS:
@@ -110,5 +112,6 @@ def _thumbnail(sample: Sample) -> str:
         return ""
     picture.thumbnail((_SIDE, _SIDE))
     picture.info.clear()
-    picture.save(data := io.BytesIO(), "JPEG", quality=85)
+    data = io.BytesIO()
+    picture.save(data, "JPEG", quality=85)
     return f'<img alt="{_text(sample.id)}" src="data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}">'

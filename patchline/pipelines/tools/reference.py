@@ -21,7 +21,7 @@ from patchline.processors.read import read_settings
 
 
 def reference_image(data: bytes) -> Image.Image:
-    """`load_image`, with the one documented exception: 16-bit grey is scaled, not clipped."""
+    """Decode as transformers' `load_image` does, except that 16-bit grey is scaled and not clipped."""
     from transformers.image_utils import load_image
 
     file = pillow_decode.open_image(data)
@@ -29,7 +29,7 @@ def reference_image(data: bytes) -> Image.Image:
 
 
 def reference_processor(files: ModelFiles, overrides: Mapping[str, Any]) -> Any:
-    """transformers' processor. Where AutoImageProcessor cannot read the spelling, its class gets the same settings."""
+    """Load transformers' processor. If AutoImageProcessor cannot read the JSON, build the class from our settings."""
     import transformers
 
     settings = read_settings(files, overrides)
@@ -51,7 +51,7 @@ def reference_processor(files: ModelFiles, overrides: Mapping[str, Any]) -> Any:
 
 
 def pixel_error(batch: Batch, theirs: Mapping[str, Tensor]) -> tuple[float, float]:
-    """The mean and the largest difference, in 8-bit levels. Infinite if any key, shape or grid differs."""
+    """Return the mean and largest pixel difference, in 8-bit levels; infinite if a key, shape or grid differs."""
     ours = {key: value.cpu() for key, value in batch.to_hf().items()}
     if ours.keys() != theirs.keys() or not all(
         (value.shape, value.dtype) == (theirs[key].shape, theirs[key].dtype)
@@ -67,7 +67,7 @@ def pixel_error(batch: Batch, theirs: Mapping[str, Tensor]) -> tuple[float, floa
 
 
 def reference_model(files: ModelFiles, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
-    """transformers' EmbeddingGemma 2, without its audio tower."""
+    """Load transformers' EmbeddingGemma 2, without its audio tower."""
     from transformers import AutoModel
 
     model = AutoModel.from_pretrained(
@@ -77,7 +77,7 @@ def reference_model(files: ModelFiles, device: torch.device, dtype: torch.dtype 
 
 
 def reference_inputs(model: Any, processed: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The model's arguments for a processor's output: each image as `<bos> <boi> soft tokens <eoi> <eos>`."""
+    """Build EmbeddingGemma 2's arguments, with each image as `<bos> <boi> soft tokens <eoi> <eos>`."""
     config, text = model.config, model.config.text_config
     rows = [
         [
@@ -97,13 +97,13 @@ def reference_inputs(model: Any, processed: Mapping[str, Tensor]) -> dict[str, T
 
 @torch.no_grad()
 def reference_features(model: Any, inputs: Mapping[str, Tensor], dim: int | None = None) -> Tensor:
-    """The mean over each sequence, cut to `dim` and normalised, as sentence-transformers does."""
+    """Average each sequence, cut it to `dim` and normalise it, as sentence-transformers does."""
     tokens = model(**inputs).last_hidden_state.float() * inputs["attention_mask"][..., None]
     return F.normalize(tokens.sum(1)[:, :dim], dim=1)
 
 
 def reference_encoder(files: ModelFiles, job: Job, ours: Encoder) -> Callable[[Mapping[str, Tensor], Batch], Tensor]:
-    """The model's own embedding of one image in float32, from transformers' processor output."""
+    """Return a function from transformers' processor output to the model's own embedding of one image, in float32."""
     if isinstance(ours, EmbeddingGemma2):
         model = reference_model(files, ours.device)
         return lambda processed, batch: reference_features(model, reference_inputs(model, processed), ours.dim)

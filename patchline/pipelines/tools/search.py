@@ -24,6 +24,8 @@ _ROWS_AT_ONCE = 4096
 
 @dataclass(frozen=True)
 class Match:
+    """One result of `search`."""
+
     id: str
     score: float  # the cosine
     part: str  # the name of the file that holds its row
@@ -38,7 +40,23 @@ def search(
     model: str | os.PathLike[str] | None = None,
     device: str | torch.device = "auto",
 ) -> list[Match]:
-    """The `top` nearest images, the best first. `model` says where a local model is, if it has been moved."""
+    """Find the images of an output that are nearest to a text or to an image, by cosine.
+
+    Args:
+        output: The output of `embed` or `run`.
+        text: What to look for. The output's model must have a text side.
+        image: An image's path or bytes, in place of `text`.
+        top: How many matches to return.
+        model: The folder of the output's model, if it is local and has been moved.
+        device: Where the query is encoded.
+
+    Returns:
+        The matches, the best first, each with its `id`, `score` and `part`.
+
+    Example:
+        >>> for match in patchline.search("features/", "a rocket on its launch pad", top=3):
+        ...     print(match.id, match.score)
+    """
     if (text is None) == (image is None) or (text is not None and not text.strip()):
         raise PatchlineError('search for either a text, such as "a red kite", or an image (--image FILE)')
     if not isinstance(top, int) or top < 1:
@@ -51,6 +69,8 @@ def search(
 
 
 def nearest(folder: Folder, query: np.ndarray, top: int) -> list[Match]:
+    """Scan every part for the `top` rows with the highest cosine to `query`."""
+
     def best(matches: list[Match]) -> list[Match]:
         return sorted(matches, key=lambda match: -match.score)[:top]
 
@@ -83,6 +103,7 @@ def _query(
     model: str | os.PathLike[str] | None,
     device: torch.device,
 ) -> np.ndarray:
+    """Encode a query with the model and the processor that made the output, and refuse any other."""
     config = manifest["config"]
     if config["model"]["trust_remote_code"] and model is None:
         raise PatchlineError(f"{manifest['model']} runs code of its own: name it with --model to allow that")

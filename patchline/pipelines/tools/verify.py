@@ -1,4 +1,4 @@
-"""A sample of the user's own images through patchline and through transformers."""
+"""Compare patchline with transformers on a sample of the user's own images."""
 
 import math
 import random
@@ -26,6 +26,8 @@ MIN_COSINE = 0.999
 
 @dataclass(frozen=True)
 class Comparison:
+    """How far one image's pixels and features are from transformers'."""
+
     id: str
     mean_error: float
     max_error: float
@@ -39,6 +41,8 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Verdict:
+    """The result of `verify`."""
+
     comparisons: list[Comparison]  # the worst first
     rejects: list[Reject]
     device: str
@@ -46,6 +50,7 @@ class Verdict:
 
 
 def verify(job: Job, count: int, progress: Callable[[int, int | None], None]) -> Verdict:
+    """Compare the pixels of `count` images, and their features too if the model has weights."""
     device = resolve_device(job.run.device)
     images = open_configured(job.source.paths, job.source)
     files = ModelFiles(job.model.name, job.model.revision)
@@ -71,7 +76,8 @@ def verify(job: Job, count: int, progress: Callable[[int, int | None], None]) ->
                 problem = f"transformers refuses it ({first_line(error)})"
                 comparisons.append(Comparison(batch.ids[0], float("inf"), float("inf"), problem=problem))
                 continue
-            errors, cosine = reference.pixel_error(batch, theirs), None
+            errors = reference.pixel_error(batch, theirs)
+            cosine = None
             if encoder is not None and math.isfinite(errors[0]):
                 cosine = float(torch.cosine_similarity(encoder(batch), their_encoder(theirs, batch)))
             comparisons.append(Comparison(batch.ids[0], *errors, cosine))
@@ -80,7 +86,7 @@ def verify(job: Job, count: int, progress: Callable[[int, int | None], None]) ->
 
 
 def _choose(items: Iterable[Sample | Reject], count: int) -> list[Sample | Reject]:
-    """A uniform sample, the same on every run, from a source whose length need not be known."""
+    """Draw a uniform sample, the same on every run, from a source whose length need not be known."""
     generator = random.Random(0)
     chosen: list[Sample | Reject] = []
     for index, item in enumerate(items):
@@ -92,7 +98,7 @@ def _choose(items: Iterable[Sample | Reject], count: int) -> list[Sample | Rejec
 
 
 def _in_memory(item: Sample | Reject, limit: int) -> Sample | Reject:
-    """Both sides then see the same bytes."""
+    """Read a sample's bytes once, so that both sides of the comparison see the same."""
     try:
         return Sample(item.id, read_bytes(item, limit)) if isinstance(item, Sample) else item
     except BadImageError as error:

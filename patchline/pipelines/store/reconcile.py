@@ -18,13 +18,18 @@ from patchline.pipelines.store.parts import Part, encode_part, part_name, read_p
 
 REJECTS = "_rejects"
 _REJECTS_FILE = "part-00000.parquet"
-_MAX_ROUNDS = 8  # While another run keeps adding parts, the last word is its own.
+_MAX_ROUNDS = 8  # If another run keeps adding parts, this one gives up: that run reconciles when it ends.
 
 
-def settle(ledger: Ledger) -> None:
+def reconcile(ledger: Ledger) -> None:
+    """Rewrite stale parts, the list of rejects and the manifest's counts, until all agree with the ledger."""
     for _ in range(_MAX_ROUNDS):
         ledger.reload()
-        if not _mend_parts(ledger) and not _write_rejects(ledger) | _write_counts(ledger):
+        if _rewrite_stale_parts(ledger):
+            continue
+        wrote_rejects = _write_rejects(ledger)
+        wrote_counts = _write_counts(ledger)
+        if not (wrote_rejects or wrote_counts):
             return
     ledger.reload()
 
@@ -34,10 +39,11 @@ def counts(ledger: Ledger) -> dict[str, int]:
     return {"inputs": embedded + rejected, "embedded": embedded, "rejected": rejected}
 
 
-def _mend_parts(ledger: Ledger) -> bool:
-    """Drop the rows that later plans took away, and give all parts one schema."""
+def _rewrite_stale_parts(ledger: Ledger) -> bool:
+    """Drop the rows that later plans took away, and give all parts one schema. Returns whether a part changed."""
     schemas = dict.fromkeys(part.schema for unit, part in ledger.parts() if part.rows and not unit.is_dropped)
-    schema, changed = common_schema(list(schemas)) if schemas else None, False
+    schema = common_schema(list(schemas)) if schemas else None
+    changed = False
     for unit in ledger.units.values():
         for piece, part in enumerate(unit.parts):
             if _has_dead_rows(unit, part) or (schema is not None and part.schema != schema):
@@ -62,7 +68,7 @@ def _write_rejects(ledger: Ledger) -> bool:
     rejects = ledger.rejects
     table = pa.table({name: pa.array([getattr(r, name) for r in rejects], pa.string()) for name in ("id", "reason")})
     if (file := ledger.folder.files(REJECTS).get(_REJECTS_FILE)) is not None:
-        with contextlib.suppress(PatchlineError):  # It is only a copy of what the parts' footers hold.
+        with contextlib.suppress(PatchlineError):  # A damaged file is rewritten from the parts' footers.
             if read_parquet(file, lambda parquet: parquet.read()).equals(table):
                 return False
     return ledger.folder.write(f"{REJECTS}/{_REJECTS_FILE}", to_parquet(table), replace=True)

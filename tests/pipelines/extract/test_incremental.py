@@ -19,7 +19,7 @@ from tests.helpers import jpeg, tar_of, write_files
 from tests.outputs import assert_same, embed, photos, snapshot, stored
 from tests.seeded_models import SMALL, saved, seeded
 
-FORMAT_1 = Path(__file__).parent.parent / "fixtures/format-1"
+FORMAT_1 = Path(__file__).parents[2] / "fixtures/format-1"
 
 
 def as_parquet(files):
