@@ -7,7 +7,7 @@ from patchline import work_queues
 
 if TYPE_CHECKING:
     from patchline import ops
-    from patchline.batch import Batch, load_input_norm
+    from patchline.batch import Batch
     from patchline.encoders.base import PatchTokens
     from patchline.encoders.fusion import fuse_qk_norm
     from patchline.encoders.load import load_encoder
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from patchline.pipelines.extract.embed import embed, run
     from patchline.pipelines.extract.report import Report
     from patchline.pipelines.tools.search import search
-    from patchline.processors.load import load_processor
+    from patchline.processors.load import load_input_norm, load_processor
 
 __all__ = [
     "Batch",
@@ -51,7 +51,7 @@ _MODULES = {
     "embed": "pipelines.extract.embed",
     "fuse_qk_norm": "encoders.fusion",
     "load_encoder": "encoders.load",
-    "load_input_norm": "batch",
+    "load_input_norm": "processors.load",
     "load_processor": "processors.load",
     "open_source": "loaders.sources",
     "run": "pipelines.extract.embed",
