@@ -119,6 +119,21 @@ def steady_rate(counts: Iterable[int], window: int, warm_up: int = 0) -> dict[st
     return spread(window_rates(counts, window, warm_up))
 
 
+def rate_by_the_clock(counts: Iterable[int], warm_up_seconds: float, window_seconds: float) -> dict[str, float]:
+    """Items per second in one unbroken run of `counts`, for workloads whose speed is not known beforehand."""
+    counts = iter(counts)
+
+    def count_for(seconds: float) -> int:
+        deadline, total = time.perf_counter() + seconds, next(counts)
+        while time.perf_counter() < deadline:
+            total += next(counts)
+        return total
+
+    next(counts)  # The first batch waits for everything to start.
+    count_for(warm_up_seconds)
+    return spread(timed_rates(lambda: count_for(window_seconds), WINDOWS - 1))
+
+
 def record(results: dict[str, Any], options: argparse.Namespace, ratios: Mapping[str, float] | None = None) -> None:
     """`ratios` are the speeds, relative to a peer, that the chart shows."""
     path, results = options.json, results | ({"smoke": True} if options.smoke else {})

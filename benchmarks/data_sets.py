@@ -25,7 +25,7 @@ Encode = Callable[[Path], EncodedImage]
 SHARD_SAMPLES = 1000
 _DISTINCT_BYTES = 400e6  # More than a processor's caches hold. Past this, files are hard links to earlier ones.
 _QUALITY = 90
-_PHONE_SIZE, _PHONE_NOISE, _PHONE_PHOTOS = (4032, 3024), 4.0, 8
+_PHONE_SIZE, _PHONE_NOISE, _PHONE_PHOTOS = (4032, 3024), 4.0, 48
 
 
 def _saved(image: Image.Image, extension: str, **options: Any) -> EncodedImage:

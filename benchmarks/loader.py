@@ -63,7 +63,7 @@ def main() -> None:
             ratios[f"Loader, {name} / DataLoader + processor"] = ours["median"] / best(theirs)
             print(name, results[name], file=sys.stderr)
         dali = {
-            f"{size}, {load}": steady_rate(peers.usual_dali(paths, size, load), window_of(paths))
+            f"{size}, {load}": steady_rate(map(len, peers.usual_dali(paths, size, load)), window_of(paths))
             for size, load in ([(1, 0.0)] if options.smoke else _DALI_SETTINGS)
         }
     results["224 px"]["dali_by_batch_size_and_hw_decoder_load"] = dali

@@ -1,7 +1,7 @@
 """A ViT-S/16 training loop (bf16 autocast, fused AdamW) on JPEG files with random resized crop and flip.
 
-The same loop is fed by patchline, by tensors that are already on the GPU, and by DataLoader with torchvision. The
-ratios are between each one's best batch size: with small batches, Python and not the GPU sets the pace.
+The same loop is fed by patchline, by tensors that are already on the GPU, and by DataLoader with torchvision. At
+batch 256 the loop is nearly bound by Python, so it shows how much of the interpreter lock a loader takes.
 """
 
 import itertools
@@ -18,7 +18,7 @@ from transformers import ViTForImageClassification
 
 import patchline
 from benchmarks import peers
-from benchmarks.common import DEVICE, DTYPE, arguments, best, copy_photos, for_gpu, record, steady_rate
+from benchmarks.common import DEVICE, DTYPE, arguments, copy_photos, for_gpu, record, steady_rate
 from benchmarks.seeded import TINY_VIT, save_vit
 
 Batches = Iterable[tuple[torch.Tensor, torch.Tensor]]
@@ -45,7 +45,7 @@ def _feeds(data: Path, folder: Path, size: int, window: int) -> dict[str, Batche
 
 def main() -> None:
     parser = arguments(__doc__, images=81920)
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[256, 1024], help="1024 needs about 50 GB")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[256], help="1024 needs about 50 GB")
     options = for_gpu(parser)
     rates: dict[str, dict[int, dict[str, float]]] = defaultdict(dict)
     with tempfile.TemporaryDirectory() as scratch:
@@ -66,14 +66,18 @@ def main() -> None:
             return len(labels)
 
         for size in [2] if options.smoke else options.batch_sizes:
-            window = peers.whole_rounds(options.images // 24, size)
+            window = peers.whole_rounds(options.images // 12, size)
             feeds = _feeds(data, folder, size, window)
             warm_up = {"on_gpu": 0, "patchline": 2 * window, "data_loader": peers.warm_up(size)}
             for name in list(feeds):  # Each is dropped before the next starts, and its workers with it.
                 rates[name][size] = steady_rate(itertools.starmap(step, feeds.pop(name)), window, warm_up[name])
                 print(name, size, rates[name][size], file=sys.stderr)
     peer_names = {"on_gpu": "tensors already on the GPU", "data_loader": "DataLoader"}
-    ratios = {f"ViT-S training / {label}": best(rates["patchline"]) / best(rates[x]) for x, label in peer_names.items()}
+    ratios = {
+        f"ViT-S training, batch {size} / {label}": ours["median"] / rates[peer][size]["median"]
+        for peer, label in peer_names.items()
+        for size, ours in rates["patchline"].items()
+    }
     record({"weights": "seeded", "images": options.images, "images_per_s_by_batch_size": rates}, options, ratios)
 
 

@@ -67,7 +67,7 @@ class Labels:
 
 
 def _class_folders(source: Source) -> list[str]:
-    """The class folders, sorted as torchvision sorts them. An empty one counts, so that splits with the same folders agree."""
+    """The class folders in torchvision's order. An empty one counts, so that splits with the same folders agree."""
     if source.folder is None or not isinstance(source, Listed):
         raise PatchlineError(
             f"labels is 'folders', but {source.name} is not one folder of images: "

@@ -258,7 +258,7 @@ class Loader:
                 delivered += collated.batch is not None
                 if self._latest is run:
                     self._at = epoch, collated.tag
-                    # One look at a first batch uses up no epoch, but a loop that takes every batch that way must move on.
+                    # One look at a first batch uses up no epoch, but a loop made of such looks must move on.
                     if delivered > 1 or completed or self._was_peek:
                         self._next = epoch + 1, Position()
                 if collated.batch is not None:

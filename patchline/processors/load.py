@@ -16,7 +16,7 @@ from patchline.processors.settings import Settings
 
 _SUPPORTED = f"Supported processors: {', '.join(FAMILIES)}"
 _RESAMPLE: tuple[Resample, ...] = ("nearest", "lanczos", "bilinear", "bicubic")  # by Pillow's numbers
-_HARMLESS_FLAGS = {"do_convert_rgb", "do_reduce_labels"}  # Images are always RGB here, and there are no label maps.
+_HARMLESS_FLAGS = {"do_convert_rgb", "do_reduce_labels"}  # Every class has the first, and there are no label maps.
 _OTHER_PIXEL_OPTIONS = {"crop_to_patches", "image_grid_pinpoints", "use_square_size", "input_data_format"}
 
 
@@ -82,6 +82,7 @@ def resolve_processor(files: ModelFiles, overrides: Mapping[str, Any]) -> Proces
         resizes_in_float=family.resizes_in_float,
         patches=sizing.patches,
         affine=affine,
+        whitens_transparency=bool(settings.values.get("do_convert_rgb")),
     )
 
 

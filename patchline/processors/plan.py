@@ -40,16 +40,6 @@ class Patches:
         """The number of values in one patch."""
         return 3 * self.size**2
 
-    @property
-    def order(self) -> tuple[int, ...]:
-        """The permutation from `split`'s axes to patch order."""
-        return (0, 3, 1, 4, 6, 2, 5) if self.channels_first else (0, 3, 1, 4, 2, 5, 6)
-
-    def split(self, height: int, width: int) -> tuple[int, ...]:
-        """Return a `[height, width, 3]` image's shape, with each side split into windows, patches and pixels."""
-        window = self.merge * self.size
-        return height // window, self.merge, self.size, width // window, self.merge, self.size, 3
-
 
 class Sizing(NamedTuple):
     """The part of a plan that depends on the kind of processor."""
@@ -71,6 +61,7 @@ class Processor:
     resizes_in_float: bool
     patches: Patches | None
     affine: Affine
+    whitens_transparency: bool = False  # `do_convert_rgb`: a colour that a file declares transparent becomes white
 
     @property
     def layout(self) -> Layout:

@@ -11,10 +11,7 @@ import torch
 
 import patchline
 from patchline import PatchlineError
-from patchline.configs.job import LoaderConfig
-from patchline.loaders.helpers import Helpers
-from patchline.loaders.prepare import Preparer
-from tests.helpers import SAMPLES, encode, jpeg, picture, processor_folder, write_files
+from tests.helpers import SAMPLES, encode, jpeg, picture, processor_folder
 
 FILES = [jpeg(seed) for seed in range(30)]
 
@@ -57,12 +54,12 @@ def test_a_batch_outlives_its_last_reference_while_the_gpu_is_behind(vit):
 
 
 def test_decoding_is_bounded_by_pixels(vit, monkeypatch):
-    graph = pytest.importorskip("patchline.loaders.dali_graph").DaliGraph
-    files, runs, decode = [jpeg(0, (400, 300))] * 3 + [jpeg(0, (900, 900))] + FILES[:4], [], graph.__call__
+    pipeline = pytest.importorskip("patchline.loaders.decode.dali.decoder").JpegPipeline
+    files, runs, decode = [jpeg(0, (400, 300))] * 3 + [jpeg(0, (900, 900))] + FILES[:4], [], pipeline.decode
     (expected,) = patchline.Loader(files, vit, device="cpu")
-    monkeypatch.setattr(graph, "__call__", lambda self, *given: runs.append(len(given[0])) or decode(self, *given))
+    monkeypatch.setattr(pipeline, "decode", lambda self, *given: runs.append(len(given[0])) or decode(self, *given))
     (batch,) = patchline.Loader(files, vit, device="cpu", max_batch_pixels=250_000)
-    assert runs == [2, 1, 1, 4]
+    assert sorted(runs) == sorted([2, 1, 1, 4])  # They run side by side.
     assert torch.equal(batch.pixels, expected.pixels)
 
 
@@ -181,12 +178,3 @@ def test_without_dali(vit, monkeypatch):
 def test_bad_options(vit, option):
     with pytest.raises(PatchlineError, match=next(iter(option))):
         patchline.Loader(FILES, vit, **option)
-
-
-def test_images_in_flight_leave_the_garbage_collector_nothing_to_track(tmp_path, vit):
-    config = LoaderConfig(augment={"crop": True})
-    preparer = Preparer(patchline.load_processor(vit), config, True, 0, Helpers(1))
-    samples = [patchline.Sample("a", write_files(tmp_path, {"a.jpg": jpeg()}) / "a.jpg"), patchline.Sample("b", jpeg())]
-    images = preparer.probe(samples)
-    gc.collect()
-    assert not [x for image in images for x in (image, image.content, image.draw, image.draw.box) if gc.is_tracked(x)]

@@ -46,7 +46,7 @@ class Decoders:
     ) -> None:
         self._processor = processor
         self._stream = stream
-        self._pillow = PillowDecoder(stream.device, threads, getattr(processor, "whitens_transparency", False))
+        self._pillow = PillowDecoder(stream.device, threads, processor.whitens_transparency)
         self._dali = None
         self._augmenter = None
         if use_dali:

@@ -28,7 +28,7 @@ def blame_the_file(format_name: str | None) -> Iterator[None]:
 
 
 class _StrictStream(io.BytesIO):
-    """Raises at its end. A program that sets `LOAD_TRUNCATED_IMAGES` would otherwise get half a JPEG filled with grey."""
+    """Raises at its end. Under Pillow's `LOAD_TRUNCATED_IMAGES`, half a JPEG would otherwise be filled with grey."""
 
     def read(self, size: int | None = -1) -> bytes:
         data = super().read(size)

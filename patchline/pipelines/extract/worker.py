@@ -99,7 +99,7 @@ class Worker:
         self.setup = Setup(encoder.dim, dtype, str(device), self._backend.name, batch_size)
 
     def run(self, tasks: Sequence[Task], advance: Callable[[int], None]) -> Tally:
-        """Do `tasks`, queueing work for the device and collecting it later. `advance` gets each count of inputs done."""
+        """Do `tasks`, queueing work for the device and collecting it later. `advance` gets the inputs done."""
         tally, writer, ran_out = Tally(), Writer(self._folder, self._no_rows), False
         try:
             self._run(tasks, advance, writer, tally)

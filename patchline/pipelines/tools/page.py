@@ -8,10 +8,13 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from PIL import ImageOps
+
 from patchline.configs.job import MAX_FILE_BYTES, MAX_IMAGE_PIXELS, SourceConfig
 from patchline.errors import PatchlineError, first_line
 from patchline.io.files import within
-from patchline.loaders import pillow_decode
+from patchline.loaders.decode.cpu.pillow import to_rgb
+from patchline.loaders.probe.pillow_header import blame_the_file, open_image
 from patchline.loaders.sample import Sample, as_id, read_bytes
 from patchline.loaders.sources import open_configured
 from patchline.loaders.sources.base import Listed
@@ -103,11 +106,12 @@ def _originals(folder: Folder, options: SourceConfig, matches: Sequence[Match]) 
 def _thumbnail(sample: Sample) -> str:
     """Return an `img` element with the picture inlined, or an empty string if it cannot be decoded."""
     try:
-        file = pillow_decode.open_image(read_bytes(sample, MAX_FILE_BYTES))
+        file = open_image(read_bytes(sample, MAX_FILE_BYTES))
         if file.width * file.height > MAX_IMAGE_PIXELS:
             return ""
         file.draft("RGB", (_SIDE, _SIDE))
-        picture = pillow_decode.decode(file).copy()
+        with blame_the_file(file.format):
+            picture = ImageOps.exif_transpose(to_rgb(file))
     except PatchlineError:
         return ""
     picture.thumbnail((_SIDE, _SIDE))

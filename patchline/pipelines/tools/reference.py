@@ -15,7 +15,8 @@ from patchline.encoders.base import Encoder, PatchTokens
 from patchline.encoders.models.embedding_gemma import EmbeddingGemma2
 from patchline.errors import PatchlineError, first_line
 from patchline.io.model_files import ModelFiles
-from patchline.loaders import pillow_decode
+from patchline.loaders.decode.cpu.pillow import is_deep_grey, to_rgb
+from patchline.loaders.probe.pillow_header import open_image
 from patchline.ops import InputNorm
 from patchline.processors.read import read_settings
 
@@ -24,8 +25,8 @@ def reference_image(data: bytes) -> Image.Image:
     """Decode as transformers' `load_image` does, except that 16-bit grey is scaled and not clipped."""
     from transformers.image_utils import load_image
 
-    file = pillow_decode.open_image(data)
-    return pillow_decode.decode(file) if pillow_decode.is_deep_grey(file) else load_image(file)
+    file = open_image(data)
+    return load_image(to_rgb(file) if is_deep_grey(file) else file)
 
 
 def reference_processor(files: ModelFiles, overrides: Mapping[str, Any]) -> Any:

@@ -80,14 +80,18 @@ class PillowDecoder:
         self, chunk: Chunk, rows: np.ndarray, starts: np.ndarray, pixels: np.ndarray, waits: _Waits
     ) -> list[Decoded]:
         outcomes = [outcome for wait in waits for outcome in wait()]
-        for row, outcome in zip(rows.tolist(), outcomes, strict=True):
-            if isinstance(outcome, str):
-                chunk.reject(row, flaw_reason(chunk.headers[row]) if chunk.headers["flaw"][row] else outcome)
-        found = np.array([(0, 0, 1) if isinstance(outcome, str) else outcome for outcome in outcomes])
-        chunk.headers["size"][rows] = found[:, :2]
-        chunk.headers["orientation"][rows] = found[:, 2]
+        chunk.headers["size"][rows] = [(outcome.height, outcome.width) for outcome in outcomes]
+        chunk.headers["orientation"][rows] = [outcome.orientation for outcome in outcomes]
         is_shared = not pixels.flags.owndata
-        return [Decoded(rows, starts, torch.from_numpy(pixels).to(self._device, copy=is_shared))]
+        decoded = [Decoded(rows, starts, torch.from_numpy(pixels).to(self._device, copy=is_shared))]
+        for row, outcome in zip(rows.tolist(), outcomes, strict=True):
+            if outcome.reason is not None:
+                chunk.reject(row, flaw_reason(chunk.headers[row]) if chunk.headers["flaw"][row] else outcome.reason)
+            elif outcome.misfit is not None:  # Coming later, this replaces the row's place above.
+                decoded.append(
+                    Decoded(np.array([row]), np.array([0]), torch.from_numpy(outcome.misfit).to(self._device))
+                )
+        return decoded
 
 
 def _trusted_part(content: Content, flaw: tuple[int, int]) -> Content:

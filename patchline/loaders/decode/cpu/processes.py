@@ -129,7 +129,7 @@ def _decode_in_isolation(block: SharedBlock, files: Sequence[SharedFile], whiten
             except BrokenExecutor as error:
                 if "SIGKILL" in str(error):  # That is the system's doing, and no fault of the file.
                     raise MemoryError("the system killed a worker process, most likely for lack of memory") from error
-                yield "damaged: it crashes the decoder"
+                yield Outcome(reason="damaged: it crashes the decoder")
                 pool = _started_pool(1)
     finally:
         pool.shutdown(kill_workers=True)

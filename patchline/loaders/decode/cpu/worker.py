@@ -16,7 +16,15 @@ from PIL import Image
 from patchline.errors import BadImageError
 from patchline.loaders.decode.cpu import pillow
 
-Outcome = tuple[int, int, int] | str  # an image's stored height, width and orientation, or a reject's reason
+
+class Outcome(NamedTuple):
+    """What came of one file."""
+
+    height: int = 0  # as stored
+    width: int = 0
+    orientation: int = 1
+    reason: str | None = None  # why it is a reject
+    misfit: np.ndarray | None = None  # its flat pixels, if they are not as many as its header implied
 
 
 class SharedFile(NamedTuple):
@@ -47,15 +55,16 @@ class PillowSettings(NamedTuple):
 
 
 def decode_file(data: bytes, whiten: bool, pixels_length: int, store: Callable[[np.ndarray], object]) -> Outcome:
-    """Decode one file and pass its flat pixels to `store`. They must have the length that its header implied."""
+    """Decode one file, and pass its flat pixels to `store` if there are `pixels_length` of them."""
     try:
-        pixels, orientation = pillow.decode(data, whiten)
+        image, orientation = pillow.decode(data, whiten)
     except BadImageError as error:
-        return str(error)
-    if pixels.size != pixels_length:
-        return f"damaged: it decodes to {pixels.shape[1]} x {pixels.shape[0]}, which is not the size in its header"
-    store(pixels.reshape(-1))
-    return pixels.shape[0], pixels.shape[1], orientation
+        return Outcome(reason=str(error))
+    height, width, _ = image.shape
+    if image.size != pixels_length:
+        return Outcome(height, width, orientation, misfit=image.flatten())
+    store(image.reshape(-1))
+    return Outcome(height, width, orientation)
 
 
 def decode_shared(path: str, files: Sequence[SharedFile], whiten: bool, settings: PillowSettings) -> list[Outcome]:

@@ -3,12 +3,12 @@ import contextlib
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from patchline.loaders.jpeg import probe_jpeg
+from patchline.loaders.pillow_decode import decode, open_image
 from PIL import Image
 
 from patchline.errors import BadImageError
 from patchline.loaders import native
-from patchline.loaders.jpeg import probe_jpeg
-from patchline.loaders.pillow_decode import decode, open_image
 from tests.helpers import encode, jpeg, picture
 
 TAGS = Image.Exif()

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from patchline.loaders.graph_pool import GraphPool
 
 import patchline
 from patchline import Sample
 from patchline.loaders import graph_pool
-from patchline.loaders.graph_pool import GraphPool
 from patchline.loaders.schedule.steps import Step
 from tests.helpers import encode, jpeg, load_all, picture
 

@@ -7,11 +7,11 @@ import os
 
 import pytest
 import torch
+from patchline.loaders.jpeg import probe_jpeg
 from PIL import Image
 
 from patchline.errors import BadImageError
 from patchline.loaders import native, prepare
-from patchline.loaders.jpeg import probe_jpeg
 from tests.helpers import bad_files, jpeg, load_all, reasons, tar_of, write_files
 
 

@@ -7,10 +7,10 @@ from unittest import mock
 
 import pytest
 import torch
+from patchline.loaders.video_driver import VideoDriver
 
 import patchline
 from patchline.loaders import video_driver
-from patchline.loaders.video_driver import VideoDriver
 from tests.helpers import SAMPLES
 
 CREATE, CREATE_STATE = "nvjpegCreateEx", "nvjpegJpegStateCreate"

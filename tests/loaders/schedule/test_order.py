@@ -20,8 +20,8 @@ from hypothesis import strategies as st
 
 import patchline
 from patchline import PatchlineError, Sample
-from patchline.loaders.prepare import Preparer
-from patchline.loaders.schedule.shuffle import mixed, permutation
+from patchline.loaders.read import Reader
+from patchline.loaders.schedule.shuffle import permutation, shuffled_stream
 from patchline.loaders.sources.tar import TarShard
 from tests.helpers import encode, jpeg, picture, processor_folder, tar_of, write_files
 
@@ -188,15 +188,18 @@ def test_resuming_at_another_world_size_loses_and_repeats_nothing(native, data):
 
 @given(st.integers(0, 200), st.integers(1, 12), st.data())
 def test_the_shuffle_buffer_resumes_anywhere(count, size, data):
-    whole, skip = list(mixed(lambda start: range(start, count), size, "key", 0)), data.draw(st.integers(0, count))
+    whole, skip = (
+        list(shuffled_stream(lambda start: range(start, count), size, "key", 0)),
+        data.draw(st.integers(0, count)),
+    )
     assert sorted(whole) == list(range(count))
-    assert list(mixed(lambda start: range(start, count), size, "key", skip)) == whole[skip:]
+    assert list(shuffled_stream(lambda start: range(start, count), size, "key", skip)) == whole[skip:]
 
 
 def test_saved_states_keep_their_meaning(vit):
     """What a released version wrote must lead to the same batches for ever."""
     assert permutation(8, 1, 2).tolist() == PERMUTATION
-    assert list(mixed(lambda start: range(start, 8), 3, "1/2/0", 0)) == MIXED
+    assert list(shuffled_stream(lambda start: range(start, 8), 3, "1/2/0", 0)) == MIXED
     loader = small([Sample(str(n), b"P6 1 1 255\n" + bytes([n] * 3)) for n in range(8)], vit, seed=1)
     loader.load_state_dict(STATE)
     assert [int(id_) for batch in loader for id_ in batch.ids] == PERMUTATION[2:]
@@ -281,14 +284,14 @@ def test_set_epoch_keeps_a_loaded_position_only_for_its_own_epoch(vit):
 
 def test_resuming_reads_nothing_that_was_skipped(vit, tmp_path, monkeypatch):
     write_files(tmp_path, {f"{s}.tar": tar_of({f"{n}.jpg": IMAGES[n] for n in range(10)}) for s in range(8)})
-    probed, opened, probe, open_shard = [], [], Preparer.probe, TarShard.__iter__
+    probed, opened, probe, open_shard = [], [], Reader.__call__, TarShard.__iter__
     for source in (IMAGES * 8, tmp_path):
         loader = small(source, vit, shuffle_buffer=3)
         list(itertools.islice(loader, 37))
         resumed = small(source, vit, shuffle_buffer=3)
         resumed.load_state_dict(loader.state_dict())
         with monkeypatch.context() as patch:
-            patch.setattr(Preparer, "probe", lambda self, items: probed.extend(items) or probe(self, items))
+            patch.setattr(Reader, "__call__", lambda self, step: probed.extend(step.samples) or probe(self, step))
             patch.setattr(TarShard, "__iter__", lambda self: opened.append(self.name) or open_shard(self))
             patch.setattr(TarShard, "measure", None)  # The counts come from the cache.
             assert sorted(ids(resumed)) == sorted(item.id for item in probed)

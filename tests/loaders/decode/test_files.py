@@ -15,7 +15,8 @@ from transformers.image_utils import load_image
 
 import patchline
 from patchline import PatchlineError
-from patchline.loaders import prepare
+from patchline.loaders.chunk import Route
+from patchline.loaders.probe.prober import Prober
 from patchline.pipelines.tools.reference import reference_image
 from tests.helpers import (
     bad_files,
@@ -162,7 +163,11 @@ def test_damage_that_shows_only_inside_dali(vit, route, monkeypatch):
     clean, *_ = load_all(files, vit, batch_size=8, **route)
     files[3] = files[4] = files[23] = files[39] = b"\xff\xd8\xff\xe0" + bytes(100)
     files[9] = jpeg(9, (130, 90))  # DALI decodes it to another size than the probe says, and Pillow steps in.
-    monkeypatch.setattr(prepare.native, "inspect_jpegs", lambda contents: [(90, 120, 1, 0)] * len(contents))
+
+    def take_all_for_ordinary(self, chunk):
+        chunk.headers["route"], chunk.headers["size"], chunk.headers["orientation"] = Route.SUBSAMPLED, (90, 120), 1
+
+    monkeypatch.setattr(Prober, "_read_headers", take_all_for_ordinary)
     pixels, _, loader = load_all(files, vit, batch_size=8, **route)
     assert list(reasons(loader)) == ["3", "4", "23", "39"]
     assert [name for name in pixels if not torch.equal(pixels[name], clean[name])] == ["9"]

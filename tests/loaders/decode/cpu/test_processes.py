@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from patchline.loaders.helpers import Helpers
 from PIL import Image
 
 import patchline
 from patchline import Sample
 from patchline.loaders import helpers
-from patchline.loaders.helpers import Helpers
 from tests.helpers import bad_files, encode, jpeg, load_all, picture, processor_folder, reasons
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="there are helpers only on Linux")

@@ -1,0 +1,135 @@
+"""The loader on data as people keep it, to normalised 224 px tensors at batch 256, on all cores and on four.
+
+The peers are DALI's usual recipe, at its better share for the hardware decoder, and DataLoader with the processor.
+"""
+
+import argparse
+import itertools
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import patchline
+from benchmarks import data_sets, peers
+from benchmarks.common import DEVICE, arguments, best, for_gpu, milliseconds, rate_by_the_clock, record, steady_rate
+from benchmarks.data_sets import EncodedImage, write_folder, write_parquet_shards, write_tar_shards
+from benchmarks.loader import normalised
+from benchmarks.seeded import save_processor
+
+_BATCH_SIZE = 256
+_FEW_CORES = 4
+_WARM_UP_SECONDS = {"patchline": 5.0, "dali": 0.5}  # Ours starts further pipelines within that time.
+_WINDOW_SECONDS = 0.7
+_DEFAULT_SHARE, _HIGH_SHARE = 0.65, 0.9
+
+
+@dataclass(frozen=True)
+class Row:
+    """One kind of data. `share` is its part of `--images`, so that a pass over slow files is not needlessly long."""
+
+    label: str
+    encode: data_sets.Encode | None  # None for the web mix
+    write: Callable[[Path, Sequence[EncodedImage], int], Path] = write_folder
+    share: float = 1.0
+    shuffle: bool = False
+    dali_shares: tuple[float, ...] = (_DEFAULT_SHARE, _HIGH_SHARE)  # none where DALI's rate is that on `tar`
+    data_loader_batch_size: int = 0  # 0 where DataLoader has no reader
+
+    def make(self, photos: Path, folder: Path, count: int) -> Path:
+        images = data_sets.encoded(photos, self.encode) if self.encode else data_sets.web_mix(photos)
+        return folder if folder.exists() else self.write(folder, images, max(int(count * self.share), 4))
+
+
+_NO_HARDWARE = {"share": 0.25, "dali_shares": (_DEFAULT_SHARE,), "data_loader_batch_size": 16}
+ROWS = {
+    "folder": Row("folder of JPEGs", data_sets.as_it_is, data_loader_batch_size=32),
+    "tar": Row("tar shards", data_sets.as_it_is, write_tar_shards),
+    "shuffled_tar": Row("tar shards, shuffled", data_sets.as_it_is, write_tar_shards, shuffle=True, dali_shares=()),
+    "small_tar": Row("tar shards, 256 px", data_sets.small, write_tar_shards),
+    "parquet": Row("Parquet", data_sets.as_it_is, write_parquet_shards, dali_shares=()),
+    "web_mix": Row("web mix", None, data_loader_batch_size=32),
+    "progressive": Row("progressive JPEG", data_sets.progressive, **_NO_HARDWARE),
+    "png": Row("PNG", data_sets.png, **_NO_HARDWARE),
+    "webp": Row("WebP", data_sets.webp, **_NO_HARDWARE),
+    "phone": Row("12 MP phone JPEGs", data_sets.phone, share=0.25, data_loader_batch_size=1),
+}
+
+
+def passes(loader: patchline.Loader) -> Iterator[int]:
+    return itertools.chain.from_iterable(map(normalised, itertools.repeat(loader)))
+
+
+def first_pass(folder: Path, model: Path, batch_size: int) -> dict[str, float]:
+    """A new loader's first pass against the faster of its next two. Only the kernels are ready beforehand."""
+    sum(normalised(patchline.Loader(next(folder.iterdir()), model, backend="pillow", device=DEVICE)))
+    started = time.perf_counter()
+    with patchline.Loader(folder, model, batch_size=batch_size, device=DEVICE) as loader:
+        making = time.perf_counter() - started
+        first, *later = (milliseconds(lambda: sum(normalised(loader))) / 1000 for _ in range(3))
+    seconds = {"making_s": making, "first_s": first, "second_s": later[0], "third_s": later[1]}
+    ratios = {"ratio": min(later) / first, "ratio_with_making": min(later) / (making + first)}
+    return {name: round(value, 2) for name, value in (seconds | ratios).items()}
+
+
+def measure(row: Row, folder: Path, model: Path, options: argparse.Namespace) -> dict[str, Any]:
+    batch_size, scale = (2, 0.0) if options.smoke else (_BATCH_SIZE, 1.0)
+
+    def rate(side: str, counts: Iterator[int]) -> dict[str, float]:
+        return rate_by_the_clock(counts, scale * _WARM_UP_SECONDS[side], scale * _WINDOW_SECONDS)
+
+    paths = sorted(folder.iterdir())
+    ours = {"batch_size": batch_size, "device": DEVICE, "shuffle": row.shuffle, "strict": True}
+    with patchline.Loader(folder, model, **ours) as loader:
+        result: dict[str, Any] = {"patchline": rate("patchline", passes(loader))}
+        result["waited_s"] = {wait: round(seconds, 1) for wait, seconds in loader.stats()["seconds"].items()}
+        if row.dali_shares:  # While our pipelines exist, DALI's driver stays loaded, and the peer's start sooner.
+            shares = row.dali_shares[:1] if options.smoke else row.dali_shares
+            result["dali"] = {x: rate("dali", map(len, peers.usual_dali(paths, batch_size, x))) for x in shares}
+    if row.data_loader_batch_size and not options.no_data_loader:
+        size = 1 if options.smoke else row.data_loader_batch_size
+        window = peers.whole_rounds(1, size)
+        counts = (count for _, count in peers.hugging_face(paths, model, size, window))
+        result["data_loader"] = steady_rate(counts, window, peers.warm_up(size))
+    return result
+
+
+def main() -> None:
+    parser = arguments(__doc__, images=80_000)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), help="some of them need `tar` too")
+    parser.add_argument("--cores", nargs="+", type=int, help="default: all of them, and then four")
+    parser.add_argument("--no-data-loader", action="store_true", help="leave out that peer")
+    options = for_gpu(parser)
+    all_cores = sorted(os.sched_getaffinity(0))
+    counts = options.cores or sorted({len(all_cores), min(len(all_cores), _FEW_CORES)}, reverse=True)
+    results: dict[int, dict[str, Any]] = {count: {} for count in counts}
+    with tempfile.TemporaryDirectory() as scratch:
+        model = save_processor(Path(scratch, "model"), "Siglip")
+
+        def folder_of(name: str) -> Path:
+            return ROWS[name].make(options.photos, Path(scratch, name.removeprefix("shuffled_")), options.images)
+
+        start = first_pass(folder_of("folder"), model, 2 if options.smoke else _BATCH_SIZE)
+        print(start, file=sys.stderr)
+        folders = {name: folder_of(name) for name in options.rows}
+        os.sync()  # Otherwise the disk's write-back would run beside the first rows.
+        try:
+            for count, by_row in results.items():
+                os.sched_setaffinity(0, all_cores[:count])  # Every thread and process that starts later inherits this.
+                for name, folder in folders.items():
+                    result = by_row[name] = measure(ROWS[name], folder, model, options)
+                    dali = best(result.get("dali") or by_row["tar"]["dali"])
+                    result["ratio_to_dali"] = round(result["patchline"]["median"] / dali, 2)
+                    print(count, name, result, file=sys.stderr)
+        finally:
+            os.sched_setaffinity(0, all_cores)
+    ratios = {f"Loader, {ROWS[x].label} / DALI's recipe": y["ratio_to_dali"] for x, y in results[counts[0]].items()}
+    record({"images": options.images, "first_pass": start, "images_per_s_by_cores": results}, options, ratios)
+
+
+if __name__ == "__main__":
+    main()
