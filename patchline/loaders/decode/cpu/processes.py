@@ -17,7 +17,8 @@ import numpy as np
 from patchline.loaders.decode.cpu import worker
 from patchline.loaders.decode.cpu.worker import Outcome, PillowSettings, SharedFile
 
-_ONE_THREAD_EACH = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+# A worker uses one core, and imports nothing from the working directory by accident.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "PYTHONSAFEPATH": "1"}
 _PIECES_PER_WRITE = 1024
 _KEPT_BLOCK_BYTES = 2**28  # A larger block is freed after its one use.
 
@@ -101,7 +102,7 @@ class WorkerProcesses:
 def _started_pool(count: int) -> Any:
     """A pool whose workers have shown that they can run, and can open our shared memory."""
     pool = loky.ProcessPoolExecutor(
-        count, initializer=worker.start_worker, initargs=[os.getpid()], env=_ONE_THREAD_EACH
+        count, initializer=worker.start_worker, initargs=[os.getpid()], env=_ENVIRONMENT
     )
     block = SharedBlock(1)
     try:
