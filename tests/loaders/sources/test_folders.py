@@ -1,10 +1,13 @@
 import os
+import random
+import re
 
 import pytest
 
 import patchline
 from patchline import PatchlineError, Reject, Sample
 from patchline.loaders import native
+from patchline.loaders.sources.listing import Listing
 from tests.helpers import encode, jpeg, load_all, picture, reasons, write_files
 
 
@@ -118,3 +121,12 @@ def test_a_source_of_ones_own(tree, vit):
 def test_mistakes(tree, source, message):
     with pytest.raises(PatchlineError, match=message):
         ids(source)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_natural_order_is_the_one_that_saved_states_rely_on(seed):
+    generator = random.Random(seed)
+    pieces = ["0", "1", "01", "10", "9" * 25, "a", "B", "-", ".", "/", "é", "\u0663", "\udce9", "\0", "\U0001f600"]
+    names = dict.fromkeys("".join(generator.choices(pieces, k=generator.randint(1, 4))) for _ in range(200))
+    expected = sorted(names, key=lambda name: (re.sub("[0-9]+", lambda run: run[0].zfill(24), name), name))
+    assert Listing("", names).names() == expected

@@ -193,3 +193,19 @@ def test_the_garbage_collector_does_not_see_samples(tmp_path):
     (sample,) = patchline.open_source(write_files(tmp_path, {"a.tar": written(["a.jpg"])}) / "a.tar")
     assert sample == Sample("a.tar/a.jpg", sample.image, {})
     assert not any(map(gc.is_tracked, (sample, sample.image, sample.image.range)))
+
+
+@pytest.mark.parametrize(
+    ("sparse_map", "first", "rejects"),
+    [
+        (b"1\n0\n3\n", ("real.jpg", 2048, 3, []), []),
+        (b"1\n0\nx\n", ("stored.jpg", 1536, 515, []), [("a.tar@0", "damaged")]),
+    ],
+)
+def test_the_map_before_a_sparse_file_is_passed_over(tmp_path, sparse_map, first, rejects):
+    info = tarfile.TarInfo("stored.jpg")
+    info.size = 515
+    fields = {"major": "1", "minor": "0", "name": "real.jpg", "realsize": "3"}
+    info.pax_headers = {f"GNU.sparse.{key}": value for key, value in fields.items()}
+    data = info.tobuf() + sparse_map.ljust(512, b"\0") + b"abc".ljust(1536, b"\0")
+    assert read_both_ways(tmp_path, data) == ([first], rejects, 0)

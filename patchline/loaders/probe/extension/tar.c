@@ -7,7 +7,8 @@
 enum { BLOCK = 512 };
 /* The offsets of a header's fields. */
 enum { MODE = 100, USER = 108, GROUP = 116, SIZE = 124, TIME = 136, CHECKSUM = 148, TYPE = 156, LINK = 157 };
-enum { MAJOR = 329, MINOR = 337, PREFIX = 345, SPARSE_CONTINUES = 482, SPARSE_SIZE = 483, MAP_CONTINUES = 504 };
+enum { MAJOR = 329, MINOR = 337, PREFIX = 345 };
+enum { SPARSE_MAP = 386, SPARSE_CONTINUES = 482, SPARSE_SIZE = 483, MAP_CONTINUES = 504 };
 /* A member's headers, with their long names and PAX records, are damage if they take more bytes or pieces than this.
  * sources/tar_fallback.py has the same limits. */
 enum { MAX_HEADER_BYTES = 1 << 20, MAX_HEADER_PIECES = 128 };
@@ -96,6 +97,22 @@ static bool parse_digits(Text text, int base, int64_t *number) {
     return true;
 }
 
+/* Parse a decimal number, which must not be blank. */
+static bool parse_decimal(Text text, int64_t *number) {
+    while (text.size && is_space(text.data[text.size - 1])) text.size--;
+    return text.size && parse_digits(text, 10, number);
+}
+
+/* Whether a text is decimal numbers with commas between them. */
+static bool is_number_list(Text text) {
+    int64_t unused;
+    for (const char *comma; (comma = memchr(text.data, ',', text.size));) {
+        if (!parse_decimal((Text){text.data, comma - text.data}, &unused)) return false;
+        text = (Text){comma + 1, text.size - (comma + 1 - text.data)};
+    }
+    return parse_decimal(text, &unused);
+}
+
 /* Parse a header's number, which is octal text or, after a marker byte, base 256. */
 static bool parse_field(const char *field, int size, int64_t *number) {
     uint8_t marker = field[0];
@@ -135,21 +152,27 @@ static const char *read_piece(Headers *headers, int64_t size) {
     return piece;
 }
 
-static void apply_record(Text key, Text value, Overrides *overrides) {
+/* Take in one PAX record. False if it makes the header invalid. */
+static bool apply_record(Text key, Text value, Overrides *overrides) {
     if (equals(key, "path") || equals(key, "GNU.sparse.name")) {
         while (value.size && value.data[value.size - 1] == '/') value.size--;
         overrides->name = value;
     } else if (equals(key, "linkpath")) {
         overrides->link = value;
     } else if (equals(key, "size") || equals(key, "GNU.sparse.size") || equals(key, "GNU.sparse.realsize")) {
-        if (!parse_digits(value, 10, &overrides->size)) overrides->size = 0;
+        bool is_number = parse_decimal(value, &overrides->size);
+        if (!is_number && !equals(key, "size")) return false;
+        if (!is_number) overrides->size = 0;
         overrides->has_size = true;
         overrides->size_is_stored |= equals(key, "size");
     } else if (equals(key, "GNU.sparse.major")) {
         overrides->sparse_major_is_1 = equals(value, "1");
     } else if (equals(key, "GNU.sparse.minor")) {
         overrides->sparse_minor_is_0 = equals(value, "0");
+    } else if (equals(key, "GNU.sparse.map")) {
+        return is_number_list(value);
     }
+    return true;
 }
 
 /* Parse PAX records, "<length> <key>=<value>\n", up to the first text that is not one. */
@@ -170,7 +193,7 @@ static bool parse_records(const char *records, int64_t size, Overrides *override
         int64_t end = at + length - 1 < size ? at + length - 1 : size;
         Text key = {records + key_at, equals_at - key_at};
         Text value = {records + equals_at + 1, end > equals_at ? end - equals_at - 1 : 0};
-        apply_record(key, value, overrides);
+        if (!apply_record(key, value, overrides)) return false;
     }
     return true;
 }
@@ -188,22 +211,31 @@ static void merge(Overrides *chosen, const Overrides *later) {
 
 /* Pass over the map before a PAX 1.0 sparse file: a line with a count, then two lines for each region. */
 static bool skip_sparse_map(Headers *headers) {
-    const char *block = read_piece(headers, BLOCK);
-    const char *newline = block ? memchr(block, '\n', BLOCK) : NULL;
-    int64_t regions;
-    if (!newline || !parse_digits((Text){block, newline - block}, 10, &regions)) return false;
-    for (int64_t lines = 0; block; block = read_piece(headers, BLOCK)) {
-        for (int i = 0; i < BLOCK; i++) lines += block[i] == '\n';
-        if (lines > 2 * regions) return true;
+    const char *line = read_piece(headers, BLOCK); /* Later blocks follow this one in memory. */
+    if (!line || !memchr(line, '\n', BLOCK)) return false;
+    for (int64_t done = 0, regions = 0, number; done == 0 || done <= 2 * regions; done++) {
+        const char *end = memchr(line, '\n', headers->bytes + headers->used - line);
+        if (!end && read_piece(headers, BLOCK)) end = memchr(line, '\n', headers->bytes + headers->used - line);
+        if (!end || !parse_decimal((Text){line, end - line}, &number)) return false;
+        if (done == 0) regions = number;
+        line = end + 1;
     }
-    return false;
+    return true;
 }
 
-/* Pass over the blocks in which a GNU sparse header's map continues. */
+static bool are_numbers(const char *fields, int count) {
+    int64_t unused;
+    for (int i = 0; i < count; i++)
+        if (!parse_field(fields + 12 * i, 12, &unused)) return false;
+    return true;
+}
+
+/* Check the map in a GNU sparse header, and pass over the blocks in which it continues. */
 static bool skip_sparse_blocks(Headers *headers, const char *header) {
+    if (!are_numbers(header + SPARSE_MAP, 2 * 4)) return false;
     for (bool continues = header[SPARSE_CONTINUES]; continues;) {
         const char *block = read_piece(headers, BLOCK);
-        if (!block) return false;
+        if (!block || !are_numbers(block, 2 * 21)) return false;
         continues = block[MAP_CONTINUES];
     }
     return true;
