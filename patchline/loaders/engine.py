@@ -28,7 +28,7 @@ from patchline.processors.plan import Processor
 
 WAITS = ("reading", "cpu_decoding", "batching")  # what a consumer can wait for, as `Loader.stats` names it
 _CHUNK_SAMPLES = 256  # with a token budget and no batch size
-_READ_THREADS, _PROBE_THREADS, _DECODE_THREADS = 3, 2, 6
+_READ_THREADS, _PROBE_THREADS, _DECODE_THREADS = 3, 3, 6
 
 
 class Engine:
@@ -61,7 +61,8 @@ class Engine:
         decode = functools.partial(decoders.finish, plan_views=plan_views, pillow_threads=pillow_threads)
 
         def load_stand_ins(samples: list[Sample | Reject]) -> Iterator[FinishedChunk]:
-            return (finished for chunk in read(Step(samples)) for part in probe(chunk) for finished in decode(part))
+            for piece in read.slices([Step(samples)]):
+                yield from (finished for chunk in read(piece) for part in probe(chunk) for finished in decode(part))
 
         collate = Collator(self._processor, stream, config.max_batch_pixels, load_stand_ins)
         # Small batches need more threads, to keep as many reads in flight and as many cores busy as large ones do.
@@ -77,7 +78,9 @@ class Engine:
             ),
             Stage("collate", collate),
         ]
-        return Pass(StagePipeline(steps, stages, stop or threading.Event()), [remote_threads, pillow_threads])
+        return Pass(
+            StagePipeline(read.slices(steps), stages, stop or threading.Event()), [remote_threads, pillow_threads]
+        )
 
     def release(self) -> None:
         """Free the decoders. The next pass starts new ones."""

@@ -1,10 +1,11 @@
 """The read stage: a step's samples to chunks of encoded bytes."""
 
+import math
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,8 @@ from patchline.loaders.schedule.steps import Step
 from patchline.loaders.sources.tar_archive import Member
 
 REMOTE_READS = 32  # at a time
-_BLOCK_BYTES_PER_SAMPLE, _SMALLEST_BLOCK, _LARGEST_BLOCK = 2**20, 2**23, 96 * 2**20
+_BLOCK_BYTES_PER_SAMPLE, _SMALLEST_BLOCK, _LARGEST_BLOCK = 2**20, 2**23, 88 * 2**20
+_FILLED_SHARE = 0.85  # of a block, which leaves room for files that are larger than the latest ones
 
 
 class BlockPool:
@@ -39,8 +41,16 @@ class BlockPool:
         return block
 
 
+class StepSlice(NamedTuple):
+    """Consecutive samples of a step, which one thread reads."""
+
+    step: Step
+    samples: list[Sample | Reject]
+    ends_step: bool
+
+
 class Reader:
-    """Call it with a step, from any thread. A chunk ends at `max_samples`, or at about a block's worth of bytes."""
+    """Reads slices of steps, from any thread. A chunk has at most `max_samples`, and about a block's worth of bytes."""
 
     def __init__(self, max_samples: int, max_file_bytes: int, labels: Labels | None, remote_threads: Executor) -> None:
         self._max_samples = max_samples
@@ -48,21 +58,40 @@ class Reader:
         self._labels = labels
         self._remote_threads = remote_threads
         self._blocks = BlockPool(max_samples)
+        self._slice_samples = max_samples
 
-    def __call__(self, step: Step) -> Iterator[Chunk]:
-        samples, labels = (step.samples, []) if self._labels is None else self._labels.look_up(step.samples)
-        start, ends_step = 0, False
-        while not ends_step:
-            wanted = samples[start : start + self._max_samples]
-            contents, unread = self._read_without_lock(wanted)
-            chunk = Chunk(step, True, wanted[: len(contents)], contents, np.zeros(len(contents), HEADER), [])
-            count = self._read_in_python(chunk, unread)
-            ends_step = start + count == len(samples)
-            chunk = chunk.part(0, count)
-            chunk.ends_step = ends_step
-            chunk.labels = labels[start : start + count]
-            start += count
+    def slices(self, steps: Iterable[Step]) -> Iterator[StepSlice]:
+        """Cut steps so that, going by the latest files, each slice fits a block. Threads then share a heavy step."""
+        for step in steps:
+            total = len(step.samples)
+            count = math.ceil(total / self._slice_samples) or 1
+            for index in range(count):
+                yield StepSlice(
+                    step, step.samples[index * total // count : (index + 1) * total // count], index + 1 == count
+                )
+
+    def __call__(self, piece: StepSlice) -> Iterator[Chunk]:
+        """The slice as one chunk, or as several if its files are larger than expected."""
+        samples, labels = (piece.samples, []) if self._labels is None else self._labels.look_up(piece.samples)
+        while True:
+            contents, unread = self._read_without_lock(samples)
+            count = len(contents)
+            chunk = Chunk(
+                piece.step,
+                piece.ends_step and count == len(samples),
+                samples[:count],
+                contents,
+                np.zeros(count, HEADER),
+                labels[:count],
+            )
+            chunk = chunk.part(0, count := self._read_in_python(chunk, unread))
+            if chunk_bytes := sum(map(len, chunk.contents)):
+                fitting = int(_FILLED_SHARE * self._blocks.block_bytes * count / chunk_bytes)
+                self._slice_samples = min(max(fitting, 1), self._max_samples)
             yield chunk
+            if count == len(samples):
+                return
+            samples, labels = samples[count:], labels[count:]
 
     def _read_without_lock(self, samples: list[Sample | Reject]) -> tuple[list[Any], list[int]]:
         """The contents of as many samples as fit a block, and the rows among them that are still to be read."""

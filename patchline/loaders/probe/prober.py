@@ -1,5 +1,6 @@
 """The probe stage: each file's size and decoder, from its header, and chunks that are small enough to decode."""
 
+import math
 import time
 from collections.abc import Iterator
 
@@ -93,9 +94,11 @@ class Prober:
 
 
 def runs_within(costs: np.ndarray, limit: int) -> Iterator[tuple[int, int]]:
-    """Cut the rows into the longest runs that cost at most `limit`. A dearer row is alone, and no rows make one run."""
+    """Cut the rows into runs of about equal cost, each at most `limit`. A dearer row is alone, and no rows are one run."""
     totals, start, spent = costs.cumsum(), 0, 0
-    while (stop := max(int(totals.searchsorted(spent + limit, "right")), start + 1)) < len(costs):
+    while len(costs) - start > 1 and (rest := int(totals[-1]) - spent) > limit:
+        target = min(limit, rest // math.ceil(rest / limit) + int(costs[start:].max()))
+        stop = max(int(totals.searchsorted(spent + target, "right")), start + 1)
         yield start, stop
         start, spent = stop, int(totals[stop - 1])
     yield start, len(costs)

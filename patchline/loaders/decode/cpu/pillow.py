@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 
-from patchline.loaders.decode.cpu import png
+from patchline.loaders.decode.cpu import png, webp
 from patchline.loaders.probe.pillow_header import blame_the_file, open_image
 
 
@@ -19,6 +19,8 @@ class StoredImage(NamedTuple):
 
 def decode(data: bytes, whiten: bool) -> StoredImage:
     """Raises BadImageError. With `whiten`, a colour that the file declares transparent becomes white."""
+    if (pixels := webp.decode_plain(data)) is not None:
+        return StoredImage(pixels, 1)
     with contextlib.closing(open_image(data)) as file, blame_the_file(file.format):
         pixels = png.check_and_decode_plain(data, file) if file.format == "PNG" else None
         if pixels is None:

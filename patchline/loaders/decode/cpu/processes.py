@@ -17,8 +17,13 @@ import numpy as np
 from patchline.loaders.decode.cpu import worker
 from patchline.loaders.decode.cpu.worker import Outcome, PillowSettings, SharedFile
 
-# A worker uses one core, and imports nothing from the working directory by accident.
-_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "PYTHONSAFEPATH": "1"}
+_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",
+    "PYTHONSAFEPATH": "1",  # A file in the working directory must not stand in for a module.
+    # Left alone, glibc returns each image's memory to the system, and faulting it in again takes a tenth of the time.
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**26),
+}
 _PIECES_PER_WRITE = 1024
 _KEPT_BLOCK_BYTES = 2**28  # A larger block is freed after its one use.
 
@@ -101,9 +106,7 @@ class WorkerProcesses:
 
 def _started_pool(count: int) -> Any:
     """A pool whose workers have shown that they can run, and can open our shared memory."""
-    pool = loky.ProcessPoolExecutor(
-        count, initializer=worker.start_worker, initargs=[os.getpid()], env=_ENVIRONMENT
-    )
+    pool = loky.ProcessPoolExecutor(count, initializer=worker.start_worker, initargs=[os.getpid()], env=_ENVIRONMENT)
     block = SharedBlock(1)
     try:
         _submit(pool, block, [], False).result()

@@ -4,6 +4,7 @@ import functools
 import io
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +23,9 @@ from patchline.ops._views import starts_of
 # Each route has pipelines of its own. A batch that mixes chroma samplings under libjpeg's upsampling runs at half the
 # speed, and one with progressive files would keep the hardware decoder waiting for the CPU.
 ROUTES = (Route.FULL_CHROMA, Route.SUBSAMPLED, Route.HYBRID)
-_PIPELINES_PER_ROUTE = 2  # One decodes while the other parses its next batch.
+# Of two pipelines, one decodes while the other parses its next batch. The hybrid decoder gives each image one thread,
+# so a few large photos at a time need more pipelines to keep the cores busy.
+_MAX_PIPELINES = {Route.FULL_CHROMA: 2, Route.SUBSAMPLED: 2, Route.HYBRID: 4}
 _OUT_OF_MEMORY = re.compile("out of memory|bad_alloc|can't allocate", re.IGNORECASE)
 
 
@@ -41,20 +44,17 @@ class JpegPipeline:
         if options.get("hw_decoder_load"):
             # nvImageCodec never gives the hardware decoder more images than its first batch had.
             Image.new("RGB", (64, 64)).save(blank := io.BytesIO(), "JPEG")
-            self.decode(as_dali_batch([blank.getvalue()] * max_samples), np.full((max_samples, 2), 64))
+            self.decode(as_dali_batch([blank.getvalue()] * max_samples))
 
-    def decode(self, files: TensorListCPU, sizes: np.ndarray) -> torch.Tensor | None:
-        """The images back to back, or None if any fails or has another size than its header stated."""
+    def decode(self, files: TensorListCPU) -> tuple[Any, ...] | None:
+        """DALI's batch of images and its batch of their shapes, or None if any file fails."""
         try:
             self._pipeline.feed_input("files", files)
-            images, shapes = run_pipeline(self._pipeline, self._device)
+            return run_pipeline(self._pipeline, self._device)
         except RuntimeError as error:
-            if len(sizes) == 1 and _OUT_OF_MEMORY.search(str(error)):
+            if len(files) == 1 and _OUT_OF_MEMORY.search(str(error)):
                 raise MemoryError(str(error)) from error
             return None
-        if not np.array_equal(shapes.as_array()[:, :2], sizes):
-            return None
-        return to_torch(images, 3 * int(sizes.prod(1).sum()), self._device)
 
 
 def _gpu_options(route: Route) -> dict[str, object]:
@@ -82,7 +82,7 @@ class DaliDecoder:
             return JpegPipeline(route, device, max_samples, threads)
 
         self._device = device
-        self._pools = {route: PipelinePool(functools.partial(start, route), _PIPELINES_PER_ROUTE) for route in ROUTES}
+        self._pools = {route: PipelinePool(functools.partial(start, route), _MAX_PIPELINES[route]) for route in ROUTES}
 
     def decode(self, chunk: Chunk) -> tuple[list[Decoded], np.ndarray]:
         """The images on DALI's routes, and the rows that DALI refused."""
@@ -105,14 +105,18 @@ class DaliDecoder:
         decoded: list[Decoded],
         refused: list[int],
     ) -> None:
-        """DALI does not say which file it failed on, so a failing batch is halved until the culprit is alone."""
+        """A file is refused if it fails, or decodes to another size than its header stated.
+
+        DALI does not say which file failed, so the batch is halved until the culprit is alone.
+        """
         files, sizes = as_dali_batch(pick(chunk.contents, rows)), chunk.headers["size"][rows]
         with pool.borrow() as pipeline:
-            pixels = pipeline.decode(files, sizes)
+            images, shapes = pipeline.decode(files) or (None, None)
         if pool.started > 1 and self._device.type == "cuda":
             work_queues.warn_if_narrow()
-        if pixels is not None:
-            decoded.append(Decoded(rows, starts_of(3 * sizes.prod(1)), pixels))
+        if shapes is not None and np.array_equal(shapes.as_array()[:, :2], sizes):
+            lengths = 3 * sizes.prod(1)
+            decoded.append(Decoded(rows, starts_of(lengths), to_torch(images, int(lengths.sum()), self._device)))
         elif len(rows) == 1:
             refused.append(int(rows[0]))
         else:

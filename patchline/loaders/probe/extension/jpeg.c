@@ -121,6 +121,7 @@ static int64_t read_segments(Jpeg *jpeg, const uint8_t *data, int64_t size) {
 /* This has no branches, so that the compiler can test many bytes at once. */
 static bool may_hold_marker(const uint8_t *stretch) {
     uint8_t found = 0;
+    __builtin_prefetch(stretch + 32 * STRETCH);
     for (int at = 0; at < STRETCH; at++) found |= (stretch[at] == 0xFF) & (stretch[at + 1] != 0);
     return found;
 }
