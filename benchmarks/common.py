@@ -49,6 +49,10 @@ def synchronize() -> None:
         torch.cuda.synchronize()
 
 
+def resident_mb() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") // 10**6
+
+
 def spread(values: Sequence[float], digits: int = 1) -> dict[str, float]:
     ways = {"median": statistics.median, "min": min, "max": max}
     return {name: round(way(values), digits) for name, way in ways.items()}

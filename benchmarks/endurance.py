@@ -20,7 +20,7 @@ import torch
 from PIL import Image
 
 import patchline
-from benchmarks.common import DEVICE, arguments, for_gpu, photo_paths, record
+from benchmarks.common import DEVICE, arguments, for_gpu, photo_paths, record, resident_mb
 
 _SIZES = 200
 _READINGS = 12
@@ -61,8 +61,7 @@ def measured_run(root: Path, launched: float, seconds: float) -> None:
         now = time.time() - launched
         is_due = not readings or now > readings[0]["seconds"] + len(readings) * seconds / _READINGS
         if done and is_due and len(readings) <= _READINGS:
-            pages = int(Path("/proc/self/statm").read_text().split()[1])
-            memory = {"host_mb": pages * os.sysconf("SC_PAGE_SIZE") // 10**6, "gpu_mb": _gpu_mb()}
+            memory = {"host_mb": resident_mb(), "gpu_mb": _gpu_mb()}
             kernels = len(list((root / "kernels").rglob("*.cubin")))
             readings.append({"seconds": round(now, 1), "images": done, "kernels": kernels} | memory)
             print(readings[-1], file=sys.stderr)

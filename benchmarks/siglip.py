@@ -1,4 +1,4 @@
-"""SigLIP base at 224 px in bf16: patchline from tar shards to Parquet, against DALI's recipe feeding the compiled model.
+"""SigLIP base at 224 px in bf16: patchline from tar shards to Parquet, against DALI's recipe and the compiled model.
 
 Ours is the whole call, with loading the weights and starting the decoders. The peer is timed once it is running, and
 stores nothing.

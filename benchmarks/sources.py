@@ -16,14 +16,24 @@ from typing import Any
 
 import patchline
 from benchmarks import data_sets, peers
-from benchmarks.common import DEVICE, arguments, best, for_gpu, milliseconds, rate_by_the_clock, record, steady_rate
+from benchmarks.common import (
+    DEVICE,
+    arguments,
+    best,
+    for_gpu,
+    milliseconds,
+    rate_by_the_clock,
+    record,
+    resident_mb,
+    steady_rate,
+)
 from benchmarks.data_sets import EncodedImage, write_folder, write_parquet_shards, write_tar_shards
 from benchmarks.loader import normalised
 from benchmarks.seeded import save_processor
 
 _BATCH_SIZE = 256
 _FEW_CORES = 4
-_WARM_UP_SECONDS = {"patchline": 5.0, "dali": 0.5}  # Ours starts further pipelines within that time.
+_WARM_UP_SECONDS = {"patchline": 6.0, "dali": 0.5}  # Ours starts further pipelines within that time.
 _WINDOW_SECONDS = 0.7
 _DEFAULT_SHARE, _HIGH_SHARE = 0.65, 0.9
 
@@ -60,8 +70,14 @@ ROWS = {
 }
 
 
-def passes(loader: patchline.Loader) -> Iterator[int]:
-    return itertools.chain.from_iterable(map(normalised, itertools.repeat(loader)))
+def passes(loader: patchline.Loader, host_memory: list[int]) -> Iterator[int]:
+    """Pass after pass. About once a second, this process's resident MB are added to `host_memory`."""
+    due = 0.0
+    for count in itertools.chain.from_iterable(map(normalised, itertools.repeat(loader))):
+        if time.perf_counter() > due:
+            due = time.perf_counter() + 1
+            host_memory.append(resident_mb())
+        yield count
 
 
 def first_pass(folder: Path, model: Path, batch_size: int) -> dict[str, float]:
@@ -83,9 +99,11 @@ def measure(row: Row, folder: Path, model: Path, options: argparse.Namespace) ->
         return rate_by_the_clock(counts, scale * _WARM_UP_SECONDS[side], scale * _WINDOW_SECONDS)
 
     paths = sorted(folder.iterdir())
+    host_memory: list[int] = []
     ours = {"batch_size": batch_size, "device": DEVICE, "shuffle": row.shuffle, "strict": True}
     with patchline.Loader(folder, model, **ours) as loader:
-        result: dict[str, Any] = {"patchline": rate("patchline", passes(loader))}
+        result: dict[str, Any] = {"patchline": rate("patchline", passes(loader, host_memory))}
+        result["host_mb"] = host_memory
         result["waited_s"] = {wait: round(seconds, 1) for wait, seconds in loader.stats()["seconds"].items()}
         if row.dali_shares:  # While our pipelines exist, DALI's driver stays loaded, and the peer's start sooner.
             shares = row.dali_shares[:1] if options.smoke else row.dali_shares

@@ -141,9 +141,10 @@ class Batch:
 
 def as_column(values: Sequence[Any]) -> Tensor | list[Any]:
     """Collate values: whole numbers and flags as int64, other numbers as float32, and anything else as a list."""
-    if all(isinstance(value, numbers.Integral | np.bool_) for value in values):
+    kinds = set(map(type, values))
+    if all(issubclass(kind, numbers.Integral | np.bool_) for kind in kinds):
         return torch.tensor([int(value) for value in values], dtype=torch.int64)
-    if all(isinstance(value, numbers.Real) for value in values):
+    if all(issubclass(kind, numbers.Real) for kind in kinds):
         return torch.tensor([float(value) for value in values], dtype=torch.float32)
     return list(values)
 

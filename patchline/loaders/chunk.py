@@ -1,10 +1,9 @@
-"""What the engine's stages hand over: some of a step's samples, as columns with one row for each sample."""
+"""What the engine's stages hand over: a run of samples, as columns with one row for each sample."""
 
-import dataclasses
 import enum
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -37,16 +36,33 @@ class Flaw(enum.IntEnum):
 HEADER = np.dtype([("route", "i8"), ("size", "i8", 2), ("orientation", "i8"), ("flaw", "i8"), ("flaw_at", "i8")])
 
 
-@dataclass
-class Chunk:
-    """Consecutive samples of one step. A sample that fails keeps its row, in which a `Reject` takes its place."""
+class StepPart(NamedTuple):
+    """The next so many rows of a chunk belong to this step."""
 
     step: Any  # the schedule's `Step`, which only collating reads
+    rows: int
     ends_step: bool
+
+
+def split_steps(parts: list[StepPart], rows: int) -> tuple[list[StepPart], list[StepPart]]:
+    """The parts that cover the first `rows` rows, and the rest. A part that reaches across is cut in two."""
+    for index, part in enumerate(parts):
+        if part.rows > rows:
+            head = [StepPart(part.step, rows, False)] if rows else []
+            return parts[:index] + head, [part._replace(rows=part.rows - rows), *parts[index + 1 :]]
+        rows -= part.rows
+    return parts, []
+
+
+@dataclass
+class Chunk:
+    """Consecutive samples: part of a step, or several steps. A sample that fails keeps its row, as a `Reject`."""
+
     samples: list[Sample | Reject]
     contents: list[Content]  # emptied once decoded
     headers: np.ndarray  # of `HEADER`
     labels: list[Any]  # empty without labels
+    steps: list[StepPart]  # which steps the rows belong to
     device_pixels: int = 0  # what decoding it takes
     probed_at: float = 0.0  # by `time.perf_counter`
 
@@ -61,11 +77,19 @@ class Chunk:
         """The rows that have not been rejected."""
         return np.flatnonzero(self.headers["route"] != Route.REJECTED)
 
-    def part(self, start: int, stop: int) -> "Chunk":
-        columns: dict[str, Any] = {
-            name: getattr(self, name)[start:stop] for name in ("samples", "contents", "headers", "labels")
-        }
-        return dataclasses.replace(self, ends_step=self.ends_step and stop == len(self.samples), **columns)
+    def split(self, rows: int) -> tuple["Chunk", "Chunk"]:
+        """The first `rows` rows, and the rest."""
+        first, later = split_steps(self.steps, rows)
+        head = Chunk(self.samples[:rows], self.contents[:rows], self.headers[:rows], self.labels[:rows], first)
+        return head, Chunk(self.samples[rows:], self.contents[rows:], self.headers[rows:], self.labels[rows:], later)
+
+
+class Times(NamedTuple):
+    """When a chunk got past each thing that a consumer can wait for, by `time.perf_counter`."""
+
+    probed: float
+    pillow_done: float  # 0 if Pillow had none of its files
+    finished: float
 
 
 @dataclass
@@ -76,7 +100,7 @@ class FinishedChunk:
     owners: np.ndarray  # for each view, its sample's row. A sample's views are consecutive.
     canvases: np.ndarray  # each view's height and width
     pixels: Tensor  # the views' bytes, one view after the other
-    pillow_waited_until: float = 0.0  # by `time.perf_counter`, or 0 if Pillow was not waited for
+    times: Times
 
 
 def pick(column: list[Any], rows: Iterable[int] | np.ndarray) -> list[Any]:

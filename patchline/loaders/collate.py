@@ -11,7 +11,7 @@ import torch
 from patchline.batch import Batch, as_column
 from patchline.devices import upload
 from patchline.errors import PatchlineError
-from patchline.loaders.chunk import FinishedChunk, Route, pick
+from patchline.loaders.chunk import FinishedChunk, Route, StepPart, Times, pick
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.schedule.steps import Step
 from patchline.loaders.side_stream import SideStream
@@ -29,8 +29,7 @@ class Collated(NamedTuple):
     inputs: int  # how many of the step's samples this covers
     batch: Batch | None  # None if all of them are rejects
     rejects: list[Reject]
-    probed_at: float  # these two say what the batch waited for, as in `Chunk` and `FinishedChunk`
-    pillow_waited_until: float
+    times: list[Times]  # of its chunks
 
 
 class _Span(NamedTuple):
@@ -51,6 +50,7 @@ class _Span(NamedTuple):
 class _OpenBatch:
     spans: list[_Span] = field(default_factory=list)
     rejects: list[Reject] = field(default_factory=list)
+    times: list[Times] = field(default_factory=list)
     inputs: int = 0
     images: int = 0
     pixels: int = 0
@@ -64,6 +64,7 @@ class _OpenBatch:
         self.rejects += pick(
             chunk.samples, start + np.flatnonzero(chunk.headers["route"][start:stop] == Route.REJECTED)
         )
+        self.times.append(finished.times)
         self.inputs += stop - start
         self.images += last - first
         self.pixels += int(finished.canvases[first:last].prod(1).sum())
@@ -85,25 +86,32 @@ class Collator:
         self._inputs_done = 0  # of the current step, in batches that were cut short
 
     def __call__(self, finished: FinishedChunk) -> Iterator[Collated]:
-        step: Step = finished.chunk.step
         start = 0
-        while step.tag_within is not None and (cut := self._first_row_past_limit(finished, start)) is not None:
+        for part in finished.chunk.steps:
+            yield from self._take(finished, part, start)
+            start += part.rows
+
+    def _take(self, finished: FinishedChunk, part: StepPart, start: int) -> Iterator[Collated]:
+        """Add one step's rows, from `start` on. A batch ends with its step, or earlier if it may and is too large."""
+        step: Step = part.step
+        stop = start + part.rows
+        while step.tag_within is not None and (cut := self._first_row_past_limit(finished, start, stop)) is not None:
             self._open.add(finished, start, cut)
             self._inputs_done += self._open.inputs
-            yield self._close(finished, step.tag_within(self._inputs_done), 0)
+            yield self._close(step.tag_within(self._inputs_done), 0)
             start = cut
-        self._open.add(finished, start, len(finished.chunk.samples))
-        if finished.chunk.ends_step:
+        self._open.add(finished, start, stop)
+        if part.ends_step:
             self._inputs_done = 0
             repeats = max(step.min_images - self._open.images, 0)
             if repeats:
                 self._open.spans += self._stand_ins(step, repeats)
-            yield self._close(finished, step.tag, repeats)
+            yield self._close(step.tag, repeats)
 
-    def _first_row_past_limit(self, finished: FinishedChunk, start: int) -> int | None:
-        """The row from `start` on that no longer fits the open batch. A batch's first image always fits."""
-        first = int(finished.owners.searchsorted(start))
-        totals = self._open.pixels + finished.canvases[first:].prod(1).cumsum()
+    def _first_row_past_limit(self, finished: FinishedChunk, start: int, stop: int) -> int | None:
+        """The first of these rows that no longer fits the open batch. A batch's first image always fits."""
+        first, last = finished.owners.searchsorted([start, stop]).tolist()
+        totals = self._open.pixels + finished.canvases[first:last].prod(1).cumsum()
         fitting = max(int(totals.searchsorted(self._max_pixels, "right")), 0 if self._open.images else 1)
         return int(finished.owners[first + fitting]) if fitting < len(totals) else None
 
@@ -121,10 +129,10 @@ class Collator:
         singles = [_Span(span.finished, at, at + 1) for span in found.spans for at in range(span.first, span.last)]
         return found.spans + list(itertools.islice(itertools.cycle(singles), wanted - found.images))
 
-    def _close(self, latest: FinishedChunk, tag: Any, repeats: int) -> Collated:
+    def _close(self, tag: Any, repeats: int) -> Collated:
         closed, self._open = self._open, _OpenBatch()
         batch = self._batch(closed.spans, repeats) if closed.spans else None
-        return Collated(tag, closed.inputs, batch, closed.rejects, latest.chunk.probed_at, latest.pillow_waited_until)
+        return Collated(tag, closed.inputs, batch, closed.rejects, closed.times)
 
     def _batch(self, spans: list[_Span], repeats: int) -> Batch:
         samples: list[Sample] = []

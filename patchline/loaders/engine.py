@@ -12,7 +12,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 
 from patchline.configs.job import AugmentConfig, LoaderConfig
 from patchline.devices import default_threads
-from patchline.loaders.chunk import FinishedChunk
+from patchline.loaders.chunk import FinishedChunk, Times
 from patchline.loaders.collate import Collated, Collator
 from patchline.loaders.decode.backend import Backend
 from patchline.loaders.decode.decoders import DaliOps
@@ -27,8 +27,10 @@ from patchline.loaders.views import ViewPlanner
 from patchline.processors.plan import Processor
 
 WAITS = ("reading", "cpu_decoding", "batching")  # what a consumer can wait for, as `Loader.stats` names it
-_CHUNK_SAMPLES = 256  # with a token budget and no batch size
-_READ_THREADS, _PROBE_THREADS, _DECODE_THREADS = 3, 3, 6
+_BUDGETED_SAMPLES = 256  # in a chunk, with a token budget and no batch size
+_JOINED_STEPS, _JOINED_SAMPLES, _JOINED_PIXELS = 8, 512, 2**25  # the limits of a chunk that holds several steps
+_READ_THREADS, _PROBE_THREADS, _DECODE_THREADS = 3, 3, 8
+_DECODING_BATCHES = 6  # The chunks in the decode stage have at most this many times `max_batch_pixels` together.
 
 
 class Engine:
@@ -41,46 +43,58 @@ class Engine:
         self._config = config
         self._backend = backend
         self._threads = config.threads or default_threads()
-        self._max_samples = config.batch_size or _CHUNK_SAMPLES
+        self._batch_size = config.batch_size or _BUDGETED_SAMPLES
+        typical_area = processor.geometry(480, 640).area
+        joined = min(_JOINED_STEPS * self._batch_size, _JOINED_SAMPLES, _JOINED_PIXELS // typical_area)
+        self._chunk_samples = max(self._batch_size, joined)
         self._augment = config.augment if config.augment != AugmentConfig() or dali_ops else None
         self._geometries = GeometryTable(processor, config.max_patches)
-        backend.configure(processor, self._max_samples, self._threads, config.augment, dali_ops)
+        backend.configure(processor, self._chunk_samples, self._threads, config.augment, dali_ops)
 
     def run(
-        self, steps: Iterable[Step], epoch: int = 0, labels: Labels | None = None, stop: threading.Event | None = None
+        self,
+        steps: Iterable[Step],
+        epoch: int = 0,
+        labels: Labels | None = None,
+        stop: threading.Event | None = None,
+        *,
+        join_steps: bool = False,
     ) -> "Pass":
-        """Start the threads of one pass. Closing it sets `stop`, for steps that take long to make."""
+        """Start the threads of one pass. Closing it sets `stop`, for steps that take long to make.
+
+        `join_steps` is faster, but lets a step wait for the next ones, which in a live stream it must not.
+        """
         config, decoders, stream = self._config, self._backend.decoders(), self._backend.stream
         remote_threads = ThreadPoolExecutor(REMOTE_READS, "patchline-remote")
-        pillow_threads = ThreadPoolExecutor(self._threads, "patchline-pillow")
-        hybrid_threads = self._threads if stream.device.type == "cuda" else 0
+        side_threads = ThreadPoolExecutor(self._threads, "patchline-side")
         plan_views = ViewPlanner(self._geometries, self._augment, config.seed, epoch)
 
-        read = Reader(self._max_samples, config.max_file_bytes, labels, remote_threads)
-        probe = Prober(config, self._geometries, self._backend.name == "dali", hybrid_threads)
-        decode = functools.partial(decoders.finish, plan_views=plan_views, pillow_threads=pillow_threads)
+        read = Reader(self._chunk_samples, config.max_file_bytes, labels, remote_threads)
+        probe = Prober(config, self._geometries, self._backend.name == "dali", self._threads if stream.cuda else 0)
+        decode = functools.partial(decoders.finish, plan_views=plan_views, side_threads=side_threads)
 
         def load_stand_ins(samples: list[Sample | Reject]) -> Iterator[FinishedChunk]:
-            for piece in read.slices([Step(samples)]):
-                yield from (finished for chunk in read(piece) for part in probe(chunk) for finished in decode(part))
+            for unread in read.unread_chunks([Step(samples)], join=False):
+                yield from (finished for chunk in read(unread) for part in probe(chunk) for finished in decode(part))
 
         collate = Collator(self._processor, stream, config.max_batch_pixels, load_stand_ins)
-        # Small batches need more threads, to keep as many reads in flight and as many cores busy as large ones do.
+
+        # Short chunks need more threads, to keep as many reads in flight and as many cores busy as long ones do.
+        length = self._chunk_samples if join_steps else self._batch_size
         stages = [
-            Stage("read", read, max(_READ_THREADS, math.ceil(REMOTE_READS / self._max_samples))),
+            Stage("read", read, max(_READ_THREADS, math.ceil(REMOTE_READS / length))),
             Stage("probe", probe, _PROBE_THREADS),
             Stage(
                 "decode",
                 decode,
-                max(_DECODE_THREADS, math.ceil(self._threads / self._max_samples)),
+                max(_DECODE_THREADS, math.ceil(self._threads / length)),
                 cost=lambda chunk: chunk.device_pixels,
-                budget=_DECODE_THREADS * config.max_batch_pixels,
+                budget=_DECODING_BATCHES * config.max_batch_pixels,
             ),
             Stage("collate", collate),
         ]
-        return Pass(
-            StagePipeline(read.slices(steps), stages, stop or threading.Event()), [remote_threads, pillow_threads]
-        )
+        chunks = read.unread_chunks(steps, join=join_steps)
+        return Pass(StagePipeline(chunks, stages, stop or threading.Event()), [remote_threads, side_threads])
 
     def release(self) -> None:
         """Free the decoders. The next pass starts new ones."""
@@ -98,15 +112,17 @@ class Pass:
     def __iter__(self) -> Iterator[Collated]:
         asked = time.perf_counter()
         for collated in self._stages:
-            # A wait counts as reading until the batch's last chunk was probed, and as CPU decoding until Pillow ended.
-            probed = max(collated.probed_at, asked)
-            decoded = max(collated.pillow_waited_until, probed)
-            for wait, seconds in zip(
-                WAITS, (probed - asked, decoded - probed, time.perf_counter() - decoded), strict=True
-            ):
-                self.waited[wait] += seconds
+            self._count_wait(asked, collated.times)
             yield collated
             asked = time.perf_counter()
 
     def close(self) -> None:
         self._stages.close(self._executors)
+
+    def _count_wait(self, since: float, times: list[Times]) -> None:
+        """Split the consumer's wait for a batch by what each of the batch's chunks, in turn, was still doing."""
+        for chunk_times in times:
+            for wait, until in zip(WAITS, chunk_times, strict=True):
+                self.waited[wait] += max(until - since, 0.0)
+                since = max(since, until)
+        self.waited["batching"] += time.perf_counter() - since

@@ -246,7 +246,7 @@ class Loader:
         completed = False
         stop = threading.Event()
         steps = self._order.steps(epoch, start, rank, world_size, stop)
-        self._latest = run = self._engine.run(steps, epoch, self._labels, stop)
+        self._latest = run = self._engine.run(steps, epoch, self._labels, stop, join_steps=not self._order.is_live)
         self._passes.add(run)
         try:
             for collated in run:

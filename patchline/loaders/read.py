@@ -1,17 +1,17 @@
-"""The read stage: a step's samples to chunks of encoded bytes."""
+"""The read stage: steps to chunks of encoded bytes."""
 
 import math
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from patchline.errors import BadImageError
 from patchline.io.files import is_remote, local_path
-from patchline.loaders.chunk import HEADER, Chunk, Content, Route
+from patchline.loaders.chunk import HEADER, Chunk, Content, Route, StepPart
 from patchline.loaders.labels import Labels
 from patchline.loaders.probe import compiled
 from patchline.loaders.sample import Reject, Sample, read_bytes
@@ -41,16 +41,8 @@ class BlockPool:
         return block
 
 
-class StepSlice(NamedTuple):
-    """Consecutive samples of a step, which one thread reads."""
-
-    step: Step
-    samples: list[Sample | Reject]
-    ends_step: bool
-
-
 class Reader:
-    """Reads slices of steps, from any thread. A chunk has at most `max_samples`, and about a block's worth of bytes."""
+    """Makes chunks of at most `max_samples`, and of about a block's worth of bytes. Any thread may call it."""
 
     def __init__(self, max_samples: int, max_file_bytes: int, labels: Labels | None, remote_threads: Executor) -> None:
         self._max_samples = max_samples
@@ -58,40 +50,48 @@ class Reader:
         self._labels = labels
         self._remote_threads = remote_threads
         self._blocks = BlockPool(max_samples)
-        self._slice_samples = max_samples
+        self._fitting_samples = max_samples  # how many files like the latest ones fit a block
 
-    def slices(self, steps: Iterable[Step]) -> Iterator[StepSlice]:
-        """Cut steps so that, going by the latest files, each slice fits a block. Threads then share a heavy step."""
-        for step in steps:
-            total = len(step.samples)
-            count = math.ceil(total / self._slice_samples) or 1
-            for index in range(count):
-                yield StepSlice(
-                    step, step.samples[index * total // count : (index + 1) * total // count], index + 1 == count
-                )
+    def unread_chunks(self, steps: Iterable[Step], *, join: bool) -> Iterator[Chunk]:
+        """Cut a heavy step into chunks, which threads can share. With `join`, light steps go into one chunk.
 
-    def __call__(self, piece: StepSlice) -> Iterator[Chunk]:
-        """The slice as one chunk, or as several if its files are larger than expected."""
-        samples, labels = (piece.samples, []) if self._labels is None else self._labels.look_up(piece.samples)
-        while True:
-            contents, unread = self._read_without_lock(samples)
-            count = len(contents)
-            chunk = Chunk(
-                piece.step,
-                piece.ends_step and count == len(samples),
-                samples[:count],
-                contents,
-                np.zeros(count, HEADER),
-                labels[:count],
-            )
-            chunk = chunk.part(0, count := self._read_in_python(chunk, unread))
-            if chunk_bytes := sum(map(len, chunk.contents)):
-                fitting = int(_FILLED_SHARE * self._blocks.block_bytes * count / chunk_bytes)
-                self._slice_samples = min(max(fitting, 1), self._max_samples)
+        Most of a chunk's time under the interpreter lock does not depend on its length, so long chunks are cheaper.
+        """
+        held: list[Step] = []
+        try:
+            for step in steps:
+                held.append(step)
+                count = sum(len(step.samples) for step in held)
+                if not join or not step.samples or count + len(step.samples) > self._fitting_samples:
+                    ready, held = held, []
+                    yield from self._cut(ready)
+        except Exception:
+            yield from self._cut(held)  # The steps before a source's error are still delivered.
+            raise
+        yield from self._cut(held)
+
+    def _cut(self, steps: list[Step]) -> Iterator[Chunk]:
+        samples = [sample for step in steps for sample in step.samples]
+        parts = [StepPart(step, len(step.samples), True) for step in steps]
+        rest = Chunk(samples, [], np.zeros(len(samples), HEADER), [], parts)
+        while (pieces := math.ceil(len(rest.samples) / self._fitting_samples)) > 1:
+            chunk, rest = rest.split(len(rest.samples) // pieces)
             yield chunk
-            if count == len(samples):
-                return
-            samples, labels = samples[count:], labels[count:]
+        if rest.steps:
+            yield rest
+
+    def __call__(self, chunk: Chunk) -> Iterator[Chunk]:
+        """Fill in the contents and labels. If the files are larger than expected, they come as several chunks."""
+        if self._labels is not None:
+            chunk.samples, chunk.labels = self._labels.look_up(chunk.samples)
+        while chunk.steps:
+            chunk.contents, unread = self._read_without_lock(chunk.samples)
+            done, chunk = chunk.split(self._read_in_python(chunk, unread))
+            if done_bytes := sum(map(len, done.contents)):
+                fitting = int(_FILLED_SHARE * self._blocks.block_bytes * len(done.samples) / done_bytes)
+                self._fitting_samples = min(max(fitting, 1), self._max_samples)
+            yield done
+            del done  # Its block is free again as soon as it is decoded.
 
     def _read_without_lock(self, samples: list[Sample | Reject]) -> tuple[list[Any], list[int]]:
         """The contents of as many samples as fit a block, and the rows among them that are still to be read."""
@@ -121,7 +121,7 @@ class Reader:
                     content = b""
                 chunk.contents[row] = content
                 read_so_far += len(content)
-        return len(chunk.samples)
+        return len(chunk.contents)
 
     def _read_one(self, sample: Sample | Reject) -> Content | Reject:
         try:

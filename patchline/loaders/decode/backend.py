@@ -52,9 +52,15 @@ class Backend:
             )
         if dali_ops is not None and not callable(dali_ops):
             raise PatchlineError(f"dali_ops is {dali_ops!r:.80}, but must be a function of (images, random)")
-        options = {"max_samples": max_samples, "threads": threads, "augment": augment, "dali_ops": dali_ops}
         self._new_decoders = functools.partial(
-            Decoders, processor, self.stream, use_dali=self.name == "dali", **options
+            Decoders,
+            processor,
+            self.stream,
+            use_dali=self.name == "dali",
+            max_samples=max_samples,
+            threads=threads,
+            augment=augment,
+            dali_ops=dali_ops,
         )
         if self.stream.device.type == "cuda":
             self._compiling = threading.Thread(

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from patchline.configs.job import AugmentConfig
-from patchline.loaders.chunk import Chunk, FinishedChunk, Route
+from patchline.loaders.chunk import Chunk, FinishedChunk, Route, Times
 from patchline.loaders.decode.cpu.decoder import PillowDecoder
 from patchline.loaders.decode.dali.driver import NvjpegHandle
 from patchline.loaders.decode.decoded import Decoded
@@ -52,21 +52,22 @@ class Decoders:
         if use_dali:
             from patchline.loaders.decode.dali.decoder import DaliDecoder
 
-            self._dali = DaliDecoder(stream.device, max_samples, threads, driver)
+            self._dali = DaliDecoder(stream, max_samples, threads, driver)
         if augment.jitters or augment.policy or dali_ops:
             from patchline.loaders.decode.dali.augment import Augmenter
 
-            self._augmenter = Augmenter(augment, dali_ops, stream.device, max_samples, threads)
+            self._augmenter = Augmenter(augment, dali_ops, stream, max_samples, threads)
 
-    def finish(self, chunk: Chunk, plan_views: ViewPlanner, pillow_threads: Executor) -> Iterator[FinishedChunk]:
-        """Decode a chunk and resize its views. Any thread may call this."""
+    def finish(self, chunk: Chunk, plan_views: ViewPlanner, side_threads: Executor) -> Iterator[FinishedChunk]:
+        """Decode a chunk and resize its views. `side_threads` do what runs beside the calling thread."""
         with self._stream.completed():
-            decoded, pillow_waited_until = self._decode(chunk, pillow_threads)
+            decoded, pillow_done = self._decode(chunk, side_threads)
             views = plan_views(chunk)
             pixels = self._resize(len(chunk.samples), decoded, views)
             del decoded  # The chunk may wait long for the next stage, and keeps only its views meanwhile.
         chunk.contents = []
-        yield FinishedChunk(chunk, views.owners, views.table["canvas"], pixels, pillow_waited_until)
+        times = Times(chunk.probed_at, pillow_done, time.perf_counter())
+        yield FinishedChunk(chunk, views.owners, views.table["canvas"], pixels, times)
 
     def close(self) -> None:
         self._pillow.close()
@@ -74,16 +75,16 @@ class Decoders:
         if self._dali is not None:
             self._dali.close()
 
-    def _decode(self, chunk: Chunk, pillow_threads: Executor) -> tuple[list[Decoded], float]:
+    def _decode(self, chunk: Chunk, side_threads: Executor) -> tuple[list[Decoded], float]:
         """Pillow and DALI work side by side. What DALI refuses then goes to Pillow, which decodes or rejects it."""
-        with self._pillow.decoding(chunk, chunk.rows_on(Route.PILLOW), pillow_threads) as wait_for_pillow:
-            decoded, refused = self._dali.decode(chunk) if self._dali else ([], np.empty(0, np.int64))
+        with self._pillow.decoding(chunk, chunk.rows_on(Route.PILLOW), side_threads) as wait_for_pillow:
+            decoded, refused = self._dali.decode(chunk, side_threads) if self._dali else ([], np.empty(0, np.int64))
             by_pillow = wait_for_pillow()
-        waited_until = time.perf_counter() if by_pillow else 0.0
+        pillow_done = time.perf_counter() if by_pillow else 0.0
         if len(refused):
-            with self._pillow.decoding(chunk, refused, pillow_threads) as wait_for_pillow:
+            with self._pillow.decoding(chunk, refused, side_threads) as wait_for_pillow:
                 by_pillow += wait_for_pillow()
-        return decoded + by_pillow, waited_until
+        return decoded + by_pillow, pillow_done
 
     def _resize(self, row_count: int, decoded: list[Decoded], views: Views) -> torch.Tensor:
         processor, table = self._processor, views.table

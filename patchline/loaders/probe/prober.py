@@ -43,10 +43,11 @@ class Prober:
         self._check_pixels(chunk)
         self._choose_routes(chunk)
         costs = self._device_pixels(chunk)
-        chunk.probed_at = time.perf_counter()
+        probed_at = time.perf_counter()
         for start, stop in runs_within(costs, self._config.max_batch_pixels):
-            part = chunk.part(start, stop)
+            part, chunk = chunk.split(stop - start)
             part.device_pixels = int(costs[start:stop].sum())
+            part.probed_at = probed_at
             yield part
 
     def _read_headers(self, chunk: Chunk) -> None:
@@ -94,7 +95,7 @@ class Prober:
 
 
 def runs_within(costs: np.ndarray, limit: int) -> Iterator[tuple[int, int]]:
-    """Cut the rows into runs of about equal cost, each at most `limit`. A dearer row is alone, and no rows are one run."""
+    """Cut the rows into one or more runs of about equal cost, each at most `limit`. A dearer row is alone."""
     totals, start, spent = costs.cumsum(), 0, 0
     while len(costs) - start > 1 and (rest := int(totals[-1]) - spent) > limit:
         target = min(limit, rest // math.ceil(rest / limit) + int(costs[start:].max()))

@@ -43,8 +43,8 @@ class Order:
     def __init__(self, source: Source, processor: Processor, config: LoaderConfig) -> None:
         self._source = source
         self._config = config
-        self._is_users_stream = any(isinstance(part, UserStream) for part in source.parts)
-        self._patches = PatchCounts(processor, config, is_live=self._is_users_stream)
+        self.is_live = any(isinstance(part, UserStream) for part in source.parts)  # It may pause at any entry.
+        self._patches = PatchCounts(processor, config, is_live=self.is_live)
         self._budgeted_lengths: dict[tuple[int, int, int], int] = {}
 
     def terms(self, world_size: int) -> dict[str, Any]:
@@ -97,19 +97,17 @@ class Order:
         """This rank's share of each step, where every rank walks through all the inputs."""
         sampler, budget = self._sampler(world_size), self._config.max_patches
         if budget:
-            cuts = sampler.by_cost(self._patches(items), rank, budget, is_live=self._is_users_stream)
+            cuts = sampler.by_cost(self._patches(items), rank, budget, is_live=self.is_live)
         else:
             cuts = sampler.by_count(items, rank)
-        return ((len(step), step[-1].id if self._is_users_stream else None, own) for step, own in cuts)
+        return ((len(step), step[-1].id if self.is_live else None, own) for step, own in cuts)
 
     def _sampler(self, world_size: int) -> BatchSampler[Item]:
         return BatchSampler(self._config.batch_size, world_size, self._config.drop_last, self._config.is_even)
 
     def _splits_shards(self, world_size: int) -> bool:
         """Whether each rank reads its own stretch of the shards. Otherwise all walk through one sequence."""
-        return world_size > 1 and not (
-            isinstance(self._source, Listed) or self._is_users_stream or self._config.max_patches
-        )
+        return world_size > 1 and not (isinstance(self._source, Listed) or self.is_live or self._config.max_patches)
 
     def _total(self, rank: int, world_size: int, cancel: Event | None = None) -> int | None:
         """The number of inputs, if it is known. Shards are counted only where the steps depend on their counts."""
@@ -157,14 +155,15 @@ class Order:
     def _stretch(self, epoch: int, first: int, stop: int | None, skip: int, cancel: Event) -> Iterator[Item]:
         """Inputs `first` to `stop` of the epoch's shards, shuffled, without the first `skip` of the result."""
         config, parts = self._config, self._source.parts
+        if config.shuffle:
+            parts = [parts[index] for index in permutation(len(parts), config.seed, epoch)]
+
+        def read_from(offset: int) -> Iterator[Item]:
+            return unique(self._source.name, read_range(parts, first + offset, stop, cancel), parts)
+
         if not config.shuffle:
-            return unique(self._source.name, read_range(parts, first + skip, stop, cancel))
-        parts = [parts[index] for index in permutation(len(parts), config.seed, epoch)]
-        key = f"{config.seed}/{epoch}/{first}"
-        items = shuffled_stream(
-            lambda offset: read_range(parts, first + offset, stop, cancel), config.shuffle_buffer, key, skip
-        )
-        return unique(self._source.name, items)
+            return read_from(skip)
+        return shuffled_stream(read_from, config.shuffle_buffer, f"{config.seed}/{epoch}/{first}", skip)
 
     def _spares(self, own: list[Item], total: int | None, key: str, cancel: Event) -> Iterator[Item]:
         """Candidates to stand in for rejects: any input if there is random access, or else what is within reach."""

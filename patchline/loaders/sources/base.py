@@ -12,6 +12,8 @@ from patchline.io.files import File
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.read_ahead import Read, read_ahead
 
+_NO_SHARD = "\0"  # a prefix that no id has
+
 
 class Source:
     """An iterable of samples that also knows what a progress bar, a summary and a Parquet schema need."""
@@ -47,6 +49,8 @@ class Source:
 
 class Shard(Source):
     """A file that holds many inputs, which are read in order."""
+
+    prefixes_ids = True  # Its samples' ids start with its name and a slash.
 
     def __init__(self, name: str, file: File, count: int | None = None) -> None:
         super().__init__(name, count)
@@ -89,7 +93,7 @@ class Chained(Source):
 
     def __iter__(self) -> Iterator[Sample | Reject]:
         with closing(read_whole(self._parts)) as items:
-            yield from unique(self.name, items)
+            yield from unique(self.name, items, self._parts)
         self.skipped = self._skipped_outside + sum(part.skipped for part in self._parts)
 
 
@@ -131,10 +135,19 @@ def check_unique(name: str, ids: Sequence[str]) -> None:
         raise _duplicates(name, [id_ for id_, count in Counter(ids).items() if count > 1])
 
 
-def unique(name: str, items: Iterable[Sample | Reject]) -> Iterator[Sample | Reject]:
-    """Pass the items on, and raise at the first id that repeats."""
-    seen = set()
+def unique(name: str, items: Iterable[Sample | Reject], parts: Sequence[Source] = ()) -> Iterator[Sample | Reject]:
+    """Pass the items on, and raise at the first id that repeats. They come from `parts`, one part after the other.
+
+    Where each id starts with its shard's name, only the current shard's are kept, so memory does not grow in a pass.
+    """
+    prefixes = {f"{part.name}/" for part in parts if isinstance(part, Shard) and part.prefixes_ids}
+    seen: set[str] = set()
+    prefix = _NO_SHARD if 0 < len(prefixes) == len(parts) else ""
     for item in items:
+        if not item.id.startswith(prefix):
+            folders = (item.id[: at + 1] for at, character in enumerate(item.id) if character == "/")
+            prefix = next(filter(prefixes.__contains__, folders), _NO_SHARD)
+            seen = set()
         if item.id in seen:
             raise _duplicates(name, [item.id])
         seen.add(item.id)

@@ -51,6 +51,7 @@ class ParquetShard(Shard):
             raise PatchlineError(f"{name}: which of {binary or schema.names} holds the images? Set source.image_column")
         self._image = image
         self._id = pick_column(name, schema.names, options.id_column, ("id",), "id_column")
+        self.prefixes_ids = self._id is None
         self.column_types = {column.name: column.type for column in schema if column.name not in (image, self._id)}
         self._stretches = plan_stretches(footer)
 

@@ -92,6 +92,7 @@ class Worker:
         self._processor = encoder.processor
         self._engine = Engine(self._processor, self._config, self._backend)
         self._encoder = ShrinkingEncoder(encoder, job.features.dtype)
+        self._decoding_shrunk = False
         self._folder = folder
         self._no_rows = no_rows(job.features, encoder.dim)
         self._depth = _BATCHES_IN_FLIGHT if device.type == "cuda" else 0
@@ -111,6 +112,7 @@ class Worker:
                 ) from error
             ran_out = True
         if ran_out:
+            self._decoding_shrunk = True
             self._engine.release()
             torch.cuda.empty_cache()
             self._config = self._config.model_copy(update={"batch_size": (self._config.batch_size or 2) // 2})
@@ -123,7 +125,8 @@ class Worker:
     def _run(self, tasks: Sequence[Task], advance: Callable[[int], None], writer: Writer, tally: Tally) -> None:
         in_flight: deque[tuple[Collated, list[Encoding]]] = deque()
         work = (step for task in tasks for step in self._steps(task, writer))
-        with contextlib.closing(writer), contextlib.closing(self._engine.run(work)) as batches:
+        join_steps = not (self._decoding_shrunk or any(isinstance(task.source, UserStream) for task in tasks))
+        with contextlib.closing(writer), contextlib.closing(self._engine.run(work, join_steps=join_steps)) as batches:
             for collated in batches:
                 with tally.timing("encoder"):
                     in_flight.append((collated, [] if collated.batch is None else self._encoder.start(collated.batch)))

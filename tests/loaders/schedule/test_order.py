@@ -291,7 +291,7 @@ def test_resuming_reads_nothing_that_was_skipped(vit, tmp_path, monkeypatch):
         resumed = small(source, vit, shuffle_buffer=3)
         resumed.load_state_dict(loader.state_dict())
         with monkeypatch.context() as patch:
-            patch.setattr(Reader, "__call__", lambda self, step: probed.extend(step.samples) or probe(self, step))
+            patch.setattr(Reader, "__call__", lambda self, chunk: probed.extend(chunk.samples) or probe(self, chunk))
             patch.setattr(TarShard, "__iter__", lambda self: opened.append(self.name) or open_shard(self))
             patch.setattr(TarShard, "measure", None)  # The counts come from the cache.
             assert sorted(ids(resumed)) == sorted(item.id for item in probed)

@@ -17,8 +17,9 @@ from nvidia.dali.pipeline import DataNode, do_not_convert
 
 from patchline.configs.job import AugmentConfig
 from patchline.errors import PatchlineError
-from patchline.loaders.decode.dali.tensors import run_pipeline, to_torch
+from patchline.loaders.decode.dali.tensors import to_torch
 from patchline.loaders.draws import CHOICES, JITTER, ONE
+from patchline.loaders.side_stream import SideStream
 
 _DEFINING = threading.Lock()  # DALI's conditionals rewrite Python code through global state.
 _MAGNITUDE_BINS = 31
@@ -33,14 +34,14 @@ class Augmenter:
         self,
         config: AugmentConfig,
         users_ops: Callable[[Any, Any], Any] | None,
-        device: torch.device,
+        stream: SideStream,
         max_samples: int,
         threads: int,
     ) -> None:
         self._config = config
         self._users_ops = users_ops
-        self._device = device
-        self._options = {"batch_size": max_samples, "num_threads": threads, "device_id": device.index}
+        self._stream = stream
+        self._options = {"batch_size": max_samples, "num_threads": threads, "device_id": stream.device.index}
         self._rounds = {None: 0, "trivialaugment": 1, "randaugment": config.policy_ops}[config.policy]
         self._suite: list[Any] = []
         if config.policy == "randaugment":
@@ -59,17 +60,16 @@ class Augmenter:
             images = [
                 x.view(shape) for x, shape in zip(pixels.split(shapes.prod(1).tolist()), shapes.tolist(), strict=True)
             ]
-        stream = torch.cuda.current_stream(self._device) if pixels.is_cuda else None
         with self._lock:
             pipeline, self._pipeline = self._pipeline or self._build(), None  # After an error, a new one is built.
-            pipeline.feed_input("images", images, "HWC", cuda_stream=stream)
+            pipeline.feed_input("images", images, "HWC", cuda_stream=self._stream.cuda)
             for name, values in self._random_inputs(numbers).items():
                 pipeline.feed_input(name, values)
-            augmented, augmented_shapes, *_ = run_pipeline(pipeline, self._device)
+            augmented, augmented_shapes, *_ = pipeline.run(self._stream.cuda)
             self._pipeline = pipeline
         if augmented.dtype != types.UINT8 or not np.array_equal(augmented_shapes.as_array(), shapes):
             raise PatchlineError("dali_ops must return uint8 images of the shape that it was given, channels last")
-        return to_torch(augmented, len(pixels), self._device)
+        return to_torch(augmented, len(pixels), self._stream)
 
     def _build(self) -> Any:
         """A policy sends each image to its own operation, which takes DALI's conditionals."""
@@ -89,7 +89,7 @@ class Augmenter:
     @do_not_convert
     def _define(self) -> tuple[Any, ...]:
         """The images, their shapes, and the user's random numbers, since DALI drops an input that nothing uses."""
-        place = "gpu" if self._device.type == "cuda" else "cpu"
+        place = "cpu" if self._stream.cuda is None else "gpu"
         images = fn.external_source(name="images", device=place, ndim=3, dtype=types.UINT8, layout="HWC")
         if self._config.jitters:
             images = fn.color_twist(images, **{name: _scalar_input(name, types.FLOAT) for name in _JITTERS})
@@ -106,7 +106,8 @@ class Augmenter:
         return images, images.shape(), random
 
     def _random_inputs(self, numbers: np.ndarray) -> dict[str, np.ndarray]:
-        config, inputs = self._config, {}
+        config = self._config
+        inputs: dict[str, np.ndarray] = {}
         if config.jitters:
             spread = (2 * (numbers[:, JITTER] / ONE) - 1) * [getattr(config, name) for name in _JITTERS]
             values = np.ascontiguousarray((spread * [1, 1, 1, 360] + [1, 1, 1, 0]).T, np.float32)

@@ -4,10 +4,10 @@ import functools
 import io
 import re
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
-import torch
 from nvidia.dali import Pipeline, backend, fn, types
 from nvidia.dali.tensors import TensorCPU, TensorListCPU
 from PIL import Image
@@ -16,8 +16,9 @@ from patchline import work_queues
 from patchline.loaders.chunk import Chunk, Content, Route, pick
 from patchline.loaders.decode.dali.driver import NvjpegHandle
 from patchline.loaders.decode.dali.pool import PipelinePool
-from patchline.loaders.decode.dali.tensors import run_pipeline, to_torch
+from patchline.loaders.decode.dali.tensors import to_torch
 from patchline.loaders.decode.decoded import Decoded
+from patchline.loaders.side_stream import SideStream
 from patchline.ops._views import starts_of
 
 # Each route has pipelines of its own. A batch that mixes chroma samplings under libjpeg's upsampling runs at half the
@@ -26,14 +27,17 @@ ROUTES = (Route.FULL_CHROMA, Route.SUBSAMPLED, Route.HYBRID)
 # Of two pipelines, one decodes while the other parses its next batch. The hybrid decoder gives each image one thread,
 # so a few large photos at a time need more pipelines to keep the cores busy.
 _MAX_PIPELINES = {Route.FULL_CHROMA: 2, Route.SUBSAMPLED: 2, Route.HYBRID: 4}
+# For so many seconds chunks must have queued before another pipeline starts, which is about when that repays its start.
+_PATIENCE = {Route.FULL_CHROMA: 4.0, Route.SUBSAMPLED: 4.0, Route.HYBRID: 1.0}
 _OUT_OF_MEMORY = re.compile("out of memory|bad_alloc|can't allocate", re.IGNORECASE)
 
 
 class JpegPipeline:
     """A DALI pipeline that only decodes. It has one batch in it at a time, so a failure belongs to that batch."""
 
-    def __init__(self, route: Route, device: torch.device, max_samples: int, threads: int) -> None:
-        self._device = device
+    def __init__(self, route: Route, stream: SideStream, max_samples: int, threads: int) -> None:
+        self._stream = stream
+        device = stream.device
         options = {"device": "cpu"} if device.type == "cpu" else _gpu_options(route)
         self._pipeline = Pipeline(max_samples, threads, device.index, prefetch_queue_depth=1)
         with self._pipeline:
@@ -50,7 +54,7 @@ class JpegPipeline:
         """DALI's batch of images and its batch of their shapes, or None if any file fails."""
         try:
             self._pipeline.feed_input("files", files)
-            return run_pipeline(self._pipeline, self._device)
+            return tuple(self._pipeline.run(self._stream.cuda))
         except RuntimeError as error:
             if len(files) == 1 and _OUT_OF_MEMORY.search(str(error)):
                 raise MemoryError(str(error)) from error
@@ -76,56 +80,56 @@ def as_dali_batch(contents: Sequence[Content]) -> TensorListCPU:
 class DaliDecoder:
     """Any thread may use it."""
 
-    def __init__(self, device: torch.device, max_samples: int, threads: int, driver: NvjpegHandle) -> None:
+    def __init__(self, stream: SideStream, max_samples: int, threads: int, driver: NvjpegHandle) -> None:
         def start(route: Route) -> JpegPipeline:
             driver.wait()
-            return JpegPipeline(route, device, max_samples, threads)
+            return JpegPipeline(route, stream, max_samples, threads)
 
-        self._device = device
-        self._pools = {route: PipelinePool(functools.partial(start, route), _MAX_PIPELINES[route]) for route in ROUTES}
+        self._stream = stream
+        self._pools = {x: PipelinePool(functools.partial(start, x), _MAX_PIPELINES[x], _PATIENCE[x]) for x in ROUTES}
 
-    def decode(self, chunk: Chunk) -> tuple[list[Decoded], np.ndarray]:
+    def decode(self, chunk: Chunk, side_threads: Executor) -> tuple[list[Decoded], np.ndarray]:
         """The images on DALI's routes, and the rows that DALI refused."""
-        decoded: list[Decoded] = []
-        refused: list[int] = []
-        if self._device.type == "cpu":  # There, one decoder serves all routes.
-            groups = {ROUTES[0]: np.flatnonzero(np.isin(chunk.headers["route"], ROUTES))}
-        else:
-            groups = {route: chunk.rows_on(route) for route in ROUTES}
-        for route, rows in groups.items():
-            if len(rows):
-                self._decode_rows(self._pools[route], chunk, rows, decoded, refused)
+        if self._stream.cuda is None:  # On the CPU, one decoder serves all routes.
+            rows = np.flatnonzero(np.isin(chunk.headers["route"], ROUTES))
+            results = self._run(Route.FULL_CHROMA, chunk, rows)
+        else:  # The hybrid decoder works on the cores while the hardware decoder does its part.
+            rows = chunk.rows_on(Route.HYBRID)
+            by_hybrid = side_threads.submit(self._run, Route.HYBRID, chunk, rows).result if len(rows) else list
+            results = self._run(Route.FULL_CHROMA, chunk, chunk.rows_on(Route.FULL_CHROMA))
+            results += self._run(Route.SUBSAMPLED, chunk, chunk.rows_on(Route.SUBSAMPLED))
+            results += by_hybrid()
+        decoded, refused = [], []
+        for rows, images in results:
+            if images is None:
+                refused += rows.tolist()
+            else:
+                lengths = 3 * chunk.headers["size"][rows].prod(1)
+                decoded.append(Decoded(rows, starts_of(lengths), to_torch(images, int(lengths.sum()), self._stream)))
         return decoded, np.array(refused, np.int64)
 
-    def _decode_rows(
-        self,
-        pool: PipelinePool[JpegPipeline],
-        chunk: Chunk,
-        rows: np.ndarray,
-        decoded: list[Decoded],
-        refused: list[int],
-    ) -> None:
-        """A file is refused if it fails, or decodes to another size than its header stated.
+    def _run(self, route: Route, chunk: Chunk, rows: np.ndarray) -> list[tuple[np.ndarray, Any]]:
+        """Groups of `rows` with DALI's batch of their images, or with None for a file that is refused.
 
-        DALI does not say which file failed, so the batch is halved until the culprit is alone.
+        That is one that fails, or decodes to another size than its header stated. DALI does not say which file it
+        was, so the batch is halved until the culprit is alone.
         """
-        files, sizes = as_dali_batch(pick(chunk.contents, rows)), chunk.headers["size"][rows]
+        if not len(rows):
+            return []
+        files, pool = as_dali_batch(pick(chunk.contents, rows)), self._pools[route]
         with pool.borrow() as pipeline:
             images, shapes = pipeline.decode(files) or (None, None)
-        if pool.started > 1 and self._device.type == "cuda":
+        if pool.started > 1 and self._stream.cuda is not None:
             work_queues.warn_if_narrow()
-        if shapes is not None and np.array_equal(shapes.as_array()[:, :2], sizes):
-            lengths = 3 * sizes.prod(1)
-            decoded.append(Decoded(rows, starts_of(lengths), to_torch(images, int(lengths.sum()), self._device)))
-        elif len(rows) == 1:
-            refused.append(int(rows[0]))
-        else:
-            for half in np.array_split(rows, 2):
-                self._decode_rows(pool, chunk, half, decoded, refused)
+        if shapes is not None and np.array_equal(shapes.as_array()[:, :2], chunk.headers["size"][rows]):
+            return [(rows, images)]
+        if len(rows) == 1:
+            return [(rows, None)]
+        return [group for half in np.array_split(rows, 2) for group in self._run(route, chunk, half)]
 
     def close(self) -> None:
         """Drop the pipelines. DALI's memory pool keeps their GPU memory until it is asked for it."""
         had_pipelines = any(pool.started for pool in self._pools.values())
         self._pools.clear()
-        if had_pipelines and self._device.type == "cuda":
+        if had_pipelines and self._stream.cuda is not None:
             backend.ReleaseUnusedMemory()

@@ -8,16 +8,16 @@ from typing import Generic, TypeVar
 
 Pipeline = TypeVar("Pipeline")
 
-_PATIENCE_SECONDS = 3.0  # One more pipeline needs about this long to repay its start.
 _FORGIVEN_SHARE = 0.2  # of the time, in which chunks may queue for a pipeline without that counting
 
 
 class PipelinePool(Generic[Pipeline]):
-    """Pipelines of one kind. The first starts on first use, and more once chunks have long been queueing for one."""
+    """The first pipeline starts on first use, and one more whenever chunks have queued for `patience` seconds."""
 
-    def __init__(self, start: Callable[[], Pipeline], limit: int) -> None:
+    def __init__(self, start: Callable[[], Pipeline], limit: int, patience: float) -> None:
         self._start = start
         self._limit = limit
+        self._patience = patience
         self.started = 0
         self._idle: list[Pipeline] = []
         self._returned = threading.Condition()
@@ -44,7 +44,7 @@ class PipelinePool(Generic[Pipeline]):
     def _take(self) -> Pipeline:
         asked = time.monotonic()
         with self._returned:
-            is_overdue = self._queued_seconds > _PATIENCE_SECONDS and self.started < self._limit
+            is_overdue = self._queued_seconds > self._patience and self.started < self._limit
             self._returned.wait_for(lambda: self._idle or not self.started or is_overdue)
             if self._idle:
                 now = time.monotonic()
