@@ -19,7 +19,7 @@ from patchline.loaders.schedule.steps import Step
 from patchline.loaders.sources.tar_archive import Member
 
 REMOTE_READS = 32  # at a time
-_BLOCK_BYTES_PER_SAMPLE, _SMALLEST_BLOCK, _LARGEST_BLOCK = 2**20, 2**23, 88 * 2**20
+_BLOCK_BYTES_PER_SAMPLE, _SMALLEST_BLOCK, _LARGEST_BLOCK = 2**20, 2**23, 2**26
 _FILLED_SHARE = 0.85  # of a block, which leaves room for files that are larger than the latest ones
 
 

@@ -16,7 +16,7 @@ from patchline.loaders.probe.pillow_header import open_image
 _SMALLEST_SIDE_FOR_DALI = 64  # The GPU decoder gets the colours of tiny JPEGs wrong, and they cost the CPU little.
 _HOST_COPIES = 4  # A pixel that Pillow decodes counts this many times, since it passes through the host's memory too.
 _LARGE_PIXELS = 2**22
-_THREADS_PER_HARDWARE_DECODER = 32  # On an H200, so many threads of the hybrid decoder match the hardware decoder.
+_THREADS_PER_HARDWARE_DECODER = 44  # On an H200, about so many threads of the hybrid decoder equal the hardware one.
 
 
 def flaw_reason(header: np.void) -> str:
