@@ -19,8 +19,8 @@ from pathlib import Path
 from PIL import Image
 
 import patchline
-from benchmarks.common import DEVICE, arguments, copy_photos, for_gpu, record, spread, window_rates
-from benchmarks.loader import normalised, window_of
+from benchmarks.common import DEVICE, WINDOWS, arguments, copy_photos, for_gpu, record, spread, window_rates
+from benchmarks.loader import normalised
 from benchmarks.seeded import save_processor
 
 Spoil = Callable[[bytes], bytes]
@@ -66,12 +66,12 @@ def main() -> None:
         paths = copy_photos(options.photos, model / "photos", options.images)
         originals = {path: path.read_bytes() for path in random.Random(0).sample(paths, max(len(paths) // 100, 1))}
         with patchline.Loader(paths, model, batch_size=1 if options.smoke else 512, device=DEVICE) as loader:
-            for _ in range(1 + options.rounds):  # In the first, the graphs and the helper processes start.
+            for _ in range(1 + options.rounds):  # In the first, DALI's pipelines and the worker processes start.
                 for name, kinds in KINDS.items():
                     replace(originals, kinds)
                     counts = normalised(loader)
-                    rates[name].append(statistics.harmonic_mean(window_rates(counts, window_of(paths))))
-                    sum(counts)  # Leaving early would stop the graphs, and miss some rejects.
+                    rates[name].append(statistics.harmonic_mean(window_rates(counts, len(paths) // (WINDOWS + 1))))
+                    sum(counts)  # Leaving early would stop the decoders, and miss some rejects.
                     rejects[name] = len(loader.rejects)
                     print(name, rates[name][-1], file=sys.stderr)
     results = {

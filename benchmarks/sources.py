@@ -4,7 +4,6 @@ The peers are DALI's usual recipe, at its better share for the hardware decoder,
 """
 
 import argparse
-import itertools
 import os
 import sys
 import tempfile
@@ -25,16 +24,16 @@ from benchmarks.common import (
     rate_by_the_clock,
     record,
     resident_mb,
-    steady_rate,
 )
 from benchmarks.data_sets import EncodedImage, write_folder, write_parquet_shards, write_tar_shards
-from benchmarks.loader import normalised
+from benchmarks.loader import data_loader_rate, normalised, our_rate, passes
 from benchmarks.seeded import save_processor
+from patchline.devices import resolve_device
+from patchline.loaders.decode.dali.driver import NvjpegHandle
 
 _BATCH_SIZE = 256
 _FEW_CORES = 4
-_WARM_UP_SECONDS = {"patchline": 6.0, "dali": 0.5}  # Ours starts further pipelines within that time.
-_WINDOW_SECONDS = 0.7
+_DALI_WARM_UP_SECONDS, _DALI_WINDOW_SECONDS = 0.5, 0.6
 _DEFAULT_SHARE, _HIGH_SHARE = 0.65, 0.9
 
 
@@ -70,10 +69,10 @@ ROWS = {
 }
 
 
-def passes(loader: patchline.Loader, host_memory: list[int]) -> Iterator[int]:
-    """Pass after pass. About once a second, this process's resident MB are added to `host_memory`."""
+def with_memory(counts: Iterator[int], host_memory: list[int]) -> Iterator[int]:
+    """Pass `counts` on. About once a second, this process's resident MB are added to `host_memory`."""
     due = 0.0
-    for count in itertools.chain.from_iterable(map(normalised, itertools.repeat(loader))):
+    for count in counts:
         if time.perf_counter() > due:
             due = time.perf_counter() + 1
             host_memory.append(resident_mb())
@@ -81,38 +80,36 @@ def passes(loader: patchline.Loader, host_memory: list[int]) -> Iterator[int]:
 
 
 def first_pass(folder: Path, model: Path, batch_size: int) -> dict[str, float]:
-    """A new loader's first pass against the faster of its next two. Only the kernels are ready beforehand."""
+    """A new loader's first pass against its second. Only the kernels are ready beforehand."""
     sum(normalised(patchline.Loader(next(folder.iterdir()), model, backend="pillow", device=DEVICE)))
     started = time.perf_counter()
     with patchline.Loader(folder, model, batch_size=batch_size, device=DEVICE) as loader:
         making = time.perf_counter() - started
-        first, *later = (milliseconds(lambda: sum(normalised(loader))) / 1000 for _ in range(3))
-    seconds = {"making_s": making, "first_s": first, "second_s": later[0], "third_s": later[1]}
-    ratios = {"ratio": min(later) / first, "ratio_with_making": min(later) / (making + first)}
+        first, second = (milliseconds(lambda: sum(normalised(loader))) / 1000 for _ in range(2))
+    seconds = {"making_s": making, "first_s": first, "second_s": second}
+    ratios = {"ratio": second / first, "ratio_with_making": second / (making + first)}
     return {name: round(value, 2) for name, value in (seconds | ratios).items()}
 
 
+def dali_rate(paths: list[Path], batch_size: int, hardware_share: float, smoke: bool) -> dict[str, float]:
+    counts = map(len, peers.usual_dali(paths, batch_size, hardware_share))
+    return rate_by_the_clock(counts, *((0, 0) if smoke else (_DALI_WARM_UP_SECONDS, _DALI_WINDOW_SECONDS)))
+
+
 def measure(row: Row, folder: Path, model: Path, options: argparse.Namespace) -> dict[str, Any]:
-    batch_size, scale = (2, 0.0) if options.smoke else (_BATCH_SIZE, 1.0)
-
-    def rate(side: str, counts: Iterator[int]) -> dict[str, float]:
-        return rate_by_the_clock(counts, scale * _WARM_UP_SECONDS[side], scale * _WINDOW_SECONDS)
-
+    batch_size = 2 if options.smoke else _BATCH_SIZE
     paths = sorted(folder.iterdir())
     host_memory: list[int] = []
-    ours = {"batch_size": batch_size, "device": DEVICE, "shuffle": row.shuffle, "strict": True}
-    with patchline.Loader(folder, model, **ours) as loader:
-        result: dict[str, Any] = {"patchline": rate("patchline", passes(loader, host_memory))}
+    with patchline.Loader(
+        folder, model, batch_size=batch_size, device=DEVICE, shuffle=row.shuffle, strict=True
+    ) as loader:
+        result: dict[str, Any] = {"patchline": our_rate(with_memory(passes(loader), host_memory), options.smoke)}
         result["host_mb"] = host_memory
         result["waited_s"] = {wait: round(seconds, 1) for wait, seconds in loader.stats()["seconds"].items()}
-        if row.dali_shares:  # While our pipelines exist, DALI's driver stays loaded, and the peer's start sooner.
-            shares = row.dali_shares[:1] if options.smoke else row.dali_shares
-            result["dali"] = {x: rate("dali", map(len, peers.usual_dali(paths, batch_size, x))) for x in shares}
+    if row.dali_shares:
+        result["dali"] = {share: dali_rate(paths, batch_size, share, options.smoke) for share in row.dali_shares}
     if row.data_loader_batch_size and not options.no_data_loader:
-        size = 1 if options.smoke else row.data_loader_batch_size
-        window = peers.whole_rounds(1, size)
-        counts = (count for _, count in peers.hugging_face(paths, model, size, window))
-        result["data_loader"] = steady_rate(counts, window, peers.warm_up(size))
+        result["data_loader"] = data_loader_rate(paths, model, 1 if options.smoke else row.data_loader_batch_size)
     return result
 
 
@@ -135,6 +132,7 @@ def main() -> None:
         print(start, file=sys.stderr)
         folders = {name: folder_of(name) for name in options.rows}
         os.sync()  # Otherwise the disk's write-back would run beside the first rows.
+        driver = NvjpegHandle(resolve_device(DEVICE))  # Every start from here on, the peer's too, is a second shorter.
         try:
             for count, by_row in results.items():
                 os.sched_setaffinity(0, all_cores[:count])  # Every thread and process that starts later inherits this.
@@ -144,6 +142,7 @@ def main() -> None:
                     result["ratio_to_dali"] = round(result["patchline"]["median"] / dali, 2)
                     print(count, name, result, file=sys.stderr)
         finally:
+            driver.close()
             os.sched_setaffinity(0, all_cores)
     ratios = {f"Loader, {ROWS[x].label} / DALI's recipe": y["ratio_to_dali"] for x, y in results[counts[0]].items()}
     record({"images": options.images, "first_pass": start, "images_per_s_by_cores": results}, options, ratios)
