@@ -7,7 +7,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from patchline.loaders import pillow_decode
+from patchline.loaders.decode.cpu import pillow
 from tests.helpers import SAMPLES, encode, jpeg, picture, tar_of, write_files
 from tests.seeded_models import SMALL, saved, seeded
 
@@ -130,8 +130,12 @@ def test_verify_names_the_worst_file_and_fails_past_the_tolerance(run, tmp_path,
     write_files(tmp_path, {"fine.jpg": jpeg(), "turned.png": encode(picture(), "PNG"), "empty.jpg": b""})
     code, out, _ = run("verify", ".", "--model", vit)
     assert (code, "cosine" in out, "Rejected empty.jpg" in out) == (0, False, True)
-    decode = pillow_decode.decode
-    monkeypatch.setattr(pillow_decode, "decode", lambda file: decode(file).rotate(180 * (file.format == "PNG")))
+    decode, upside_down = pillow.decode, 3
+    monkeypatch.setattr(
+        pillow,
+        "decode",
+        lambda data, whiten: decode(data, whiten)._replace(orientation=upside_down if b"PNG" in data[:4] else 1),
+    )
     code, out, _ = run("verify", ".", "--model", vit)
     assert code == 1
     assert re.search(r"Worst files:\n  turned\.png.*\n  fine\.jpg(.|\n)*FAILED: 1 of 2", out)

@@ -1,92 +1,121 @@
-"""The C reader only ever saves time: what it leaves, Python reads or rejects."""
+"""The read stage. The C reader only ever saves time: what it leaves, Python reads or rejects."""
 
-import functools
 import gzip
-import io
 import os
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
-from patchline.loaders.jpeg import probe_jpeg
 from PIL import Image
 
-from patchline.errors import BadImageError
-from patchline.loaders import native, prepare
-from tests.helpers import bad_files, jpeg, load_all, reasons, tar_of, write_files
+from patchline import Reject, Sample
+from patchline.loaders import read as read_module
+from patchline.loaders.chunk import Route
+from patchline.loaders.decode.cpu import decoder
+from patchline.loaders.probe import compiled, prober
+from patchline.loaders.read import BlockPool, Reader
+from patchline.loaders.schedule.steps import Step
+from tests.helpers import jpeg, load_all, tar_of, write_files
 
 
-def read(paths, limit=10**6):
-    files, _ = native.Reader().read(paths, limit)
-    return [None if file is None else bytes(file) for file in files]
+def read_in_c(paths, limit=10**6, room=10**6):
+    block = np.empty(room, np.uint8)
+    sizes = np.frombuffer(compiled.extension.read_files(paths, block, limit), np.int64)
+    ends = sizes.clip(0).cumsum()
+    return [None if size < 0 else bytes(block[end - size : end]) for size, end in zip(sizes, ends, strict=True)]
+
+
+def new_reader(max_samples=8, limit=10**6):
+    return Reader(max_samples, limit, None, ThreadPoolExecutor(1))
+
+
+def read(reader, images):
+    step = Step([x if isinstance(x, Reject) else Sample(str(n), x) for n, x in enumerate(images)])
+    return [chunk for unread in reader.unread_chunks([step], join=False) for chunk in reader(unread)]
+
+
+def steps_of(*lengths):
+    return [Step([Sample(f"{tag}/{n}", b"x") for n in range(length)], tag) for tag, length in enumerate(lengths)]
+
+
+def layout(chunks):
+    return [[(part.step.tag, part.rows, part.ends_step) for part in chunk.steps] for chunk in chunks]
 
 
 def test_it_reads_regular_files_within_the_limit_and_leaves_the_rest(tmp_path):
     write_files(tmp_path, {"a": b"first", "large": bytes(11), "empty": b"", "caf\udce9": b"last"})
     os.mkfifo(tmp_path / "pipe")
     paths = [str(tmp_path / name) for name in ("a", "large", "missing", "pipe", ".", "empty", "caf\udce9")]
-    assert read(paths, 10) == [b"first", None, None, None, None, None, b"last"]
+    assert read_in_c(paths, 10) == [b"first", None, None, None, None, b"", b"last"]
+
+
+def test_it_stops_before_the_first_file_that_no_longer_fits(tmp_path):
+    write_files(tmp_path, {"a": b"first", "b": b"x"})
+    assert read_in_c([str(tmp_path / name) for name in "abab"], room=10) == [b"first", b"x"]
 
 
 @pytest.mark.parametrize("ending", ["\0b", "\ud800"])
 def test_a_path_that_no_file_can_have_is_taken_for_no_other(tmp_path, ending):
     path = str(write_files(tmp_path, {"a.jpg": jpeg()}) / "a.jpg")
-    assert read([path + ending, path]) == [None, None]
+    assert read_in_c([path + ending, path]) == [None, jpeg()]
+    (chunk,) = read(new_reader(), [path + ending, path])
+    assert list(map(type, chunk.samples)) == [Reject, Sample]
 
 
 def test_memory_is_used_again_only_once_no_file_needs_it(tmp_path):
     write_files(tmp_path, {name: name * 200_000 for name in "ab"})
-    reader, (a, b) = native.Reader(), ([str(tmp_path / name)] * 2 for name in "ab")
-    kept = reader.read(a, 10**6)[0][1]
-    blocks = {reader.read(b, 10**6)[0][0].ctypes.data for _ in range(5)}
+    reader, (a, b) = new_reader(), ([str(tmp_path / name)] * 2 for name in "ab")
+    kept = read(reader, a)[0].contents[1]
+    blocks = {read(reader, b)[0].contents[0].ctypes.data for _ in range(5)}
     assert bytes(kept) == b"a" * 200_000
     assert len(blocks) == 1
 
 
-def test_the_last_marker_is_found_at_any_distance_from_the_end():
-    files = [bytes(300) + b"\xff\xc4" + b"\xff\0\1" * (n // 3) + bytes(n % 3) + b"\xff\xd9" for n in range(600)]
-    assert {found[3] for found in native.inspect_jpegs(files)} == {300}
+@pytest.mark.parametrize("has_extension", [True, False])
+def test_each_sample_keeps_its_row_as_bytes_or_as_a_reject(tmp_path, monkeypatch, has_extension):
+    if not has_extension:
+        monkeypatch.setattr(compiled, "extension", None)
+    write_files(tmp_path, {"a": b"file", "large": bytes(11)})
+    images = [tmp_path / "a", b"bytes", Reject("2", "given: so"), tmp_path / "missing", tmp_path / "large", bytes(11)]
+    (chunk,) = read(new_reader(limit=10), [*images, str(tmp_path / "a")])
+    assert list(map(bytes, chunk.contents)) == [b"file", b"bytes", b"", b"", b"", b"", b"file"]
+    causes = {x.id: x.reason.partition(":")[0] for x in chunk.samples if isinstance(x, Reject)}
+    assert causes == {"2": "given", "3": "not found", "4": "too large", "5": "too large"}
+    assert chunk.rows_on(Route.REJECTED).tolist() == [2, 3, 4, 5]
 
 
-def with_exif(orientation, endian=">", **options):
-    tags = Image.Exif()
-    tags.endian = endian
-    tags.update({0x010F: "camera"} | ({0x0112: orientation} if orientation else {}))
-    return jpeg(size=(40, 24), exif=tags, **options)
+@pytest.mark.parametrize("has_extension", [True, False])
+def test_large_files_come_as_several_chunks_of_about_a_block(tmp_path, monkeypatch, has_extension):
+    monkeypatch.setattr(read_module, "_LARGEST_BLOCK", 100)
+    if not has_extension:
+        monkeypatch.setattr(compiled, "extension", None)
+    files = {str(n): bytes([n]) * length for n, length in enumerate([40, 40, 40, 250, 40, 40, 40, 40])}
+    write_files(tmp_path, files)
+    chunks = read(new_reader(), [tmp_path / name for name in files])
+    assert [bytes(content) for chunk in chunks for content in chunk.contents] == list(files.values())
+    assert [sample.id for chunk in chunks for sample in chunk.samples] == list(files)
+    assert [part.ends_step for chunk in chunks for part in chunk.steps] == [False] * (len(chunks) - 1) + [True]
+    assert len(chunks) > 1
+    assert all(sum(sorted(map(len, chunk.contents))[:-1]) <= BlockPool(8).block_bytes for chunk in chunks)
 
 
-def as_read(folder, files):
-    write_files(folder, {str(n): data for n, data in enumerate(files)})
-    return read([str(folder / str(n)) for n in range(len(files))])
+def test_light_steps_are_joined_and_heavy_ones_are_cut():
+    joined = layout(new_reader(4).unread_chunks(steps_of(2, 2, 1, 0, 9), join=True))
+    assert joined[:2] == [[(0, 2, True), (1, 2, True)], [(2, 1, True), (3, 0, True)]]
+    assert joined[2:] == [[(4, 3, False)], [(4, 3, False)], [(4, 3, True)]]
+    assert layout(new_reader(4).unread_chunks(steps_of(1, 1), join=False)) == [[(0, 1, True)], [(1, 1, True)]]
 
 
-@pytest.mark.parametrize("endian", "<>")
-def test_an_upright_photo_with_metadata_becomes_plain_and_others_stay_as_they_are(tmp_path, endian):
-    spellings = (b'<a tiff:Orientation="%d"/>', b"<a><tiff:Orientation>%d</tiff:Orientation></a>")
-    upright = [with_exif(1, endian), with_exif(None, endian), *(with_exif(1, xmp=xmp % 1) for xmp in spellings)]
-    others = [*(with_exif(n, endian) for n in range(2, 9)), *(with_exif(None, xmp=xmp % 6) for xmp in spellings)]
-    assert [found[:2] for found in native.inspect_jpegs(as_read(tmp_path, upright))] == [[24, 40]] * 4
-    assert as_read(tmp_path, others) == others
+def test_the_steps_before_a_sources_error_are_delivered():
+    def failing():
+        yield from steps_of(1, 1)
+        raise KeyError
 
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("orientation", [1, 6])
-def test_no_changed_byte_of_the_metadata_loses_an_orientation(tmp_path, orientation):
-    def is_turned(data):
-        try:
-            found = probe_jpeg(data, len(data))
-        except BadImageError as error:
-            return str(error)
-        return found and found.turned
-
-    data = with_exif(orientation)
-    places = range(2, data.index(b"\xff\xdb"))
-    files = [data[:at] + bytes([value]) + data[at + 1 :] for at in places for value in {0, 1, 6, 0xE1, 0xFF}]
-    changed = [(old, new) for old, new in zip(files, as_read(tmp_path, files), strict=True) if old != new]
-    assert changed
-    for old, new in changed:
-        assert not is_turned(old)
-        assert not is_turned(new)
-        assert Image.open(io.BytesIO(old)).getexif().get(0x0112, 1) == 1
+    chunks = new_reader().unread_chunks(failing(), join=True)
+    assert layout([next(chunks)]) == [[(0, 1, True), (1, 1, True)]]
+    with pytest.raises(KeyError):
+        next(chunks)
 
 
 def test_every_source_of_an_upright_photo_spares_python_and_gives_the_same_pixels(tmp_path, vit, monkeypatch):
@@ -97,22 +126,9 @@ def test_every_source_of_an_upright_photo_spares_python_and_gives_the_same_pixel
     contents, originals = list(files.values()), [bytearray(data) for data in files.values()]
     write_files(tmp_path, {"a.tar": tar_of(files), "a.tar.gz": gzip.compress(tar_of(files))})
     sources = [contents, tmp_path / "a.tar", tmp_path / "a.tar.gz", write_files(tmp_path / "folder", files)]
-    with monkeypatch.context() as patch:
-        patch.setattr(native, "_library", lambda: None)
-        expected = torch.stack(list(load_all(contents, vit)[0].values()))
-    monkeypatch.delattr(prepare, "probe_jpeg")
+    expected = torch.stack(list(load_all(contents, vit, backend="pillow")[0].values()))
+    monkeypatch.delattr(prober, "open_image")
+    monkeypatch.delattr(decoder, "decode_file")
     for source in sources:
         assert torch.equal(torch.stack(list(load_all(source, vit)[0].values())), expected)
     assert contents == originals
-
-
-def test_without_a_compiler_the_results_are_the_same(tmp_path, vit, monkeypatch):
-    files = {f"{n}.jpg": jpeg(n, subsampling=n) for n in range(3)} | {k: v for k, (v, _) in bad_files().items()}
-    expected, _, with_compiler = load_all(write_files(tmp_path, files), vit)
-    monkeypatch.setenv("CC", "no-such-compiler")
-    monkeypatch.setattr(native, "_build", functools.cache(native._build.__wrapped__))
-    with pytest.warns(UserWarning, match="install a C compiler"):
-        pixels, _, loader = load_all(tmp_path, vit)
-    assert reasons(loader) == reasons(with_compiler)
-    assert list(pixels) == ["0.jpg", "1.jpg", "2.jpg"]
-    assert all(torch.equal(pixels[name], expected[name]) for name in pixels)

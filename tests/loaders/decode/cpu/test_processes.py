@@ -1,31 +1,23 @@
-"""Helper processes only ever save time."""
+"""Worker processes only ever save time."""
 
 import subprocess
 import sys
 import time
 from pathlib import Path
 
-import numpy as np
+import loky
 import pytest
 import torch
-from patchline.loaders.helpers import Helpers
 from PIL import Image
 
 import patchline
 from patchline import Sample
-from patchline.loaders import helpers
-from tests.helpers import bad_files, encode, jpeg, load_all, picture, processor_folder, reasons
+from patchline.loaders.decode.cpu import decoder, processes
+from tests.helpers import SAMPLES, bad_files, encode, jpeg, load_all, picture, processor_folder, reasons, write_files
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="there are helpers only on Linux")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="there are worker processes only on Linux")
 PNG = encode(picture(), "PNG")
-
-
-def started(pool):
-    deadline = time.monotonic() + 60
-    while pool.decode(PNG, 10**6) is None:
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
-    return pool
+IN_WORKERS = {"backend": "pillow", "device": "cpu", "threads": 3}
 
 
 def is_running(pid):
@@ -35,17 +27,25 @@ def is_running(pid):
         return False
 
 
+def wait_until_ended(pids):
+    deadline = time.monotonic() + 60
+    while any(map(is_running, pids)):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
 @pytest.fixture
-def processes(monkeypatch):
-    made, popen = [], subprocess.Popen
-
-    def record(command, **options):
-        process = popen(command, **options)
-        made.extend([process] if "helper_main" in str(command) else [])
-        return process
-
-    monkeypatch.setattr(subprocess, "Popen", record)
+def workers(monkeypatch):
+    """Every worker process that starts during the test."""
+    made, start = [], loky.backend.process.LokyProcess.start
+    monkeypatch.setattr(loky.backend.process.LokyProcess, "start", lambda self: made.append(self) or start(self))
     return made
+
+
+@pytest.fixture
+def at_once(monkeypatch):
+    """Workers get even the first file."""
+    monkeypatch.setattr(decoder, "_FILES_BEFORE_PROCESSES", 0)
 
 
 @pytest.mark.parametrize(
@@ -56,66 +56,112 @@ def processes(monkeypatch):
         ({"image_processor_type": "DINOv3ViTImageProcessor"}, None),
     ],
 )
-def test_pixels_and_rejects_are_the_same_with_helpers(tmp_path, monkeypatch, settings, augment):
+def test_pixels_and_rejects_are_the_same_with_workers(tmp_path, monkeypatch, at_once, settings, augment):
     turned = Image.Exif()
     turned[0x0112] = 6
     files = {name: encode(picture(), name) for name in ("PNG", "WEBP", "GIF", "TIFF", "BMP")}
     files |= {"cmyk": encode(picture().convert("CMYK")), "turned": jpeg(exif=turned), "huge": jpeg(size=(300, 300))}
     samples = [Sample(*file) for file in (files | {name: data for name, (data, _) in bad_files().items()}).items()]
     model = processor_folder(tmp_path, **{"image_processor_type": "ViTImageProcessor"} | settings)
-    options = {"backend": "pillow", "augment": augment, "max_image_pixels": 50_000, "threads": 1}
-    expected, _, alone = load_all(samples, model, **options)
+    options = {"augment": augment, "max_image_pixels": 50_000}
+    expected, _, alone = load_all(samples, model, backend="pillow", threads=1, **options)
 
-    pool, answers = started(Helpers(4)), []
-    monkeypatch.setattr("patchline.loaders.engine.Helpers", lambda threads: pool)
-    monkeypatch.setattr(pool, "decode", lambda *given: answers.append(Helpers.decode(pool, *given)) or answers[-1])
-    pixels, _, helped = load_all(samples, model, **options)
-    assert sum(answer is not None for answer in answers) == len(pixels) == len(files) - 1
+    monkeypatch.delattr(decoder, "decode_file")  # Only the threads use it under this name.
+    pixels, _, helped = load_all(samples, model, **IN_WORKERS, **options)
+    assert len(pixels) == len(files) - 1
     assert all(torch.equal(pixels[name], expected[name]) for name in expected)
     assert reasons(helped) == reasons(alone)
 
 
-def test_they_start_only_for_many_files_and_threads_and_end_with_the_loader(vit, processes):
+def test_they_start_only_for_many_files_and_threads_and_end_with_the_loader(vit, workers):
     load_all([PNG] * 20, vit, backend="pillow", threads=4)
     load_all([PNG] * 100, vit, backend="pillow", threads=2)
-    assert not processes
+    assert not workers
     with patchline.Loader([PNG] * 100, vit, device="cpu", backend="pillow", threads=4) as loader:
         assert sum(map(len, loader)) == 100
-        assert 1 <= sum(is_running(process.pid) for process in processes) <= 4
-    assert not any(is_running(process.pid) for process in processes)
+        assert 1 <= sum(is_running(worker.pid) for worker in workers) <= 4
+    assert not any(is_running(worker.pid) for worker in workers)
 
 
-def test_a_helper_is_light_and_its_death_loses_nothing(processes):
-    pool = started(Helpers(4))
-    np.testing.assert_array_equal(pool.decode(PNG, 10**6), picture())
-    assert "libtorch" not in Path(f"/proc/{processes[0].pid}/maps").read_text()
-    processes[0].kill()
-    processes[0].wait()
-    assert pool.decode(PNG, 10**6) is None
-    np.testing.assert_array_equal(started(pool).decode(PNG, 10**6), picture())
+def test_a_worker_is_light_and_its_death_loses_nothing(vit, workers, at_once):
+    with patchline.Loader([encode(picture(n), "PNG") for n in range(3)], vit, **IN_WORKERS) as loader:
+        (before,) = loader
+        assert workers
+        assert not any("libtorch" in Path(f"/proc/{worker.pid}/maps").read_text() for worker in workers)
+        workers[0].terminate()
+        wait_until_ended([worker.pid for worker in workers])
+        for _ in range(2):
+            (after,) = loader
+            assert torch.equal(after.pixels, before.pixels)
+        assert any(is_running(worker.pid) for worker in workers)
+    assert not any(is_running(worker.pid) for worker in workers)
 
 
-def test_a_long_file_is_not_sent(monkeypatch):
-    pool = started(Helpers(4))
-    monkeypatch.setattr(helpers, "_LARGEST_FILE", len(PNG))
-    assert pool.decode(PNG, 10**6) is not None
-    assert pool.decode(PNG + b"\0", 10**6) is None
+CRASHING_PLUGIN = """
+import os, signal
+from PIL import Image, QoiImagePlugin
+
+class Crashing(QoiImagePlugin.QoiImageFile):
+    def load(self):
+        os.kill(os.getpid(), signal.{name})
+
+Image.register_open("QOI", Crashing)
+"""
+
+
+@pytest.fixture
+def crash_on_qoi(tmp_path, monkeypatch):
+    """Call it with a signal's name. Workers then get that signal from a Pillow plugin when they decode a QOI file."""
+
+    def register(name):
+        Image.init()
+        monkeypatch.setitem(Image.OPEN, "QOI", Image.OPEN["QOI"])
+        monkeypatch.syspath_prepend(write_files(tmp_path, {f"plugin_{name}.py": CRASHING_PLUGIN.format(name=name)}))
+        __import__(f"plugin_{name}")
+
+    return register
+
+
+def test_a_file_that_crashes_its_worker_costs_only_itself(vit, at_once, crash_on_qoi):
+    files = [encode(picture(n), "QOI" if n == 2 else "PNG") for n in range(5)]
+    expected, *_ = load_all(files, vit, backend="pillow", threads=1)
+    crash_on_qoi("SIGTERM")
+    pixels, _, loader = load_all(files, vit, **IN_WORKERS)
+    assert reasons(loader) == {"2": "damaged: it crashes the decoder"}
+    assert list(pixels) == ["0", "1", "3", "4"]
+    assert all(torch.equal(pixels[name], expected[name]) for name in pixels)
+
+
+def test_a_worker_that_the_system_keeps_killing_is_no_fault_of_the_file(vit, at_once, crash_on_qoi):
+    crash_on_qoi("SIGKILL")
+    with pytest.raises(MemoryError, match="the system killed a worker"):
+        load_all([encode(picture(), "QOI")], vit, **IN_WORKERS)
+
+
+def test_a_block_is_used_again_unless_an_error_passed_through_it():
+    pool = processes.WorkerProcesses(1)
+    with pool.block(3000) as first:
+        first.write([b"ab"] * 1499, 2)
+        assert bytes(first.memory[:3000]) == b"\0\0" + b"ab" * 1499
+    with pytest.raises(KeyError), pool.block(10) as second:
+        raise KeyError
+    with pool.block(10) as third:
+        assert first is second is not third
 
 
 @pytest.mark.parametrize("python", ["/bin/false", "/no/such/python"])
-def test_the_threads_decode_where_none_can_start(vit, monkeypatch, python):
+def test_the_threads_decode_where_none_can_start(vit, monkeypatch, at_once, python):
     monkeypatch.setattr(sys, "executable", python)
-    monkeypatch.setattr(helpers, "_FILES_BEFORE_HELP", 0)
-    assert len(load_all([PNG] * 50, vit, backend="pillow", threads=4)[0]) == 50
+    assert len(load_all([PNG] * 50, vit, **IN_WORKERS)[0]) == 50
 
 
-def test_they_end_with_a_killed_program():
+def test_they_end_with_a_killed_program(tmp_path):
     program = (
-        "import os; from tests.loaders.test_helpers import Helpers, started; pool = started(Helpers(4))\n"
-        "print(pool._all[0].stop.peek()[2][0].pid, flush=True); os.kill(os.getpid(), 9)"
+        "import os; from patchline.loaders.decode.cpu.processes import _started_pool; pool = _started_pool(2)\n"
+        "print(*pool._processes, flush=True); os.kill(os.getpid(), 9)"
     )
-    result = subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[2], capture_output=True)
-    deadline = time.monotonic() + 60
-    while is_running(int(result.stdout)):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    with (tmp_path / "pids").open("w") as output:
+        subprocess.run([sys.executable, "-c", program], cwd=SAMPLES.parent, stdout=output, stderr=subprocess.DEVNULL)
+    pids = (tmp_path / "pids").read_text().split()
+    assert len(pids) == 2
+    wait_until_ended(pids)

@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 import patchline
 from patchline import PatchlineError, Sample
 from patchline.configs.job import AugmentConfig
-from patchline.loaders.draws import draw
+from patchline.loaders import draws
 from tests.helpers import encode, jpeg, load_all, picture, processor_folder
 
 FILES = [Sample(f"f{n}", encode(picture(n, (160, 120)), "PNG" if n % 5 == 0 else "JPEG")) for n in range(40)]
@@ -20,6 +20,14 @@ JITTER = {"brightness": 0.4, "contrast": 0.4, "saturation": 0.4, "hue": 0.1}
 def dali(device):
     pytest.importorskip("nvidia.dali")
     return {"backend": "dali", "device": device}
+
+
+def drawn(ids, size, canvas, seed=0):
+    """For each id in epoch 0, the crop's top, left, height and width, and whether it is mirrored."""
+    numbers = draws.draw_numbers(seed, 0, ids)
+    sizes, canvases = (np.tile(pair, (len(numbers), 1)) for pair in (size, canvas))
+    boxes = np.hstack(draws.crops(AugmentConfig(crop=True), numbers, sizes, canvases))
+    return list(zip(map(tuple, boxes.tolist()), draws.flips(numbers).tolist(), strict=True))
 
 
 def turned(orientation, **options):
@@ -37,8 +45,7 @@ def test_a_crop_is_pillows_crop_of_the_upright_photo(tmp_path, route, family):
     flips = set()
     for index, data in enumerate(files):
         image = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
-        drawn = draw(AugmentConfig(**augment), f"3/0/{index}", image.size[::-1], (96, 96))
-        (top, left, height, width), flip = drawn.box, drawn.flip
+        (((top, left, height, width), flip),) = drawn([str(index)], image.size[::-1], (96, 96), seed=3)
         expected = image.crop((left, top, left + width, top + height)).resize((96, 96), Image.Resampling.BICUBIC)
         expected = np.asarray(ImageOps.mirror(expected) if flip else expected).transpose(2, 0, 1)
         assert np.abs(pixels[str(index)][0].numpy().astype(int) - expected).mean() < 0.5
@@ -46,23 +53,8 @@ def test_a_crop_is_pillows_crop_of_the_upright_photo(tmp_path, route, family):
     assert flips == {False, True}
 
 
-def test_only_the_crop_of_an_upright_jpeg_is_decoded(vit, dali, monkeypatch):
-    from patchline.loaders.dali_graph import DaliGraph
-
-    feeds, run = [], DaliGraph.__call__
-    monkeypatch.setattr(DaliGraph, "__call__", lambda self, *given: feeds.append(given[1]) or run(self, *given))
-    files = [turned(1, subsampling=0), turned(1), turned(6, subsampling=0)]
-    load_all(files, vit, augment={"crop": True, "crop_scale": (0.1, 0.1)}, **dali)
-    ((upright, subsampled, whole),) = (feed["decoded"] for feed in feeds)  # The graph checks this against DALI's.
-    assert upright.prod() < 0.15 * 333 * 201
-    assert subsampled.tolist() == [201, 333] if dali["device"] == "cuda" else subsampled.prod() < 0.15 * 333 * 201
-    assert whole.tolist() == [333, 201]
-
-
 def test_a_saved_state_resumes_with_the_crops_that_its_release_drew():
-    config = AugmentConfig(crop=True, flip=True)
-    drawn = [draw(config, f"0/0/{name}.jpg", (375, 500), (224, 224)) for name in "abc"]
-    assert [(x.box, x.flip) for x in drawn] == [
+    assert drawn(["a.jpg", "b.jpg", "c.jpg"], (375, 500), (224, 224)) == [
         ((110, 7, 230, 220), False),
         ((20, 19, 342, 451), False),
         ((7, 44, 346, 368), False),
@@ -74,7 +66,7 @@ def test_crops_are_distributed_as_torchvisions(size):
     crop = pytest.importorskip("torchvision.transforms").RandomResizedCrop
     torch.manual_seed(0)
     theirs = np.array([crop.get_params(torch.empty(1, *size), [0.08, 1], [3 / 4, 4 / 3]) for _ in range(3000)])
-    ours = np.array([draw(AugmentConfig(crop=True), str(n), size, (8, 8)).box for n in range(3000)])
+    ours = np.array([box for box, _ in drawn(map(str, range(3000)), size, (8, 8))])
     quantiles = [np.quantile(boxes, [0.1, 0.5, 0.9], axis=0) / (size * 2) for boxes in (ours, theirs)]
     np.testing.assert_allclose(*quantiles, atol=0.03)
 

@@ -7,10 +7,10 @@ from unittest import mock
 
 import pytest
 import torch
-from patchline.loaders.video_driver import VideoDriver
 
 import patchline
-from patchline.loaders import video_driver
+from patchline.loaders.decode.dali import driver
+from patchline.loaders.decode.dali.driver import NvjpegHandle
 from tests.helpers import SAMPLES
 
 CREATE, CREATE_STATE = "nvjpegCreateEx", "nvjpegJpegStateCreate"
@@ -23,35 +23,37 @@ DESTROY, DESTROY_STATE = "nvjpegDestroy", "nvjpegJpegStateDestroy"
 )
 def test_only_what_was_made_is_destroyed_and_only_once(monkeypatch, handle_status, state_status, expected):
     nvjpeg = mock.Mock(**{f"{CREATE}.return_value": handle_status, f"{CREATE_STATE}.return_value": state_status})
-    monkeypatch.setattr(video_driver, "_nvjpeg", lambda: nvjpeg)
+    monkeypatch.setattr(driver, "_nvjpeg", lambda: nvjpeg)
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
-    driver = VideoDriver(torch.device("cuda", 0))
-    driver.close()
-    driver.close()
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    handle = NvjpegHandle(torch.device("cuda", 0))
+    handle.close()
+    handle.close()
     assert [name for name, *_ in nvjpeg.method_calls] == expected
 
 
 @pytest.mark.parametrize(("device", "wanted"), [("cpu", True), ("cuda:0", False)])
 def test_nothing_is_loaded_unless_dali_decodes_on_a_gpu(monkeypatch, device, wanted):
-    monkeypatch.setattr(video_driver, "_nvjpeg", find := mock.Mock())
-    with contextlib.closing(VideoDriver(torch.device(device), wanted=wanted)) as driver:
-        driver.wait()
+    monkeypatch.setattr(driver, "_nvjpeg", find := mock.Mock())
+    with contextlib.closing(NvjpegHandle(torch.device(device), wanted=wanted)) as handle:
+        handle.wait()
     find.assert_not_called()
 
 
 def test_nvjpeg_may_be_missing(monkeypatch):
     pytest.importorskip("nvidia.dali")
-    monkeypatch.setattr(video_driver, "_LIBRARY", "libmissing.so")
-    assert video_driver._nvjpeg() is None
-    with contextlib.closing(VideoDriver(torch.device("cuda", 0))) as driver:
-        driver.wait()
+    monkeypatch.setattr(driver, "_LIBRARY", "libmissing.so")
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    assert driver._nvjpeg() is None
+    with contextlib.closing(NvjpegHandle(torch.device("cuda", 0))) as handle:
+        handle.wait()
 
 
 def test_the_users_library_path_comes_before_the_wheel(monkeypatch):
     pytest.importorskip("nvidia.dali")
     monkeypatch.setenv("LD_LIBRARY_PATH", "/first::/second")
     monkeypatch.setattr(ctypes, "CDLL", load := mock.Mock(side_effect=OSError))
-    video_driver._nvjpeg()
+    driver._nvjpeg()
     assert [Path(call.args[0]).parent.name for call in load.call_args_list] == ["first", "second", "lib", "lib64", ""]
 
 
@@ -72,7 +74,7 @@ def test_dali_uses_the_copy_of_nvjpeg_that_it_would_have_found(tmp_path, tiny_mo
 
 @pytest.mark.gpu
 def test_a_job_lets_go_of_the_driver_also_when_its_model_does_not_load(tmp_path, tiny_model):
-    with mock.patch.object(VideoDriver, "close", autospec=True, side_effect=VideoDriver.close) as close:
+    with mock.patch.object(NvjpegHandle, "close", autospec=True, side_effect=NvjpegHandle.close) as close:
         patchline.embed(SAMPLES, tmp_path / "good", model=tiny_model, device="cuda")
         with pytest.raises(patchline.PatchlineError, match="float16"):
             patchline.embed(SAMPLES, tmp_path / "bad", model=tiny_model, settings={"model.dtype": "float16"})

@@ -13,8 +13,8 @@ import patchline
 from patchline import PatchlineError, Sample
 from patchline.encoders.models.embedding_gemma import EmbeddingGemma2
 from patchline.encoders.models.vit import Vit
-from patchline.loaders.assemble import Assembler
-from patchline.loaders.prepare import Preparer
+from patchline.loaders.decode.decoders import Decoders
+from patchline.loaders.read import Reader
 from patchline.pipelines.store.writer import Writer
 from tests.helpers import SAMPLES, bad_files, jpeg, write_files
 
@@ -173,14 +173,14 @@ def test_running_out_of_memory_shrinks_the_batch(tmp_path, tiny_model, device, m
 
 
 def test_running_out_of_memory_in_the_decoder_shrinks_the_batch_too(tmp_path, tiny_vit, monkeypatch):
-    pieces = Assembler.pieces
+    decode = Decoders._decode
 
-    def with_room_for_three(self, images, *rest):
-        if len(images) > 3:
+    def with_room_for_three(self, chunk, *rest):
+        if len(chunk.live_rows()) > 3:
             raise torch.OutOfMemoryError
-        return pieces(self, images, *rest)
+        return decode(self, chunk, *rest)
 
-    monkeypatch.setattr(Assembler, "pieces", with_room_for_three)
+    monkeypatch.setattr(Decoders, "_decode", with_room_for_three)
     report = embed([b""] * 7 + [jpeg()] * 20, tmp_path, tiny_vit, settings={"loader.batch_size": 8})
     assert (report.shrunk_batches, report.inputs, list(pd.read_parquet(tmp_path)["id"].astype(int))) == (
         True,
@@ -209,7 +209,7 @@ def test_a_device_that_stays_full_stops_the_run(tmp_path, tiny_vit, monkeypatch)
 
 @pytest.mark.parametrize("stage", ["reading", "decoding", "encoder", "writing"])
 def test_waiting_is_counted_under_its_stage(tmp_path, tiny_vit, monkeypatch, stage):
-    stages = {"reading": (Preparer, "probe"), "decoding": (Assembler, "pieces"), "encoder": (Vit, "_encode")}
+    stages = {"reading": (Reader, "__call__"), "decoding": (Decoders, "_decode"), "encoder": (Vit, "_encode")}
     owner, name = stages.get(stage, (Writer, "_commit"))
     original = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *arguments: time.sleep(0.3) or original(*arguments))

@@ -15,7 +15,6 @@ import pytest
 import torch
 
 from patchline import PatchlineError
-from patchline.loaders import native
 from patchline.pipelines.store import writer
 from patchline.pipelines.tools.info import describe_output
 from tests.helpers import jpeg, tar_of, write_files
@@ -35,7 +34,6 @@ def doomed_run(fuse, delay, *arguments, **options):
 
         return call
 
-    native.inspect_jpegs([b""])  # Compiling it has file operations too, which are not the output's.
     for name in ("fsync", "link", "replace", "unlink"):
         setattr(os, name, counted(getattr(os, name)))
     torch.set_num_threads(1)
