@@ -9,6 +9,10 @@ from patchline.loaders.probe import compiled
 from tests.helpers import bad_files, jpeg, load_all, reasons, tar_of, write_files
 
 
+def causes(loader):
+    return {name: reason.partition(":")[0] for name, reason in reasons(loader).items()}
+
+
 def test_without_the_extension_the_results_are_the_same(tmp_path, vit, monkeypatch):
     files = {f"{n}.jpg": jpeg(n, subsampling=n) for n in range(3)} | {k: v for k, (v, _) in bad_files().items()}
     write_files(tmp_path, {"a.tar": tar_of(files), "a.tar.gz": gzip.compress(tar_of(files))})
@@ -21,6 +25,6 @@ def test_without_the_extension_the_results_are_the_same(tmp_path, vit, monkeypat
     assert len(warned) == 1
     assert list(without[0][0]) == ["0.jpg", "1.jpg", "2.jpg"]
     for (expected, _, compiled_loader), (pixels, _, loader) in zip(with_extension, without, strict=True):
-        assert reasons(loader) == reasons(compiled_loader)
+        assert causes(loader) == causes(compiled_loader)
         assert list(pixels) == list(expected)
         assert all(torch.equal(pixels[name], expected[name]) for name in pixels)

@@ -54,12 +54,12 @@ class Augmenter:
     def __call__(self, pixels: torch.Tensor, canvases: np.ndarray, numbers: np.ndarray) -> torch.Tensor:
         """Augment `[height, width, 3]` images that lie back to back in `pixels`. Each has a row of `numbers`."""
         shapes = np.pad(canvases, ((0, 0), (0, 1)), constant_values=3)
+        flat: Any = pixels if pixels.is_cuda else pixels.numpy()  # DALI opens CUDA for any torch tensor.
         if (shapes == shapes[0]).all():
-            images: Any = pixels.view(len(shapes), *shapes[0].tolist())
+            images = flat.reshape(len(shapes), *shapes[0].tolist())
         else:
-            images = [
-                x.view(shape) for x, shape in zip(pixels.split(shapes.prod(1).tolist()), shapes.tolist(), strict=True)
-            ]
+            ends = shapes.prod(1).cumsum().tolist()
+            images = [flat[a:b].reshape(shape) for a, b, shape in zip([0, *ends], ends, shapes.tolist(), strict=False)]
         with self._lock:
             pipeline, self._pipeline = self._pipeline or self._build(), None  # After an error, a new one is built.
             pipeline.feed_input("images", images, "HWC", cuda_stream=self._stream.cuda)
@@ -86,7 +86,6 @@ class Augmenter:
             pipeline.build()
         return pipeline
 
-    @do_not_convert
     def _define(self) -> tuple[Any, ...]:
         """The images, their shapes, and the user's random numbers, since DALI drops an input that nothing uses."""
         place = "cpu" if self._stream.cuda is None else "gpu"
@@ -100,7 +99,7 @@ class Augmenter:
         if self._users_ops is None:
             return images, images.shape()
         random = fn.external_source(name="random", ndim=1, dtype=types.FLOAT)
-        images = self._users_ops(images, random)
+        images = do_not_convert(self._users_ops)(images, random)
         if not isinstance(images, DataNode):
             raise PatchlineError(f"dali_ops returned {images!r:.80}, but must return the images as one DALI node")
         return images, images.shape(), random

@@ -87,6 +87,14 @@ def test_augmentation_depends_on_seed_epoch_and_sample_alone(vit, dali, extra):
     assert differing(pixels(augment={})) > 0.7 * len(FILES)
 
 
+@pytest.mark.parametrize("policy", ["randaugment", "trivialaugment"])
+def test_a_policy_prints_nothing(vit, capfd, recwarn, policy):
+    pytest.importorskip("nvidia.dali")
+    assert len(load_all(FILES, vit, backend="dali", augment={"policy": policy})[0]) == len(FILES)
+    assert [str(warning.message) for warning in recwarn] == []
+    assert capfd.readouterr() == ("", "")
+
+
 def test_brightness_stays_in_its_range(vit, dali):
     grey = encode(Image.new("RGB", (96, 96), (100, 100, 100)))
     pixels, _, _ = load_all([grey] * 64, vit, augment={"brightness": 0.5}, **dali)
