@@ -4,7 +4,6 @@ Its random numbers are inputs, because DALI's own follow the batch and the itera
 """
 
 import threading
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 from nvidia.dali import fn, pipeline_def, types
 from nvidia.dali.auto_aug import rand_augment, trivial_augment
-from nvidia.dali.auto_aug.core import select, signed_bin
+from nvidia.dali.auto_aug.core import augmentation, select, signed_bin
 from nvidia.dali.pipeline import DataNode, do_not_convert
 
 from patchline.configs.job import AugmentConfig
@@ -48,6 +47,7 @@ class Augmenter:
             self._suite = rand_augment.get_rand_augment_suite(use_shape=True)
         elif config.policy == "trivialaugment":
             self._suite = trivial_augment.get_trivial_augment_wide_suite()
+        self._suite = list(map(_with_current_operator, self._suite))
         self._pipeline: Any = None
         self._lock = threading.Lock()
 
@@ -77,9 +77,7 @@ class Augmenter:
         def outputs() -> tuple[Any, ...]:
             return self._define()
 
-        with _DEFINING, warnings.catch_warnings():
-            # DALI's own policies use operators that DALI has deprecated.
-            warnings.filterwarnings("ignore", category=DeprecationWarning)
+        with _DEFINING:
             pipeline = pipeline_def(enable_conditionals=bool(self._suite))(outputs)(
                 prefetch_queue_depth=1, **self._options
             )
@@ -121,6 +119,15 @@ class Augmenter:
         if self._users_ops is not None:
             inputs["random"] = np.ascontiguousarray(choices[:, -_USERS_NUMBERS:])
         return inputs
+
+
+def _with_current_operator(operation: Any) -> Any:
+    """DALI's policies call two operators by deprecated names, with a warning that no filter can silence."""
+    current = {"sharpness": lambda data, kernel: fn.filter(data, kernel), "equalize": lambda data, _: fn.equalize(data)}
+    if operation.name not in current:
+        return operation
+    settings = ("name", "mag_range", "randomly_negate", "mag_to_param", "param_device")
+    return augmentation(current[operation.name], **{name: getattr(operation, name) for name in settings})
 
 
 def _scalar_input(name: str, dtype: Any) -> Any:
