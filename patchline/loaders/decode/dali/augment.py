@@ -4,7 +4,6 @@ Its random numbers are inputs, because DALI's own follow the batch and the itera
 """
 
 import threading
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 from nvidia.dali import fn, pipeline_def, types
 from nvidia.dali.auto_aug import rand_augment, trivial_augment
-from nvidia.dali.auto_aug.core import select, signed_bin
+from nvidia.dali.auto_aug.core import augmentation, select, signed_bin
 from nvidia.dali.pipeline import DataNode, do_not_convert
 
 from patchline.configs.job import AugmentConfig
@@ -48,18 +47,19 @@ class Augmenter:
             self._suite = rand_augment.get_rand_augment_suite(use_shape=True)
         elif config.policy == "trivialaugment":
             self._suite = trivial_augment.get_trivial_augment_wide_suite()
+        self._suite = list(map(_with_current_operator, self._suite))
         self._pipeline: Any = None
         self._lock = threading.Lock()
 
     def __call__(self, pixels: torch.Tensor, canvases: np.ndarray, numbers: np.ndarray) -> torch.Tensor:
         """Augment `[height, width, 3]` images that lie back to back in `pixels`. Each has a row of `numbers`."""
         shapes = np.pad(canvases, ((0, 0), (0, 1)), constant_values=3)
+        flat: Any = pixels if pixels.is_cuda else pixels.numpy()  # DALI opens CUDA for any torch tensor.
         if (shapes == shapes[0]).all():
-            images: Any = pixels.view(len(shapes), *shapes[0].tolist())
+            images = flat.reshape(len(shapes), *shapes[0].tolist())
         else:
-            images = [
-                x.view(shape) for x, shape in zip(pixels.split(shapes.prod(1).tolist()), shapes.tolist(), strict=True)
-            ]
+            ends = shapes.prod(1).cumsum().tolist()
+            images = [flat[a:b].reshape(shape) for a, b, shape in zip([0, *ends], ends, shapes.tolist(), strict=False)]
         with self._lock:
             pipeline, self._pipeline = self._pipeline or self._build(), None  # After an error, a new one is built.
             pipeline.feed_input("images", images, "HWC", cuda_stream=self._stream.cuda)
@@ -77,16 +77,13 @@ class Augmenter:
         def outputs() -> tuple[Any, ...]:
             return self._define()
 
-        with _DEFINING, warnings.catch_warnings():
-            # DALI's own policies use operators that DALI has deprecated.
-            warnings.filterwarnings("ignore", category=DeprecationWarning)
+        with _DEFINING:
             pipeline = pipeline_def(enable_conditionals=bool(self._suite))(outputs)(
                 prefetch_queue_depth=1, **self._options
             )
             pipeline.build()
         return pipeline
 
-    @do_not_convert
     def _define(self) -> tuple[Any, ...]:
         """The images, their shapes, and the user's random numbers, since DALI drops an input that nothing uses."""
         place = "cpu" if self._stream.cuda is None else "gpu"
@@ -100,7 +97,7 @@ class Augmenter:
         if self._users_ops is None:
             return images, images.shape()
         random = fn.external_source(name="random", ndim=1, dtype=types.FLOAT)
-        images = self._users_ops(images, random)
+        images = do_not_convert(self._users_ops)(images, random)
         if not isinstance(images, DataNode):
             raise PatchlineError(f"dali_ops returned {images!r:.80}, but must return the images as one DALI node")
         return images, images.shape(), random
@@ -122,6 +119,15 @@ class Augmenter:
         if self._users_ops is not None:
             inputs["random"] = np.ascontiguousarray(choices[:, -_USERS_NUMBERS:])
         return inputs
+
+
+def _with_current_operator(operation: Any) -> Any:
+    """DALI's policies call two operators by deprecated names, with a warning that no filter can silence."""
+    current = {"sharpness": lambda data, kernel: fn.filter(data, kernel), "equalize": lambda data, _: fn.equalize(data)}
+    if operation.name not in current:
+        return operation
+    settings = ("name", "mag_range", "randomly_negate", "mag_to_param", "param_device")
+    return augmentation(current[operation.name], **{name: getattr(operation, name) for name in settings})
 
 
 def _scalar_input(name: str, dtype: Any) -> Any:
