@@ -165,11 +165,14 @@ class Collator:
         )
 
     def _on_device(self, spans: list[_Span], labels: Any) -> tuple[torch.Tensor, Any]:
-        """The pixels in memory of their own, and the labels. A batch that is one whole chunk needs no copy."""
+        """The pixels in one piece, and the labels.
+
+        On a GPU, a batch from a single chunk keeps the chunk's memory, since a copy would mean a wait for the stream.
+        """
         pixels = spans[0].pixels()
-        is_one_chunk = len(spans) == 1 and pixels is spans[0].finished.pixels
-        if is_one_chunk and not isinstance(labels, torch.Tensor):
+        needs_copy = len(spans) > 1 or not (pixels.is_cuda or pixels is spans[0].finished.pixels)
+        if not needs_copy and not isinstance(labels, torch.Tensor):
             return pixels, labels
         with self._stream.completed():
-            pixels = pixels if is_one_chunk else torch.cat([span.pixels() for span in spans])
+            pixels = torch.cat([span.pixels() for span in spans]) if needs_copy else pixels
             return pixels, upload(labels, self._stream.device) if isinstance(labels, torch.Tensor) else labels
