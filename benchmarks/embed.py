@@ -90,7 +90,7 @@ def cosines_to_float32(shard: Path, model: str, count: int) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = arguments(__doc__, images=30_000)
+    parser = arguments(__doc__, images=20_000)
     parser.add_argument("--model", help="real weights, such as google/embeddinggemma-2 (default: seeded weights)")
     parser.add_argument("--peer-batch-sizes", type=int, nargs="+", default=[96, 192])
     parser.add_argument("--no-compile", action="store_true", help="leave out the compiled peer, which takes minutes")

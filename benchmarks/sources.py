@@ -33,7 +33,7 @@ from patchline.loaders.decode.dali.driver import NvjpegHandle
 
 _BATCH_SIZE = 256
 _FEW_CORES = 4
-_DALI_WARM_UP_SECONDS, _DALI_WINDOW_SECONDS = 0.5, 0.6
+_DALI_WARM_UP_SECONDS, _DALI_WINDOW_SECONDS = 0.4, 0.5
 _DEFAULT_SHARE, _HIGH_SHARE = 0.65, 0.9
 
 
