@@ -7,8 +7,9 @@ from concurrent.futures import Executor
 
 import numpy as np
 import torch
+from PIL import ImageFile
 
-from patchline.loaders.chunk import Chunk, Content, pick
+from patchline.loaders.chunk import Chunk, Content, Flaw, pick
 from patchline.loaders.decode.cpu.processes import WorkerProcesses
 from patchline.loaders.decode.cpu.worker import Outcome, SharedFile, decode_file
 from patchline.loaders.decode.decoded import Decoded
@@ -45,6 +46,8 @@ class PillowDecoder:
         lengths = 3 * chunk.headers["size"][rows].prod(1)
         self._files_so_far += len(rows)
         wants_processes = self._threads >= _FEWEST_PROCESSES and self._files_so_far > _FILES_BEFORE_PROCESSES
+        # With this setting, which libraries turn on, Pillow passes bad files as half-blank. Workers do not have it.
+        wants_processes = wants_processes or ImageFile.LOAD_TRUNCATED_IMAGES
         start = self._in_processes if wants_processes and self._processes.start() else self._in_threads
         with start(contents, lengths, threads) as (pixels, waits):
             yield functools.partial(self._finish, chunk, rows, starts_of(lengths), pixels, waits)
@@ -97,4 +100,8 @@ class PillowDecoder:
 def _trusted_part(content: Content, flaw: tuple[int, int]) -> Content:
     """A JPEG up to its flaw. Pillow decodes that only if the picture is complete there, and the flaw lies beyond it."""
     kind, at = flaw
-    return bytes(content[:at]) + bytes(min(len(content) - at, _READ_AHEAD_BYTES)) if kind else content
+    if not kind:
+        return content
+    # A marker ends a scan, so libjpeg needs nothing after it. A file that just stops gets no more bytes than it has.
+    padding = _READ_AHEAD_BYTES if kind == Flaw.STRAY_MARKER else min(len(content) - at, _READ_AHEAD_BYTES)
+    return bytes(content[:at]) + bytes(padding)
