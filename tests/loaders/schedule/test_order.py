@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import patchline
@@ -63,14 +63,14 @@ class Case:
     """A data set of some kind, in which input `n` is known by the number in its id."""
 
     def __init__(self, data, processor, kinds=("list", "tar", "parquet", "stream"), **options):
-        self.count = data.draw(st.integers(1, 26), "count")
-        self.bad = data.draw(st.sets(st.integers(1, self.count - 1)), "bad") if self.count > 1 else set()
+        self.count = data.draw(st.integers(1, 26), label="count")
+        self.bad = data.draw(st.sets(st.integers(1, self.count - 1)), label="bad") if self.count > 1 else set()
         self.good = set(range(self.count)) - self.bad
-        self.kind = data.draw(st.sampled_from(kinds), "kind")
-        self.world_size = data.draw(st.integers(1, 4), "world size")
+        self.kind = data.draw(st.sampled_from(kinds), label="kind")
+        self.world_size = data.draw(st.integers(1, 4), label="world size")
         batching = [{"batch_size": size} for size in (1, 2, 3, 5)] + [{"max_patches": BUDGET}]
-        self.options = options | data.draw(st.sampled_from(batching), "batching")
-        self.options["shuffle_buffer"] = data.draw(st.sampled_from([1, 3, 100]), "buffer")
+        self.options = options | data.draw(st.sampled_from(batching), label="batching")
+        self.options["shuffle_buffer"] = data.draw(st.sampled_from([1, 3, 100]), label="buffer")
         self.processor, self._scratch = processor, tempfile.TemporaryDirectory()
         files = {f"{n}.jpg": b"" if n in self.bad else IMAGES[n % 10] for n in range(self.count)}
         if self.kind in ("list", "stream"):
@@ -78,7 +78,7 @@ class Case:
             self.source = samples if self.kind == "list" else Stream(samples)
             return
         self.source = Path(self._scratch.name)
-        cuts = sorted({0, self.count, *data.draw(st.sets(st.integers(0, self.count), max_size=4), "cuts")})
+        cuts = sorted({0, self.count, *data.draw(st.sets(st.integers(0, self.count), max_size=4), label="cuts")})
         for start, stop in itertools.pairwise(cuts):
             shard = dict(list(files.items())[start:stop])
             if self.kind == "tar":
@@ -113,7 +113,7 @@ def contents(batches):
 
 @given(st.data())
 def test_in_training_all_ranks_take_the_same_steps(native, data):
-    drop_last = data.draw(st.booleans(), "drop_last")
+    drop_last = data.draw(st.booleans(), label="drop_last")
     case = Case(data, native, shuffle=True, drop_last=drop_last)
     loaders, size = case.loaders(), case.options.get("batch_size")
     has_length = case.kind == "list" or (size and case.kind != "stream")
@@ -140,7 +140,7 @@ def test_in_training_all_ranks_take_the_same_steps(native, data):
 
 @given(st.data())
 def test_in_evaluation_every_image_is_seen_exactly_once(native, data):
-    limit = data.draw(st.sampled_from([1500, 10**6]), "max_batch_pixels")
+    limit = data.draw(st.sampled_from([1500, 10**6]), label="max_batch_pixels")
     case = Case(data, native, max_batch_pixels=limit)
     loaders = case.loaders()
     epochs = [list(loader) for loader in loaders]
@@ -156,14 +156,14 @@ def test_a_resumed_loader_goes_on_with_the_same_batches(native, data):
     options = {"shuffle": data.draw(st.booleans()), "drop_last": data.draw(st.booleans()), "seed": 7}
     options["max_batch_pixels"] = data.draw(st.sampled_from([1500, 10**6]))
     case = Case(data, native, augment={"crop": True, "flip": True}, **options)
-    rank = data.draw(st.integers(0, case.world_size - 1), "rank")
+    rank = data.draw(st.integers(0, case.world_size - 1), label="rank")
     first, second = case.loaders()[rank], case.loaders()[rank]
     first.set_epoch(3)
     states, batches = [json.dumps(first.state_dict())], []
     for batch in first:
         batches.append(batch)
         states.append(json.dumps(first.state_dict()))
-    at = data.draw(st.integers(0, len(batches)), "resume point")
+    at = data.draw(st.integers(0, len(batches)), label="resume point")
     assert len(states[at]) < 500
     second.load_state_dict(json.loads(states[at]))
     assert contents(second) == contents(batches[at:])
@@ -175,15 +175,56 @@ def test_a_resumed_loader_goes_on_with_the_same_batches(native, data):
 def test_resuming_at_another_world_size_loses_and_repeats_nothing(native, data):
     case = Case(data, native, kinds=["list"], shuffle=True)
     before = case.loaders()
-    steps = data.draw(st.integers(0, len(before[0])), "steps")
+    steps = data.draw(st.integers(0, len(before[0])), label="steps")
     batches = [batch for loader in before for batch in itertools.islice(loader, steps)]
     assert all(loader.state_dict() == before[0].state_dict() for loader in before)
-    after = case.loaders(data.draw(st.integers(1, 5), "new world size"))
+    after = case.loaders(data.draw(st.integers(1, 5), label="new world size"))
     for loader in after:
         loader.load_state_dict(before[0].state_dict())
     epochs = [list(loader) for loader in after]
     assert len({len(epoch) for epoch in epochs}) == 1
     assert sorted(originals(itertools.chain(batches, *epochs))) == sorted(case.good)
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_an_evaluation_state_resumes_exactly_or_is_refused(native, data):
+    """Each rank stops at a batch of its own, which the limit on pixels may have cut short."""
+    case = Case(data, native, max_batch_pixels=data.draw(st.sampled_from([1500, 10**6]), label="max_batch_pixels"))
+    before, seen = case.loaders(), []
+    for loader in before:
+        length = len(list(loader))
+        assume(length)  # A rank that has finished, or has not begun, is at the start of an epoch.
+        loader.set_epoch(0)
+        seen += originals(itertools.islice(loader, data.draw(st.integers(1, length), label="batches")))
+    world_size = data.draw(st.just(case.world_size) | st.integers(1, 4), label="new world size")
+    batching = data.draw(st.just({}) | st.sampled_from([{"batch_size": 2}, {"batch_size": 4}]), label="new batching")
+    case.options |= batching
+    after = case.loaders(world_size)
+    try:
+        for loader, saved in zip(after, itertools.cycle(before)):
+            loader.load_state_dict(json.loads(json.dumps(saved.state_dict())))
+    except PatchlineError:
+        assert batching or world_size != case.world_size
+    else:
+        assert sorted(seen + originals(itertools.chain(*after))) == sorted(case.good)
+
+
+def test_a_state_within_a_step_resumes_only_with_the_same_steps(vit):
+    def loader(**options):
+        return patchline.Loader(IMAGES, vit, device="cpu", **{"batch_size": 5} | options)
+
+    first = loader(max_batch_pixels=2 * 96**2)
+    assert next(iter(first)).ids == ["0", "1"]
+    state, resumed = first.state_dict(), loader()
+    resumed.load_state_dict(state)
+    assert [batch.ids for batch in resumed] == [list("234"), list("56789")]
+    for options in ({"batch_size": 4}, {"rank": 0, "world_size": 2}, {"even_steps": True}):
+        with pytest.raises(PatchlineError, match="lost or repeated"):
+            loader(**options).load_state_dict(state)
+    for key in state.keys() - {"cuts"}:
+        with pytest.raises(PatchlineError, match="not a loader's state"):
+            resumed.load_state_dict({name: value for name, value in state.items() if name != key})
 
 
 @given(st.integers(0, 200), st.integers(1, 12), st.data())
