@@ -60,8 +60,12 @@ class Prober:
             try:
                 if headers["flaw"][row]:
                     raise BadImageError(flaw_reason(headers[row]))
-                headers["size"][row] = open_image(bytes(chunk.contents[row])).size[::-1]
+                content = bytes(chunk.contents[row])
+                file = open_image(content)
+                headers["size"][row] = file.size[::-1]
                 headers["route"][row] = Route.PILLOW
+                if file.format == "JPEG" and content.endswith(b"\0"):  # Pillow takes a download's padding for pixels.
+                    headers[["flaw", "flaw_at"]][row] = Flaw.NO_END, len(content.rstrip(b"\0"))
             except BadImageError as error:
                 chunk.reject(row, str(error))
 

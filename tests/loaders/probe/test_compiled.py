@@ -28,3 +28,12 @@ def test_without_the_extension_the_results_are_the_same(tmp_path, vit, monkeypat
         assert causes(loader) == causes(compiled_loader)
         assert list(pixels) == list(expected)
         assert all(torch.equal(pixels[name], expected[name]) for name in pixels)
+
+
+def test_without_the_extension_zeros_are_not_taken_for_pixels(vit, monkeypatch):
+    monkeypatch.setattr(compiled, "extension", None)
+    monkeypatch.setattr(compiled, "_has_warned", True)
+    whole = jpeg(size=(320, 240))
+    pixels, _, loader = load_all([whole, whole + bytes(10**6), whole[:3000] + bytes(10**6)], vit)
+    assert torch.equal(pixels["0"], pixels["1"])
+    assert causes(loader) == {"2": "truncated"}
