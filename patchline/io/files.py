@@ -1,5 +1,6 @@
 """Files on the local disk or behind an fsspec URL, read with a size limit and, when remote, with retries."""
 
+import errno
 import os
 import posixpath
 import stat
@@ -9,7 +10,7 @@ from typing import IO, Any
 import fsspec
 from fsspec.spec import AbstractBufferedFile
 
-from patchline.errors import BadImageError, PatchlineError, first_line
+from patchline.errors import BadImageError, JobError, PatchlineError, first_line
 from patchline.io.retries import retrying
 from patchline.text import is_url
 
@@ -18,6 +19,13 @@ _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified
 _READ_AHEAD_BYTES = 2**16
 # Without O_NONBLOCK, opening a named pipe would wait for ever.
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+_SHORTAGES = {
+    errno.EMFILE: "raise the limit with `ulimit -n`",
+    errno.ENFILE: "close other programs",
+    errno.ENOSPC: "free some disk space",
+    errno.EDQUOT: "free some disk space",
+    errno.ENOMEM: "free some memory",
+}
 
 
 class Blob:
@@ -48,8 +56,22 @@ def local_path(image: object) -> str | None:
     return path if isinstance(path, str) and not is_url(path) else None
 
 
+def raise_if_machine_fault(error: BaseException) -> None:
+    """Raise if a read failed for lack of file handles, disk space or memory, which says nothing about the input."""
+    if isinstance(error, JobError | MemoryError):
+        raise error
+    if isinstance(error, OSError) and error.errno in _SHORTAGES:
+        subject = error.filename or "an input"
+        raise JobError(
+            f"{subject} cannot be read ({os.strerror(error.errno)}): {_SHORTAGES[error.errno]}, and run again"
+        ) from error
+    if error.__cause__ is not None:  # The clients of remote stores wrap the system's errors in their own.
+        raise_if_machine_fault(error.__cause__)
+
+
 def unreadable(error: Exception) -> str:
-    """Word a failure to read as a reject's reason."""
+    """Word a failure to read as a reject's reason. A fault of the machine is raised instead."""
+    raise_if_machine_fault(error)
     if isinstance(error, FileNotFoundError):
         return "not found: the file is missing, or is a link to nothing"
     return f"unreadable: {first_line(error)}"

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from patchline.configs.job import SourceConfig
 from patchline.errors import PatchlineError, first_line
-from patchline.io.files import File
+from patchline.io.files import File, raise_if_machine_fault
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.base import Listed, Shard, Source, pick_column
 from patchline.loaders.sources.bulk import build_samples
@@ -28,6 +28,7 @@ def open_parquet(name: str, file: File, options: SourceConfig) -> Source:
             schema = table.schema_arrow
             footer = table.metadata
     except Exception as error:
+        raise_if_machine_fault(error)
         return Listed(name, [Reject(name, f"damaged: the Parquet footer is unreadable ({first_line(error)})")])
     return ParquetShard(name, file, schema, footer, options)
 
@@ -94,6 +95,7 @@ class ParquetShard(Shard):
             except PatchlineError:  # A row names a URL that cannot be opened, which is no damage.
                 raise
             except Exception as error:
+                raise_if_machine_fault(error)
                 if not is_retry:  # Small batches may still save the rows before the damage.
                     is_retry = True
                     continue

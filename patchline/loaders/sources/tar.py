@@ -10,7 +10,7 @@ from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.base import Shard, filled
 from patchline.loaders.sources.bulk import build_objects, build_samples
 from patchline.loaders.sources.read_ahead import BUDGET_BYTES, BackgroundRead, Chunk, Chunks, Read
-from patchline.loaders.sources.tar_archive import Archive, Member
+from patchline.loaders.sources.tar_archive import NO_DESCRIPTOR, Archive, Member
 from patchline.loaders.sources.tar_fallback import index_with_tarfile
 from patchline.loaders.sources.tar_index import MAX_SIDECAR_BYTES, ImageColumns, ShardIndex, index_with_extension
 
@@ -60,12 +60,18 @@ class TarShard(Shard):
             yield [Reject(self.name, unreadable(error))]
             return
         self.skipped = index.skipped
+        try:
+            yield from self._images(archive, index)
+        finally:
+            archive.release()
+        yield self._damage(archive, index)
+
+    def _images(self, archive: Archive, index: ShardIndex) -> Iterator[Chunk]:
         done = 0
         while done < index.images:
             columns = index.read_images(done, f"{self.name}/")
             done += len(columns.ids)
             yield _samples(archive, columns)
-        yield self._damage(archive, index)
 
     def _damage(self, archive: Archive, index: ShardIndex) -> Chunk:
         """A reject for each stretch of the shard whose members are lost."""
@@ -81,6 +87,8 @@ class TarShard(Shard):
 
 def _samples(archive: Archive, columns: ImageColumns) -> Chunk:
     ids, ranges, metadata, unread = columns
+    if not archive.stays_open:
+        ranges = [(NO_DESCRIPTOR, offset, size) for _, offset, size in ranges]
     members = build_objects(Member, len(ids), archive=[archive] * len(ids), range=ranges)
     items = build_samples(ids, members, metadata)
     for row in unread:
