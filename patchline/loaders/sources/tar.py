@@ -68,10 +68,16 @@ class TarShard(Shard):
 
     def _images(self, archive: Archive, index: ShardIndex) -> Iterator[Chunk]:
         done = 0
+        seen: set[str] = set()
         while done < index.images:
             columns = index.read_images(done, f"{self.name}/")
-            done += len(columns.ids)
-            yield _samples(archive, columns)
+            items = _samples(archive, columns)
+            new = set(columns.ids) - seen
+            if len(new) < len(items):
+                _reject_repeats(items, new.copy(), done)
+            seen |= new
+            done += len(items)
+            yield items
 
     def _damage(self, archive: Archive, index: ShardIndex) -> Chunk:
         """A reject for each stretch of the shard whose members are lost."""
@@ -102,6 +108,16 @@ def _samples(archive: Archive, columns: ImageColumns) -> Chunk:
         if "cls" in sidecars:
             sidecars["cls"] = _class_label(sidecars["cls"])
     return items
+
+
+def _reject_repeats(items: Chunk, new_ids: set[str], first: int) -> None:
+    """Keep one item for each of `new_ids`. Any other repeats a name, and its place in the shard makes its id unique."""
+    for row, item in enumerate(items):
+        if item.id in new_ids:
+            new_ids.remove(item.id)
+        else:
+            reason = "duplicate: an earlier member of the shard has this name. Rename one of them to read both"
+            items[row] = Reject(f"{item.id}#{first + row}", reason)
 
 
 def _sidecar(archive: Archive, extension: str, offset: int, size: int) -> str:

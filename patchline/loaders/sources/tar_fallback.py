@@ -1,7 +1,7 @@
 """Index a tar shard with the standard library's `tarfile`, where the compiled extension is missing."""
 
 import tarfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import IO, Any
 
 from patchline.loaders.probe.formats import HEAD_BYTES, is_named_as_image, sniff
@@ -23,18 +23,22 @@ _Extent = tuple[int, int]  # an offset and a size
 def index_with_tarfile(archive: Archive) -> ShardIndex:
     members, damage, ends_in_members = _list_members(archive)
     sidecars: dict[str, dict[str, _Extent]] = defaultdict(dict)  # by the name before the extension, then the extension
+    first_sidecars: dict[str, dict[str, _Extent]] = defaultdict(dict)
     images = []
     for name, (offset, size) in members:
         key, _, extension = name.rpartition(".")
         if extension.lower() in _SIDECAR_EXTENSIONS:
             sidecars[key][extension.lower()] = (offset, size)
+            first_sidecars[key].setdefault(extension.lower(), (offset, size))
         elif is_named_as_image(name) or (size > 0 and sniff(archive.read(offset, min(size, HEAD_BYTES)))):
             images.append((name, (archive.descriptor, offset, size)))
+    # A later sidecar replaces an earlier one, unless the image comes again too, and the later one is the repeat's.
+    times = Counter(name for name, _ in images)
 
     def read_images(first: int, id_prefix: str) -> ImageColumns:
         names, ranges = zip(*images[first : first + _CHUNK_IMAGES], strict=True)
         ids = [id_prefix + as_id(name) for name in names]
-        metadata = [_sidecars_of(name, sidecars) for name in names]
+        metadata = [_sidecars_of(name, first_sidecars if times[name] > 1 else sidecars) for name in names]
         return ImageColumns(ids, list(ranges), metadata, unread=list(range(len(ids))))
 
     skipped = len(members) - len(images) - sum(map(len, sidecars.values()))

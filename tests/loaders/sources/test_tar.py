@@ -110,8 +110,35 @@ def test_they_pair_any_names_alike(tmp_path, seed):
     shards = [tar_of({name: generator.choice(contents)}) for name in names]
     members = b"".join(shard[: -(-len(shard.rstrip(b"\0")) // 512) * 512] for shard in shards)
     samples, rejects, _ = read_both_ways(tmp_path, members + bytes(1024))
-    assert samples
-    assert not rejects
+    assert len({name for name, *_ in samples}) == len(samples) > 0
+    assert all(cause == "duplicate" for _, cause in rejects)
+
+
+def appended(*members):
+    """A tar file of (name, text) pairs, in which a name may repeat."""
+    return b"".join(tar_of({name: text})[:1024] for name, text in members) + bytes(1024)
+
+
+def test_a_repeated_name_is_a_reject_and_the_first_image_keeps_its_own_sidecars(tmp_path):
+    first = [("a.cls", "1"), ("a.jpg", "a"), ("a.txt", "first"), ("b.jpg", "b"), ("b.txt", "draft")]
+    second = [("a.cls", "2"), ("./a.jpg", "other"), ("a.txt", "second"), ("b.txt", "final"), ("a.jpg", "third")]
+    samples, rejects, _ = read_both_ways(tmp_path, appended(*first, *second))
+    assert samples == [("a.jpg", 1536, 1, [("cls", 1), ("txt", "first")]), ("b.jpg", 3584, 1, [("txt", "final")])]
+    assert rejects == [("a.tar/a.jpg#2", "duplicate"), ("a.tar/a.jpg#3", "duplicate")]
+
+
+def test_a_repeat_far_from_the_first_is_a_reject_in_any_range(tmp_path):
+    names = [f"{n}.jpg" for n in range(1030)]
+    samples, rejects, _ = read_both_ways(tmp_path, written([*names, link("3.jpg", "3.jpg")], "gnu", 0))
+    assert (len(samples), rejects) == (1030, [("a.tar/3.jpg#1030", "duplicate")])
+    (shard,) = patchline.open_source(tmp_path / "a.tar").parts
+    assert [item.id for item in shard.slice(1029, 1031)] == ["a.tar/1029.jpg", "a.tar/3.jpg#1030"]
+
+
+def test_a_long_name_that_states_four_gibibytes_is_damage(tmp_path):
+    data = written(["n" * 150 + ".jpg", "b.jpg"], "gnu", 0)
+    samples, rejects, _ = read_both_ways(tmp_path, with_checksum(data[:124] + b"%011o\0" % 2**32 + data[136:], 0))
+    assert ([name for name, *_ in samples], rejects) == (["b.jpg"], [("a.tar@0", "damaged")])
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ typedef struct {
     struct Sidecar {
         int kind;
         int64_t offset, size;
+        int64_t first_offset, first_size; /* those of the first member with its name */
     } items[SIDECAR_KINDS];
 } Sidecars;
 
@@ -31,6 +32,7 @@ typedef struct {
     Buffer images; /* of Image */
     Buffer heads;
     size_t sidecar_count; /* A sidecar that a later one replaces does not count. */
+    bool has_replaced_sidecars;
 } Index;
 
 /* The offset after the last `mark` in the text, or 0 if there is none. */
@@ -90,11 +92,16 @@ static bool add_sidecar(Index *index, SidecarGroups *all, const Member *member, 
     }
     Sidecars *group = (Sidecars *)all->groups.data + number;
     int place = place_of(group, kind);
+    struct Sidecar *sidecar = &group->items[place];
     if (place == group->count) {
+        *sidecar = (struct Sidecar){.kind = kind, .first_offset = member->offset, .first_size = member->size};
         group->count++;
         index->sidecar_count++;
+    } else {
+        index->has_replaced_sidecars = true;
     }
-    group->items[place] = (struct Sidecar){kind, member->offset, member->size};
+    sidecar->offset = member->offset;
+    sidecar->size = member->size;
     return true;
 }
 
@@ -165,6 +172,32 @@ static bool keep_images(Index *index, PyObject *sniff) {
     return true;
 }
 
+static void take_first_sidecars(Image *image) {
+    for (int i = 0; i < image->sidecars.count; i++) {
+        struct Sidecar *sidecar = &image->sidecars.items[i];
+        sidecar->offset = sidecar->first_offset;
+        sidecar->size = sidecar->first_size;
+    }
+}
+
+/* A later sidecar replaces an earlier one, unless the image comes again too, and the later one is the repeat's.
+ * False with an exception set. */
+static bool pair_repeated_images(Index *index) {
+    if (!index->has_replaced_sidecars) return true;
+    Image *images = (Image *)index->images.data;
+    const Buffer *names = &index->listing.names;
+    NameTable firsts = {0};
+    bool has_memory = true;
+    for (size_t i = 0; has_memory && i < index->images.size / sizeof(Image); i++) {
+        const Member *member = &images[i].member;
+        int64_t first = table_get(&firsts, names, names->data + member->name_at, member->name_size);
+        if (first >= 0) take_first_sidecars(&images[first]);
+        else has_memory = table_set(&firsts, names, member->name_at, member->name_size, i);
+    }
+    free(firsts.slots);
+    return has_memory || PyErr_NoMemory();
+}
+
 static void free_index(PyObject *capsule) {
     Index *index = PyCapsule_GetPointer(capsule, CAPSULE_NAME);
     free(index->listing.members.data);
@@ -209,7 +242,7 @@ static PyObject *index_shard(PyObject *module, PyObject *arguments) {
     if (error) {
         errno = error;
         PyErr_SetFromErrno(PyExc_OSError);
-    } else if (capsule && keep_images(index, sniff)) {
+    } else if (capsule && keep_images(index, sniff) && pair_repeated_images(index)) {
         Py_ssize_t count = index->images.size / sizeof(Image);
         Py_ssize_t skipped = index->listing.members.size / sizeof(Member) - count - index->sidecar_count;
         PyObject *ends_in_members = index->listing.ends_in_members ? Py_True : Py_False;
