@@ -70,7 +70,10 @@ def _read(file: File, options: SourceConfig) -> tuple[tables.Rows, int]:
             return cell == options.image_column
         return plain_name(cell) in PATH_COLUMNS and not cell.endswith(tuple(",;|"))
 
-    rows = tables.read_delimited(file.location, text, names_paths)
+    def exists(written: str) -> bool:
+        return listed_file(file, written).exists()
+
+    rows = tables.read_delimited(file.location, text, names_paths, lambda cell: not file.remote and exists(cell))
     is_table = extension in ("csv", "tsv")
     if rows is not None and (is_table or (rows and len(rows[0][1]) > 1)):
         return rows, 0
@@ -81,4 +84,4 @@ def _read(file: File, options: SourceConfig) -> tuple[tables.Rows, int]:
             f"{file.location} has no header row with a column {wanted!r}; it starts with {first[:120]!r}. "
             "Add one, or name the column of paths in source.image_column"
         )
-    return tables.read_plain(text, lambda line: listed_file(file, line).exists())
+    return tables.read_plain(text, exists)

@@ -82,3 +82,55 @@ def test_named_columns_and_rows_that_give_no_image(read):
 def test_what_is_ambiguous_or_broken_is_named(read, name, content, message):
     with pytest.raises(PatchlineError, match=f"{name}.*{message}"):
         read(name, content)
+
+
+def listed(folder, name, content):
+    return {item.id: item.metadata for item in patchline.open_source(write_files(folder, {name: content}) / name)}
+
+
+@pytest.mark.parametrize(
+    ("content", "first"),
+    [
+        (",path,kind\n1,1.jpg,image\n2,2.jpg,image", {"column_1": 1, "kind": "image"}),
+        ("path\tcaption\n1.jpg\tdog, pet, image, stock\n2.jpg\ta, b, c/d", {"caption": "dog, pet, image, stock"}),
+        ("path,tags\n1.jpg,dog|image|pet|stock\n2.jpg,cat", {"tags": "dog|image|pet|stock"}),
+        ("File,export.csv,Author,me\npath,label\n1.jpg,3\n2.jpg,4", {"label": 3}),
+    ],
+)
+def test_neither_a_title_nor_a_data_row_is_taken_for_the_header(tmp_path, content, first):
+    rows = listed(tmp_path, "list.csv", content)
+    assert (list(rows), rows["1.jpg"]) == (["1.jpg", "2.jpg"], first)
+
+
+@pytest.mark.parametrize(
+    "captions", [['"Summer day', "b", 'nails 5"', "d"], ['"Hi" she said', "b"], ["a", '"never closed', "c"]]
+)
+def test_quotes_in_a_tsv_that_quotes_nothing_are_text(tmp_path, captions):
+    content = "path\tcaption\n" + "".join(f"{n}.jpg\t{caption}\n" for n, caption in enumerate(captions))
+    assert [row["caption"] for row in listed(tmp_path, "list.tsv", content).values()] == captions
+
+
+def test_a_quoted_caption_may_have_several_lines(tmp_path):
+    rows = listed(tmp_path, "list.tsv", 'path\tcaption\n1.jpg\t"two\n""lines"""\n')
+    assert rows == {"1.jpg": {"caption": 'two\n"lines"'}}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("list.csv", "File,export\npath,label\n17,3", "line 1 and line 2 could each be the header"),
+        ("list.csv", "1.jpg,image\n2.jpg,image", "no header row"),
+        ("list.csv", 'path,note\n1.jpg,"Summer\n2.jpg,5"\n', "line 2: a quote opens here"),
+        *(("list.jsonl", '{"a": ' + "[" * n + "]" * n + "}", "line 1.*more than 32 deep") for n in (32, 5000)),
+    ],
+    ids=range(5),
+)
+def test_doubts_and_limits_are_named(tmp_path, name, content, message):
+    with pytest.raises(PatchlineError, match=message):
+        listed(tmp_path, name, content)
+
+
+def test_dead_paths_at_the_top_are_not_a_title(read):
+    rows = read("list.txt", "My photos\ngone.jpg?w=200\ngone/17\ncats/a 1.jpg\n")
+    assert set(rows) == {"gone.jpg?w=200", "gone/17", "cats/a 1.jpg"}
+    assert rows["gone/17"].startswith("not found")
