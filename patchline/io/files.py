@@ -12,7 +12,7 @@ from fsspec.spec import AbstractBufferedFile
 
 from patchline.errors import BadImageError, JobError, PatchlineError, first_line
 from patchline.io.retries import retrying
-from patchline.text import is_url
+from patchline.text import is_http, is_url, scrubbed
 
 MISSING = "missing"
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "last_modified", "created")
@@ -74,7 +74,7 @@ def unreadable(error: Exception) -> str:
     raise_if_machine_fault(error)
     if isinstance(error, FileNotFoundError):
         return "not found: the file is missing, or is a link to nothing"
-    return f"unreadable: {first_line(error)}"
+    return f"unreadable: {scrubbed(first_line(error))}"
 
 
 class File(Blob):
@@ -111,7 +111,8 @@ class File(Blob):
         """The file that a list stored in this one means by `written`."""
         if is_url(written):
             return locate(written)
-        return locate(posixpath.join(posixpath.dirname(self.location), written))
+        location = self.location.partition("?")[0] if is_http(self.location) else self.location
+        return locate(posixpath.join(posixpath.dirname(location), written))
 
 
 class LocalFile(File):
@@ -271,6 +272,12 @@ def within(root: str | None, path: str) -> str:
     return posixpath.join(root, path) if is_url(root) else os.path.join(root, path)
 
 
+def has_unknown_scheme(location: str) -> bool:
+    """Whether a URL has a scheme that no package provides, such as a mistyped `htps://`."""
+    scheme = location.partition("://")[0]
+    return is_url(location) and scheme not in fsspec.registry and scheme not in fsspec.available_protocols()
+
+
 def locate(location: str | os.PathLike[str]) -> File:
     """Find the file that a path or URL names. Only `scheme://` goes to fsspec, which would misread local names."""
     text = os.fspath(location)
@@ -287,4 +294,6 @@ def locate(location: str | os.PathLike[str]) -> File:
 
 def content_of(image: bytes | str | os.PathLike[str] | Blob) -> bytes | Blob:
     """A sample's image as bytes, or as a blob that can read them."""
+    if isinstance(image, str) and has_unknown_scheme(image):
+        raise BadImageError(f"unreadable: {image.partition('://')[0]}:// is no known scheme. Check the URL's spelling")
     return image if isinstance(image, bytes | Blob) else locate(image)

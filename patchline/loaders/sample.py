@@ -1,12 +1,15 @@
 """The source protocol: a source is an iterable of `Sample`, with a `Reject` for whatever it cannot deliver."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from patchline.errors import JobError, PatchlineError
 from patchline.io.files import Blob, check_length, content_of
+
+_SURROGATE_OF_NO_BYTE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,5 +68,8 @@ def no_usable_image(subject: str, rejects: Sequence[Reject]) -> str:
 
 
 def as_id(name: str) -> str:
-    """A file name as valid Unicode: bytes that are not UTF-8 are spelled `\\xNN`."""
-    return name if name.isascii() else name.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
+    """A file name as valid Unicode: bytes that are not UTF-8 are spelled `\\xNN`, other surrogates `\\uNNNN`."""
+    if name.isascii():
+        return name
+    name = _SURROGATE_OF_NO_BYTE.sub(lambda found: f"\\u{ord(found[0]):04x}", name)
+    return name.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")

@@ -4,7 +4,7 @@ import posixpath
 
 from patchline.configs.job import SourceConfig
 from patchline.errors import PatchlineError
-from patchline.io.files import File, unreadable
+from patchline.io.files import File, has_unknown_scheme, unreadable
 from patchline.loaders.probe.formats import has_image_extension
 from patchline.loaders.sample import Reject, Sample, as_id
 from patchline.loaders.sources import tables
@@ -14,8 +14,10 @@ from patchline.text import decode_text, is_url
 PATH_COLUMNS = ("path", "imagepath", "filepath", "filename", "file", "image", "imageurl", "url")
 
 
-def listed_file(owner: File, written: str) -> File:
+def listed_file(owner: File, written: str) -> File | str:
     """Find the file that the list `owner` names. A backslash is a separator, unless a file has it in its name."""
+    if has_unknown_scheme(written):
+        return written  # Reading it gives the reject.
     if "\\" in written and not owner.remote and owner.sibling(written).exists():
         return owner.sibling(written)
     return owner.sibling(_tidy(written))
@@ -27,7 +29,7 @@ def _tidy(written: str) -> str:
 
 def open_list(name: str, file: File, options: SourceConfig, id_prefix: str) -> Listed:
     """Read a list file. An image's id is its row's `id`, or else its path as written, with `/`."""
-    rows, skipped = _read(file, options)
+    rows, skipped = _read(name, file, options)
     columns = dict.fromkeys(column for _, row in rows for column in row)
     if not rows:
         raise PatchlineError(f"{file.location} lists no images: it needs a path on each row")
@@ -54,14 +56,14 @@ def open_list(name: str, file: File, options: SourceConfig, id_prefix: str) -> L
     return Listed(file.location, items, skipped)
 
 
-def _read(file: File, options: SourceConfig) -> tuple[tables.Rows, int]:
+def _read(name: str, file: File, options: SourceConfig) -> tuple[tables.Rows, int]:
     try:
         with file.open() as stream:
             data = stream.read()
     except Exception as error:
         raise PatchlineError(f"{file.location}: {unreadable(error)}. Check the path and your access") from error
     text = decode_text(file.location, data)
-    extension = file.location.rpartition(".")[2].lower()
+    extension = name.rpartition(".")[2].lower()
     if extension in ("jsonl", "ndjson"):
         return tables.read_json_lines(file.location, text), 0
 
@@ -71,7 +73,8 @@ def _read(file: File, options: SourceConfig) -> tuple[tables.Rows, int]:
         return plain_name(cell) in PATH_COLUMNS and not cell.endswith(tuple(",;|"))
 
     def exists(written: str) -> bool:
-        return listed_file(file, written).exists()
+        listed = listed_file(file, written)
+        return isinstance(listed, File) and listed.exists()
 
     rows = tables.read_delimited(file.location, text, names_paths, lambda cell: not file.remote and exists(cell))
     is_table = extension in ("csv", "tsv")

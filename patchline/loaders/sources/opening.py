@@ -2,12 +2,13 @@
 
 import os
 import posixpath
+import warnings
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from patchline.configs.job import SourceConfig
 from patchline.errors import PatchlineError
-from patchline.io.files import File, locate, unreadable, within
+from patchline.io.files import File, has_unknown_scheme, locate, unreadable, within
 from patchline.loaders.probe.formats import HEAD_BYTES, has_image_extension, is_named_as_image, sniff
 from patchline.loaders.sample import Reject, Sample, as_id
 from patchline.loaders.sources.base import Chained, Listed, Source, combine
@@ -17,13 +18,14 @@ from patchline.loaders.sources.lists import open_list
 from patchline.loaders.sources.parquet import open_parquet
 from patchline.loaders.sources.streams import Entry, UserStream, as_item, path_as_id
 from patchline.loaders.sources.tar import TarShard
-from patchline.text import is_url
+from patchline.text import is_http, is_url, without_secrets
 
 SourceSpec = str | os.PathLike[str] | Iterable[Entry]
 
 _TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _PARQUET = (".parquet",)
 _LISTS = (".csv", ".tsv", ".jsonl", ".ndjson", ".txt", ".lst")
+_CONTAINERS = _TARS + _PARQUET + _LISTS
 _REMOTE_PROBES = 32
 _OUR_FIRST_PLAN = "_plans/plan-000000.parquet"  # This file marks an output of ours, whose parts are not shards.
 
@@ -66,8 +68,9 @@ def open_configured(source: SourceSpec, options: SourceConfig) -> Source:
     parts: list[Source] = []
     singles: list[Sample | Reject] = []
     for index, entry in enumerate(source):
-        if isinstance(entry, str | os.PathLike) and not _is_one_image(os.fspath(entry)):
-            parts += [Listed("the source", singles), _open_path(os.fspath(entry), options, alone=False)]
+        path = os.fspath(entry) if isinstance(entry, str | os.PathLike) else None
+        if path is not None and not (_is_one_image(path) or _is_dead_url(path)):
+            parts += [Listed("the source", singles), _open_path(path, options, alone=False)]
             singles = []
         else:
             singles.append(as_item(entry, index, options.root))
@@ -79,6 +82,19 @@ def _is_one_image(path: str) -> bool:
     if is_url(path):
         return has_image_extension(path.partition("?")[0]) and not is_pattern(path.partition("?")[0])
     return has_image_extension(path) and not is_pattern(path)
+
+
+def _is_dead_url(path: str) -> bool:
+    """Whether a URL leads nowhere, and is named as neither a folder, a pattern nor a file of many images."""
+    name = without_secrets(path)
+    if _container_name(path) or is_pattern(name) or name.endswith("/"):
+        return False
+    return has_unknown_scheme(path) or (is_http(path) and not locate(path).exists())
+
+
+def _container_name(path: str) -> str | None:
+    """The name that a shard or list has in ids, or None if it is neither. A query after its extension is left out."""
+    return next((name for name in (path, without_secrets(path)) if name.lower().endswith(_CONTAINERS)), None)
 
 
 def _open_path(path: str, options: SourceConfig, *, alone: bool) -> Source:
@@ -95,11 +111,11 @@ def _open_path(path: str, options: SourceConfig, *, alone: bool) -> Source:
         raise PatchlineError(
             f"{file.location or repr(path)} does not exist: give a folder, a glob, a shard or a list of images"
         )
-    if path.lower().endswith(_TARS + _PARQUET + _LISTS):
-        name = posixpath.basename(path_as_id(path)) if alone else path_as_id(path)
+    if container := _container_name(path):
+        name = posixpath.basename(path_as_id(container)) if alone else path_as_id(container)
         return combine(path, [_open_container(name, file, options)])
     if alone and not has_image_extension(path) and _look_inside(file) in (False, None):
-        kinds = ", ".join(_TARS + _PARQUET + _LISTS)
+        kinds = ", ".join(_CONTAINERS)
         raise PatchlineError(f"{path} is not an image, and its name ends in none of {kinds}: unpack or convert it")
     return Listed(path, [Sample(path_as_id(path), file)])
 
@@ -120,6 +136,21 @@ def _look_inside(file: File) -> bool | str | None:
         return None
     except Exception as error:
         return unreadable(error)
+
+
+def _warn_of_unread_shards(path: str, listing: Listing, names: Sequence[str]) -> None:
+    """Warn of shards beside loose images. By convention, `metadata.parquet` only describes those images."""
+    shards = [x for x in names if x.lower().endswith(_TARS + _PARQUET) and posixpath.basename(x) != "metadata.parquet"]
+    if shards:
+        first = next((name for name in shards if name.lower().endswith(_TARS)), shards[0])
+        extension = next(first[-len(x) :] for x in _TARS + _PARQUET if first.lower().endswith(x))
+        pattern = posixpath.join(without_secrets(listing.base), f"**/*{extension}")
+        shown = ", ".join(map(as_id, shards[:3])) + (f" and {len(shards) - 3:,} more" if len(shards) > 3 else "")
+        warnings.warn(
+            f"{without_secrets(path)} has loose images, so its shards are not read: {shown}. "
+            f"To read them, give {pattern!r} as the source",
+            stacklevel=1,
+        )
 
 
 def _from_listing(
@@ -144,6 +175,8 @@ def _from_listing(
     rest.broken_links = [prefix + as_id(n) for n in unsure if verdicts[n] is None and not files[n].remote]
     outputs = tuple(name.removesuffix(_OUR_FIRST_PLAN) for name in unsure if f"/{name}".endswith(f"/{_OUR_FIRST_PLAN}"))
     visible = [name for name in unsure if not (posixpath.basename(name).startswith(".") or name.startswith(outputs))]
+    if items:
+        _warn_of_unread_shards(path, listing, visible)
     for extensions in () if items else container_kinds:
         if shards := [name for name in visible if name.lower().endswith(extensions)]:
             parts = [_open_container(prefix + as_id(name), files[name], options) for name in shards]

@@ -16,6 +16,7 @@ from patchline.loaders.sources.bulk import build_samples
 from patchline.loaders.sources.lists import PATH_COLUMNS, listed_file
 from patchline.loaders.sources.parquet_rows import RowReader, plan_stretches, python_values
 from patchline.loaders.sources.read_ahead import BackgroundRead, Chunk, Chunks, Read, raise_if_stopped
+from patchline.text import scrubbed
 
 _MAX_CHUNK_ROWS = 4096
 
@@ -29,7 +30,9 @@ def open_parquet(name: str, file: File, options: SourceConfig) -> Source:
             footer = table.metadata
     except Exception as error:
         raise_if_machine_fault(error)
-        return Listed(name, [Reject(name, f"damaged: the Parquet footer is unreadable ({first_line(error)})")])
+        return Listed(
+            name, [Reject(name, f"damaged: the Parquet footer is unreadable ({scrubbed(first_line(error))})")]
+        )
     return ParquetShard(name, file, schema, footer, options)
 
 
@@ -99,7 +102,7 @@ class ParquetShard(Shard):
                 if not is_retry:  # Small batches may still save the rows before the damage.
                     is_retry = True
                     continue
-                reason = f"damaged: this part of the Parquet file is unreadable ({first_line(error)})"
+                reason = f"damaged: this part of the Parquet file is unreadable ({scrubbed(first_line(error))})"
                 yield [Reject(f"{self.name}/{number}", reason) for number in range(done, end)], 0
             done = end
             is_retry = False

@@ -1,9 +1,11 @@
 """The entries that a user passes in a list or yields from an iterable."""
 
+import copy
 import itertools
 import os
 import posixpath
 from collections.abc import Iterable, Iterator, Sized
+from typing import Any
 
 from patchline.errors import PatchlineError
 from patchline.io.files import Blob, within
@@ -44,7 +46,7 @@ class UserStream(Source):
         self.head = head
         for index, entry in enumerate(self._entries):
             item = as_item(entry, index)
-            if item is entry and isinstance(item, Sample):
+            if isinstance(entry, Sample) and isinstance(item, Sample):
                 item = snapshot_sample(item)
             if index < _HEAD_ENTRIES:
                 head.append(item)
@@ -59,11 +61,20 @@ def as_item(entry: Entry, index: int, root: str | None = None) -> Sample | Rejec
         return Sample(str(index), bytes(entry))
     is_sample = isinstance(entry, Sample) and isinstance(entry.image, bytes | str | os.PathLike | Blob)
     if (is_sample or isinstance(entry, Reject)) and isinstance(entry.id, str):
-        return entry
+        if not entry.id.isascii():
+            entry = _with(entry, "id", as_id(entry.id))
+        return _with(entry, "metadata", {}) if isinstance(entry, Sample) and entry.metadata is None else entry
     raise PatchlineError(
         f"entry {index} of the source is {entry!r:.80}, but must be a path, encoded bytes, "
         "or a patchline.Sample with a text id and one of those as its image"
     )
+
+
+def _with(item: Sample | Reject, field: str, value: Any) -> Sample | Reject:
+    """A copy with one field changed, which keeps a user's subclass whatever its constructor takes."""
+    changed = copy.copy(item)
+    object.__setattr__(changed, field, value)
+    return changed
 
 
 def path_as_id(path: str) -> str:

@@ -88,3 +88,11 @@ def test_a_damaged_parquet_file_costs_only_its_unreadable_part(tmp_path, vit):
     pixels, _, loader = load_all(tmp_path, vit)
     assert list(pixels) == [f"a.parquet/{row}" for row in (0, 1, 4, 5)]
     assert list(reasons(loader)) == ["a.parquet/2", "a.parquet/3", "b.parquet"]
+
+
+def test_shards_beside_a_loose_image_are_named_with_the_way_to_read_them(tmp_path):
+    write_files(tmp_path, {"00000.tar": tar_of(IMAGES), "teaser.png": jpeg()})
+    with pytest.warns(UserWarning, match=r"not read: 00000\.tar") as caught:
+        assert [item.id for item in patchline.open_source(tmp_path)] == ["teaser.png"]
+    pattern = str(caught[0].message).split("'")[1]
+    assert [item.id for item in patchline.open_source(pattern)] == [f"00000.tar/{name}" for name in IMAGES]

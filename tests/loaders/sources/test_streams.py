@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -84,3 +85,12 @@ def test_other_objects_are_shared_and_cycles_are_kept():
     assert sample.metadata["self"] is sample.metadata is not metadata
     assert sample.metadata["lock"] is metadata["lock"]
     assert sample.metadata["size"].numel() == 6
+
+
+@pytest.mark.parametrize("wrap", [list, iter])
+def test_surrogates_in_ids_and_no_metadata(tmp_path, tiny_vit, wrap):
+    samples = [Sample("a\ud83d", jpeg(), None), Sample("caf\udce9", jpeg(), None)]
+    expected = ["a\\ud83d", "caf\\xe9"]
+    assert load_all(wrap(samples), tiny_vit, backend="pillow")[1] == {id_: {} for id_ in expected}
+    patchline.embed(wrap(samples), tmp_path / "out", model=str(tiny_vit))
+    assert pq.read_table(tmp_path / "out")["id"].to_pylist() == expected
