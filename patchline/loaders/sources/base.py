@@ -157,12 +157,15 @@ def unique(name: str, items: Iterable[Sample | Reject], parts: Sequence[Source] 
 def _duplicates(name: str, ids: list[str]) -> PatchlineError:
     shown = ", ".join(map(repr, ids[:10])) + (f" and {len(ids) - 10} more" if len(ids) > 10 else "")
     return PatchlineError(
-        f"{name} has duplicate ids: {shown}. Remove the repeats, or start afresh with another source.id_column"
+        f"{name} has duplicate ids: {shown}. Remove the repeats, or start afresh with another source.id_column "
+        "(an empty one, '', gives paths or row numbers)"
     )
 
 
 def pick_column(name: str, columns: Iterable[str], stated: str | None, usual: Sequence[str], key: str) -> str | None:
     """The column that the user named under `key`, or else the first with a usual name in any letter case."""
+    if stated == "" and key == "id_column":  # The ids are to be paths or row numbers, although there is an `id`.
+        return None
     names = list(columns)
     if stated is not None and stated not in names:
         raise PatchlineError(f"{name} has no column {stated!r} (source.{key}): its columns are {names}")

@@ -38,7 +38,8 @@ def open_source(source: SourceSpec, *, image_column: str | None = None, id_colum
             list of those; or any iterable of paths, encoded images and `Sample`s.
         image_column: The column of a table that holds the images or their paths. By default it is found by its type
             or its name.
-        id_column: The column of a table that holds the ids. By default it is `id`, if there is one.
+        id_column: The column of a table that holds the ids. By default it is `id`, if there is one. With
+            `""`, the ids are the paths or the row numbers.
 
     Returns:
         An iterable of `Sample`, with a `Reject` for each input that is already known to be unusable.

@@ -10,15 +10,18 @@ import pyarrow.parquet as pq
 from patchline.configs.job import SourceConfig
 from patchline.errors import PatchlineError, first_line
 from patchline.io.files import File, raise_if_machine_fault
+from patchline.loaders.probe.formats import sniff
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.base import Listed, Shard, Source, pick_column
 from patchline.loaders.sources.bulk import build_samples
 from patchline.loaders.sources.lists import PATH_COLUMNS, listed_file
-from patchline.loaders.sources.parquet_rows import RowReader, plan_stretches, python_values
-from patchline.loaders.sources.read_ahead import BackgroundRead, Chunk, Chunks, Read, raise_if_stopped
+from patchline.loaders.sources.parquet_rows import RowReader, carried_values, plan_stretches, python_values
+from patchline.loaders.sources.read_ahead import BackgroundRead, Chunk, Chunks, Read, raise_if_stopped, read_ahead
 from patchline.text import scrubbed
 
 _MAX_CHUNK_ROWS = 4096
+_SMALL_VALUE_BYTES = 4096
+_PEEKED_ROWS = 16
 
 
 def open_parquet(name: str, file: File, options: SourceConfig) -> Source:
@@ -42,12 +45,34 @@ def _holds_bytes(kind: Any) -> bool:
     return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind))
 
 
+def _holds_no_images(file: File, footer: Any, column: str) -> bool:
+    """Whether a binary column's values are small and mostly start as no image does, as hashes are."""
+    try:
+        group = footer.row_group(0)
+        stored = next(x for x in map(group.column, range(group.num_columns)) if x.path_in_schema == column)
+        if column.lower() in ("image", "img") or stored.total_uncompressed_size > _SMALL_VALUE_BYTES * group.num_rows:
+            return False
+        with file.open() as stream:
+            table = pq.ParquetFile(stream, metadata=footer, buffer_size=2**16, pre_buffer=False)
+            rows = next(table.iter_batches(_PEEKED_ROWS, [0], [column], use_threads=False))
+    except (StopIteration, IndexError, pa.ArrowInvalid):  # It is a struct, or has no rows to tell by.
+        return False
+    except OSError as error:  # Reading the rows reports the damage.
+        raise_if_machine_fault(error)
+        return False
+    values = list(filter(None, rows[0].to_pylist()))
+    return 4 * sum(sniff(value) is not None for value in values) < len(values)
+
+
 class ParquetShard(Shard):
     """A Parquet file of images. Without an id column, an image's id is `file name/row number`."""
 
     def __init__(self, name: str, file: File, schema: Any, footer: Any, options: SourceConfig) -> None:
         super().__init__(name, file, footer.num_rows)
         binary = [column.name for column in schema if _holds_bytes(column.type)]
+        texts = [column.name for column in schema if column.type in (pa.string(), pa.large_string())]
+        if binary and not options.image_column and pick_column(name, texts, None, PATH_COLUMNS, "image_column"):
+            binary = [] if all(_holds_no_images(file, footer, column) for column in binary) else binary
         usual = ("image", "img") if binary else PATH_COLUMNS
         stated = options.image_column or (binary[0] if len(binary) == 1 else None)
         image = pick_column(name, schema.names, stated, usual, "image_column")
@@ -62,9 +87,14 @@ class ParquetShard(Shard):
     def __iter__(self) -> Iterator[Sample | Reject]:
         return self.slice(0, None)
 
+    def slice(self, start: int, stop: int | None) -> Iterator[Sample | Reject]:
+        return read_ahead(self._reads(RowReader(self.file, is_one_of_many=stop is not None), start, stop))
+
     def reads(self, start: int, stop: int | None, filler: Iterable[Reject] = ()) -> Iterator[Read]:
         """One read for each stretch of row groups. No filler is needed, since a missing row is a reject already."""
-        reader = RowReader(self.file)
+        return self._reads(RowReader(self.file), start, stop)
+
+    def _reads(self, reader: RowReader, start: int, stop: int | None) -> Iterator[Read]:
         for stretch in self._stretches:
             first = max(start, stretch.start)
             end = stretch.stop if stop is None else min(stop, stretch.stop)
@@ -110,7 +140,7 @@ class ParquetShard(Shard):
     def _samples(self, rows: Any, first: int) -> Chunk:
         """Turn a record batch that starts at row `first` into samples, column by column."""
         arrays = dict(zip(rows.schema.names, rows.columns, strict=True))
-        columns = {name: arrays[name].to_pylist() for name in self.column_types}
+        columns = {name: carried_values(arrays[name]) for name in self.column_types}
         images, paths = _images_and_paths(arrays[self._image])
         if paths is not None:
             columns[f"{self._image}_path" if "path" in columns else "path"] = paths
