@@ -1,9 +1,12 @@
 """Which files a folder, a glob or a brace pattern means, in natural order."""
 
 import fnmatch
+import heapq
 import itertools
 import os
 import re
+import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -19,6 +22,7 @@ _PATTERN = re.compile(r"[*?\[{]")
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _DIGITS = re.compile(r"([0-9]+)")
 _NUMBER_WIDTH = 24
+_MAX_PATHS_TO_A_FOLDER = 1000
 _SEPARATOR = "\ud800"  # No file name decodes to this surrogate.
 
 
@@ -100,29 +104,57 @@ def _glob(base: File, pattern: str, listing: Listing) -> Iterator[tuple[str, Fil
 
     skipped = listing.skipped
     if base.is_folder():
-        yield from ((name, file) for name, file in _walk(base, listing, enter) if wanted.match(name))
+        yield from ((name, file) for name, file in _walk(base, listing, enter, len(fixed)) if wanted.match(name))
     listing.skipped = skipped  # What the pattern leaves out was never an input.
 
 
-def _walk(folder: File, listing: Listing, enter: Callable[[int, str], bool]) -> Iterator[tuple[str, File]]:
+def _walk(
+    folder: File, listing: Listing, enter: Callable[[int, str], bool], fixed_depth: int = 0
+) -> Iterator[tuple[str, File]]:
+    """The files under a folder. Down to `fixed_depth`, a pattern wants other files at each depth."""
     if isinstance(folder, RemoteFile):
         return _walk_remote(folder, listing, enter)
-    return itertools.chain.from_iterable(_walk_local(os.path.abspath(folder.location), listing, enter))
+    root = os.path.abspath(folder.location)
+    try:
+        found = _walk_local(root, enter, fixed_depth, once=False)
+    except _TangledLinksError:
+        warnings.warn(
+            f"the folders in {folder.location} link to each other, so each is listed once, by its most direct path. "
+            "An image has no further ids under the other links",
+            stacklevel=1,
+        )
+        found = _walk_local(root, enter, fixed_depth, once=True)
+    listing.rejects += found.rejects
+    listing.skipped += found.skipped
+    return iter(found.files.items())
 
 
-def _walk_local(root: str, listing: Listing, enter: Callable[[int, str], bool]) -> Iterator[Iterator[tuple[str, File]]]:
-    """Yield the files of each folder in turn. Links are followed, except those that lead back to an ancestor."""
-    stack: list[tuple[str, tuple[tuple[int, int], ...]]] = [("", ())]
-    while stack:
-        prefix, ancestors = stack.pop()
+class _TangledLinksError(Exception):
+    """Listing every path would multiply the files: links form a cycle together, or reach one folder very often."""
+
+
+def _walk_local(root: str, enter: Callable[[int, str], bool], fixed_depth: int, *, once: bool) -> Listing:
+    """List a folder under every path that does not lead back to an ancestor or, with `once`, under its most direct."""
+    found = Listing(root)
+    visits: Counter[tuple[tuple[int, int], int]] = Counter()
+    # An entry is the number of links in a path, the path, and that number for each ancestor by its device and inode.
+    stack: list[tuple[int, str, dict[tuple[int, int], int]]] = [(0, "", {})]
+    postponed: list[tuple[int, str, dict[tuple[int, int], int]]] = []
+    while stack or postponed:
+        links, prefix, ancestors = stack.pop() if stack else heapq.heappop(postponed)
         try:
             status = os.stat(os.path.join(root, prefix))
             entries = list(os.scandir(os.path.join(root, prefix)))
         except OSError as error:
-            listing.rejects.append(Reject(as_id(prefix or "./"), unreadable(error)))
+            found.rejects.append(Reject(as_id(prefix or "./"), unreadable(error)))
             continue
-        if (status.st_dev, status.st_ino) in ancestors:
-            listing.skipped += 1
+        identity = (status.st_dev, status.st_ino)
+        place = (identity, min(len(ancestors), fixed_depth))
+        visits[place] += identity not in ancestors
+        if not once and (links - ancestors.get(identity, links) > 1 or visits[place] > _MAX_PATHS_TO_A_FOLDER):
+            raise _TangledLinksError
+        if identity in ancestors or (once and visits[place] > 1):
+            found.skipped += 1
             continue
         files = []
         for entry in entries:
@@ -131,11 +163,17 @@ def _walk_local(root: str, listing: Listing, enter: Callable[[int, str], bool]) 
             if not is_folder:
                 files.append(entry)
             elif enter(len(ancestors), entry.name):
-                stack.append((f"{prefix}{entry.name}/", (*ancestors, (status.st_dev, status.st_ino))))
+                inner = (links + entry.is_symlink(), f"{prefix}{entry.name}/", ancestors | {identity: links})
+                if once and entry.is_symlink():
+                    heapq.heappush(postponed, inner)
+                else:
+                    stack.append(inner)
             else:
-                listing.skipped += 1
+                found.skipped += 1
         names = [prefix + entry.name for entry in files]
-        yield zip(names, build_objects(LocalFile, len(files), location=[entry.path for entry in files]), strict=True)
+        paths = [entry.path for entry in files]
+        found.files.update(zip(names, build_objects(LocalFile, len(files), location=paths), strict=True))
+    return found
 
 
 def _walk_remote(folder: RemoteFile, listing: Listing, enter: Callable[[int, str], bool]) -> Iterator[tuple[str, File]]:
