@@ -1,5 +1,6 @@
 """Files on the local disk or behind an fsspec URL, read with a size limit and, when remote, with retries."""
 
+import errno
 import os
 import posixpath
 import stat
@@ -9,15 +10,22 @@ from typing import IO, Any
 import fsspec
 from fsspec.spec import AbstractBufferedFile
 
-from patchline.errors import BadImageError, PatchlineError, first_line
+from patchline.errors import BadImageError, JobError, PatchlineError, first_line
 from patchline.io.retries import retrying
-from patchline.text import is_url
+from patchline.text import is_http, is_url, scrubbed
 
 MISSING = "missing"
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "last_modified", "created")
 _READ_AHEAD_BYTES = 2**16
 # Without O_NONBLOCK, opening a named pipe would wait for ever.
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+_SHORTAGES = {
+    errno.EMFILE: "raise the limit with `ulimit -n`",
+    errno.ENFILE: "close other programs",
+    errno.ENOSPC: "free some disk space",
+    errno.EDQUOT: "free some disk space",
+    errno.ENOMEM: "free some memory",
+}
 
 
 class Blob:
@@ -48,11 +56,25 @@ def local_path(image: object) -> str | None:
     return path if isinstance(path, str) and not is_url(path) else None
 
 
+def raise_if_machine_fault(error: BaseException) -> None:
+    """Raise if a read failed for lack of file handles, disk space or memory, which says nothing about the input."""
+    if isinstance(error, JobError | MemoryError):
+        raise error
+    if isinstance(error, OSError) and error.errno in _SHORTAGES:
+        subject = error.filename or "an input"
+        raise JobError(
+            f"{subject} cannot be read ({os.strerror(error.errno)}): {_SHORTAGES[error.errno]}, and run again"
+        ) from error
+    if error.__cause__ is not None:  # The clients of remote stores wrap the system's errors in their own.
+        raise_if_machine_fault(error.__cause__)
+
+
 def unreadable(error: Exception) -> str:
-    """Word a failure to read as a reject's reason."""
+    """Word a failure to read as a reject's reason. A fault of the machine is raised instead."""
+    raise_if_machine_fault(error)
     if isinstance(error, FileNotFoundError):
         return "not found: the file is missing, or is a link to nothing"
-    return f"unreadable: {first_line(error)}"
+    return f"unreadable: {scrubbed(first_line(error))}"
 
 
 class File(Blob):
@@ -89,7 +111,8 @@ class File(Blob):
         """The file that a list stored in this one means by `written`."""
         if is_url(written):
             return locate(written)
-        return locate(posixpath.join(posixpath.dirname(self.location), written))
+        location = self.location.partition("?")[0] if is_http(self.location) else self.location
+        return locate(posixpath.join(posixpath.dirname(location), written))
 
 
 class LocalFile(File):
@@ -249,6 +272,12 @@ def within(root: str | None, path: str) -> str:
     return posixpath.join(root, path) if is_url(root) else os.path.join(root, path)
 
 
+def has_unknown_scheme(location: str) -> bool:
+    """Whether a URL has a scheme that no package provides, such as a mistyped `htps://`."""
+    scheme = location.partition("://")[0]
+    return is_url(location) and scheme not in fsspec.registry and scheme not in fsspec.available_protocols()
+
+
 def locate(location: str | os.PathLike[str]) -> File:
     """Find the file that a path or URL names. Only `scheme://` goes to fsspec, which would misread local names."""
     text = os.fspath(location)
@@ -265,4 +294,6 @@ def locate(location: str | os.PathLike[str]) -> File:
 
 def content_of(image: bytes | str | os.PathLike[str] | Blob) -> bytes | Blob:
     """A sample's image as bytes, or as a blob that can read them."""
+    if isinstance(image, str) and has_unknown_scheme(image):
+        raise BadImageError(f"unreadable: {image.partition('://')[0]}:// is no known scheme. Check the URL's spelling")
     return image if isinstance(image, bytes | Blob) else locate(image)

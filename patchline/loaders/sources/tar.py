@@ -10,7 +10,7 @@ from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.base import Shard, filled
 from patchline.loaders.sources.bulk import build_objects, build_samples
 from patchline.loaders.sources.read_ahead import BUDGET_BYTES, BackgroundRead, Chunk, Chunks, Read
-from patchline.loaders.sources.tar_archive import Archive, Member
+from patchline.loaders.sources.tar_archive import NO_DESCRIPTOR, Archive, Member
 from patchline.loaders.sources.tar_fallback import index_with_tarfile
 from patchline.loaders.sources.tar_index import MAX_SIDECAR_BYTES, ImageColumns, ShardIndex, index_with_extension
 
@@ -60,12 +60,24 @@ class TarShard(Shard):
             yield [Reject(self.name, unreadable(error))]
             return
         self.skipped = index.skipped
+        try:
+            yield from self._images(archive, index)
+        finally:
+            archive.release()
+        yield self._damage(archive, index)
+
+    def _images(self, archive: Archive, index: ShardIndex) -> Iterator[Chunk]:
         done = 0
+        seen: set[str] = set()
         while done < index.images:
             columns = index.read_images(done, f"{self.name}/")
-            done += len(columns.ids)
-            yield _samples(archive, columns)
-        yield self._damage(archive, index)
+            items = _samples(archive, columns)
+            new = set(columns.ids) - seen
+            if len(new) < len(items):
+                _reject_repeats(items, new.copy(), done)
+            seen |= new
+            done += len(items)
+            yield items
 
     def _damage(self, archive: Archive, index: ShardIndex) -> Chunk:
         """A reject for each stretch of the shard whose members are lost."""
@@ -81,6 +93,8 @@ class TarShard(Shard):
 
 def _samples(archive: Archive, columns: ImageColumns) -> Chunk:
     ids, ranges, metadata, unread = columns
+    if not archive.stays_open:
+        ranges = [(NO_DESCRIPTOR, offset, size) for _, offset, size in ranges]
     members = build_objects(Member, len(ids), archive=[archive] * len(ids), range=ranges)
     items = build_samples(ids, members, metadata)
     for row in unread:
@@ -94,6 +108,16 @@ def _samples(archive: Archive, columns: ImageColumns) -> Chunk:
         if "cls" in sidecars:
             sidecars["cls"] = _class_label(sidecars["cls"])
     return items
+
+
+def _reject_repeats(items: Chunk, new_ids: set[str], first: int) -> None:
+    """Keep one item for each of `new_ids`. Any other repeats a name, and its place in the shard makes its id unique."""
+    for row, item in enumerate(items):
+        if item.id in new_ids:
+            new_ids.remove(item.id)
+        else:
+            reason = "duplicate: an earlier member of the shard has this name. Rename one of them to read both"
+            items[row] = Reject(f"{item.id}#{first + row}", reason)
 
 
 def _sidecar(archive: Archive, extension: str, offset: int, size: int) -> str:
