@@ -27,7 +27,15 @@ from patchline.loaders.engine import WAITS, Engine, Pass
 from patchline.loaders.labels import Labels
 from patchline.loaders.sample import Reject, no_usable_image, strict_error
 from patchline.loaders.schedule.order import Order, Position
-from patchline.loaders.schedule.state import Cuts, DataSet, State, check_cuts, read_state
+from patchline.loaders.schedule.state import (
+    Cuts,
+    DataSet,
+    State,
+    check_cuts,
+    check_order,
+    parse_state,
+    without_loose_formats,
+)
 from patchline.loaders.sources import SourceSpec, open_configured, open_source
 from patchline.processors.load import load_processor
 from patchline.processors.plan import Processor
@@ -200,12 +208,25 @@ class Loader:
         Raises:
             PatchlineError: If the state is from another data set, or from settings under which it would lose images.
         """
-        cuts = self._cuts()
-        saved = read_state(state, self._source.name, self._data_set, self._order.terms(cuts.world_size))
+        saved, cuts = parse_state(state), self._cuts()
+        if not saved.data_set.matches(self._data_set):
+            self._adopt_earlier_listing(saved.data_set)
+        check_order(saved, self._source.name, self._data_set, self._order.terms(cuts.world_size))
         check_cuts(saved, cuts, self._config.is_even)
         self._at = self._next = saved.epoch, Position(saved.consumed, saved.last_id, saved.within)
         self._latest = None
         self._was_peek = False
+
+    def _adopt_earlier_listing(self, saved: DataSet) -> None:
+        """Go on without the files that 0.1.0 passed over, if the saved data set is this one without them."""
+        earlier = without_loose_formats(self._source)
+        if earlier is not None and saved.matches(data_set := DataSet.of(earlier, self._config.max_file_bytes)):
+            warnings.warn(
+                f"the state was saved without the TGA, ICO and DDS files of {earlier.name}, so this loader skips them",
+                stacklevel=3,
+            )
+            self._source, self._data_set = earlier, data_set
+            self._order = Order(earlier, self.processor, self._config)
 
     def _cuts(self) -> Cuts:
         rank, world_size = self._ranks()

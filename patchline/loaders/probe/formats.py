@@ -3,10 +3,13 @@
 import re
 
 HEAD_BYTES = 64
-EXTENSIONS = frozenset(
+SHARD_EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "gif", "webp", "avif", "heic", "heif", "hif", "jxl"}
     | {"tif", "tiff", "bmp", "jp2", "j2k", "j2c", "jpf", "jpx", "pbm", "pgm", "ppm", "pnm", "qoi"}
 )
+# These make a file an input, but not a member of a shard, where saved positions count the members of the kinds above.
+LOOSE_EXTENSIONS = frozenset({"tga", "ico", "dds"})
+_EXTENSIONS = SHARD_EXTENSIONS | LOOSE_EXTENSIONS
 
 # Pillow's names. AVIF comes before HEIF, with which it shares the brands mif1 and msf1.
 _SIGNATURES = {
@@ -27,21 +30,23 @@ _ANY = re.compile(b"|".join(b"(?P<%s>%s)" % (name.encode(), rule) for name, rule
 
 
 def sniff(data: bytes) -> str | None:
+    """Pillow's name for the common format that `data` starts as, if there is one."""
     match = _ANY.match(data, 0, HEAD_BYTES)
     return match.lastgroup if match else None
 
 
-def has_image_extension(name: str) -> bool:
+def has_image_extension(name: str, extensions: frozenset[str] = _EXTENSIONS) -> bool:
     _, dot, extension = name.rpartition(".")
-    return bool(dot) and extension.lower() in EXTENSIONS
+    return bool(dot) and extension.lower() in extensions
 
 
-def is_named_as_image(path: str) -> bool:
+def is_named_as_image(path: str, extensions: frozenset[str] = _EXTENSIONS) -> bool:
     """Whether a name alone makes a file an input. A hidden one, such as macOS's `._photo.jpg`, does not."""
-    return has_image_extension(path) and not path.rpartition("/")[2].startswith(".")
+    return has_image_extension(path, extensions) and not path.rpartition("/")[2].startswith(".")
 
 
 def why_not_an_image(data: bytes) -> str:
+    """The reject's reason for a file in no known format."""
     start = data[:512].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not data:
         return "empty: the file has no bytes"

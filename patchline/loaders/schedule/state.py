@@ -9,6 +9,7 @@ from typing import Any, Literal
 import pydantic
 
 from patchline.errors import BadImageError, PatchlineError
+from patchline.loaders.probe.formats import LOOSE_EXTENSIONS, has_image_extension
 from patchline.loaders.sample import Reject, Sample, read_bytes
 from patchline.loaders.sources.base import Listed, Shard, Source
 
@@ -75,16 +76,19 @@ class State(pydantic.BaseModel):
     cuts: Cuts | None = None  # only without even steps, and not in the states of 0.1.0
 
 
-def read_state(stored: Mapping[str, Any], name: str, data_set: DataSet, terms: Mapping[str, Any]) -> State:
-    """The stored state, once it is known to fit the data set of the source `name` and the order's `terms`."""
+def parse_state(stored: Mapping[str, Any]) -> State:
     try:
-        state = State.model_validate(stored)
+        return State.model_validate(stored)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         raise PatchlineError(
             f"this is not a loader's state ({'.'.join(map(str, problem['loc'])) or 'it'}: {problem['msg']}): "
             "pass what state_dict() returned, or upgrade patchline if a later version saved it"
         ) from None
+
+
+def check_order(state: State, name: str, data_set: DataSet, terms: Mapping[str, Any]) -> None:
+    """Refuse a state that does not fit the data set of the source `name`, or the order's `terms`."""
     if not state.data_set.matches(data_set):
         raise PatchlineError(
             f"the state is from another data set than {name}, or files were added or removed since. "
@@ -98,7 +102,15 @@ def read_state(stored: Mapping[str, Any], name: str, data_set: DataSet, terms: M
         raise PatchlineError(
             f"the state was saved with {'; '.join(different)}. Use the same, or start an epoch with set_epoch instead"
         )
-    return state
+
+
+def without_loose_formats(source: Source) -> Listed | None:
+    """The source as 0.1.0 listed it, which passed over TGA, ICO and DDS files. None if that is no different."""
+    if not isinstance(source, Listed):
+        return None
+    items = [item for item in source.items if not has_image_extension(item.id, LOOSE_EXTENSIONS)]
+    left_out = len(source.items) - len(items)
+    return Listed(source.name, items, source.skipped + left_out) if left_out else None
 
 
 def check_cuts(state: State, current: Cuts, is_even: bool) -> None:

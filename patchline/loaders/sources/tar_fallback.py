@@ -4,7 +4,7 @@ import tarfile
 from collections import Counter, defaultdict
 from typing import IO, Any
 
-from patchline.loaders.probe.formats import HEAD_BYTES, is_named_as_image, sniff
+from patchline.loaders.probe.formats import HEAD_BYTES, SHARD_EXTENSIONS, is_named_as_image, sniff
 from patchline.loaders.sample import as_id
 from patchline.loaders.sources.read_ahead import raise_if_stopped
 from patchline.loaders.sources.tar_archive import Archive
@@ -30,7 +30,9 @@ def index_with_tarfile(archive: Archive) -> ShardIndex:
         if extension.lower() in _SIDECAR_EXTENSIONS:
             sidecars[key][extension.lower()] = (offset, size)
             first_sidecars[key].setdefault(extension.lower(), (offset, size))
-        elif is_named_as_image(name) or (size > 0 and sniff(archive.read(offset, min(size, HEAD_BYTES)))):
+        elif is_named_as_image(name, SHARD_EXTENSIONS) or (
+            size > 0 and sniff(archive.read(offset, min(size, HEAD_BYTES)))
+        ):
             images.append((name, (archive.descriptor, offset, size)))
     # A later sidecar replaces an earlier one, unless the image comes again too, and the later one is the repeat's.
     times = Counter(name for name, _ in images)

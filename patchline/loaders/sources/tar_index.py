@@ -29,7 +29,7 @@ class ShardIndex(NamedTuple):
 
 def index_with_extension(archive: Archive) -> ShardIndex:
     """Index a shard in C, with the interpreter lock released."""
-    extensions = " ".join(formats.EXTENSIONS)
+    extensions = " ".join(formats.SHARD_EXTENSIONS)
     index, images, skipped, damage, ends_in_members = compiled.extension.index_shard(
         archive.descriptor, archive.size, extensions, formats.sniff, formats.HEAD_BYTES, stop_flag()
     )

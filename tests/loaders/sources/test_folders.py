@@ -6,7 +6,7 @@ import pytest
 
 import patchline
 from patchline import PatchlineError, Reject, Sample
-from patchline.loaders import native
+from patchline.loaders.probe import compiled
 from patchline.loaders.sources.listing import Listing
 from tests.helpers import encode, jpeg, load_all, picture, reasons, write_files
 
@@ -71,7 +71,7 @@ def test_an_unreadable_file_or_folder_is_a_reject(tree, vit, monkeypatch):
 
     monkeypatch.setattr(os, "scandir", denying(os.scandir, "deep/"))  # File modes do not stop root.
     monkeypatch.setattr(os, "open", denying(os.open, "img10.jpg"))
-    monkeypatch.setattr(native, "_library", lambda: None)  # The C reader would be denied too.
+    monkeypatch.setattr(compiled.extension, "read_files", lambda paths, *_: b"\xff" * 8 * len(paths))  # all unread
     assert reasons(load_all("a", vit)[2]) == dict.fromkeys(["img10.jpg", "deep/"], "unreadable: Permission denied")
 
 
@@ -130,3 +130,19 @@ def test_the_natural_order_is_the_one_that_saved_states_rely_on(seed):
     names = dict.fromkeys("".join(generator.choices(pieces, k=generator.randint(1, 4))) for _ in range(200))
     expected = sorted(names, key=lambda name: (re.sub("[0-9]+", lambda run: run[0].zfill(24), name), name))
     assert Listing("", names).names() == expected
+
+
+def test_tga_ico_and_dds_files_are_inputs_unless_a_state_was_saved_without_them(tmp_path, vit):
+    options = {"batch_size": 2, "shuffle": True, "device": "cpu", "backend": "pillow"}
+    batches = iter(
+        before := patchline.Loader(write_files(tmp_path, {f"{n}.jpg": jpeg(n) for n in range(6)}), vit, **options)
+    )
+    next(batches)
+    state, rest = before.state_dict(), [batch.ids for batch in batches]
+
+    write_files(tmp_path, {f"3.{kind.lower()}": encode(picture(0, (32, 32)), kind) for kind in ("TGA", "ICO", "DDS")})
+    assert len(load_all(tmp_path, vit, strict=True)[0]) == 9
+    resumed = patchline.Loader(tmp_path, vit, **options)
+    with pytest.warns(UserWarning, match="skips them"):
+        resumed.load_state_dict(state)
+    assert (resumed.state_dict(), [batch.ids for batch in resumed], resumed.skipped) == (state, rest, 3)
