@@ -5,6 +5,7 @@ import errno
 import os
 import time
 import uuid
+from http import HTTPStatus
 from typing import Any
 
 from patchline.io.files import File, RemoteFile
@@ -72,7 +73,7 @@ def _write_remote(filesystem: Any, path: str, data: bytes, replace: bool) -> Non
     """An object store writes whole objects itself. Any other file system gets a temporary file and a rename."""
     protocols = {filesystem.protocol} if isinstance(filesystem.protocol, str) else set(filesystem.protocol)
     if protocols & _OBJECT_STORES:
-        retrying(lambda: filesystem.pipe_file(path, data, mode="overwrite" if replace else "create"))
+        retrying(lambda: _put_object(filesystem, path, data, replace))
         return
     parent = path.rpartition("/")[0]
     temporary = f"{parent}/{TEMPORARY}{uuid.uuid4().hex}"
@@ -83,3 +84,15 @@ def _write_remote(filesystem: Any, path: str, data: bytes, replace: bool) -> Non
         filesystem.rm_file(temporary)
         raise FileExistsError(path)
     filesystem.mv(temporary, path)
+
+
+def _put_object(filesystem: Any, path: str, data: bytes, replace: bool) -> None:
+    """Write an object. s3fs knows a lost create only by the body of Amazon's answer, so here the status decides."""
+    try:
+        filesystem.pipe_file(path, data, mode="overwrite" if replace else "create")
+    except OSError as error:
+        response = getattr(error.__cause__, "response", None)
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
+        if status == HTTPStatus.PRECONDITION_FAILED and not replace:
+            raise FileExistsError(path) from error
+        raise

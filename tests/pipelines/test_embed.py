@@ -8,13 +8,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from patchline.loaders.assemble import Assembler
+from patchline.loaders.prepare import Preparer
 
 import patchline
 from patchline import PatchlineError, Sample
 from patchline.encoders.models.embedding_gemma import EmbeddingGemma2
 from patchline.encoders.models.vit import Vit
-from patchline.loaders.assemble import Assembler
-from patchline.loaders.prepare import Preparer
 from patchline.pipelines.store.writer import Writer
 from tests.helpers import SAMPLES, bad_files, jpeg, write_files
 
