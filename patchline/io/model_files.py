@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 from patchline.errors import PatchlineError, first_line
 
@@ -38,9 +38,11 @@ class ModelFiles:
         if self.folder is not None:
             return self.folder / filename if (self.folder / filename).is_file() else None
         try:
-            path = Path(hf_hub_download(self.name, filename, revision=self.revision))
-        except hub_errors.LocalEntryNotFoundError:
-            self._unreachable = True
+            path = Path(
+                hf_hub_download(self.name, filename, revision=self.revision, local_files_only=self._unreachable)
+            )
+        except hub_errors.LocalEntryNotFoundError as error:
+            self._check_absent(filename, error.__cause__)
             return None
         except hub_errors.EntryNotFoundError:
             return None
@@ -61,6 +63,21 @@ class ModelFiles:
             ) from error
         self.revision = path.parents[len(Path(filename).parts) - 1].name
         return path
+
+    def _check_absent(self, filename: str, cause: BaseException | None) -> None:
+        """Raise unless a file that neither the Hub nor the cache supplied may count as one that the model lacks.
+
+        Callers go on to other files, which can hold other settings. So an error from the Hub is never taken for an
+        absent file, and once the Hub is out of reach, the model is what the cache holds and nothing is added to it.
+        """
+        if try_to_load_from_cache(self.name, filename, revision=self.revision) is not None:
+            return  # The cache remembers that this revision has no such file.
+        if isinstance(cause, hub_errors.HfHubHTTPError | hub_errors.FileMetadataError):
+            raise PatchlineError(
+                f"model {self.name}: the Hugging Face Hub did not supply {filename} ({first_line(cause)}). "
+                "Try again later, or set HF_HUB_OFFLINE=1 if the whole model is in the local cache"
+            ) from cause
+        self._unreachable = True
 
     def version(self) -> str | None:
         """The commit on the Hub, or a hash of a folder's config and weights."""

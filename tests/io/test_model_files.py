@@ -1,0 +1,94 @@
+"""A model's files from a Hub on the loopback address that fails, and from the cache."""
+
+import hashlib
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants, hf_hub_download
+
+import patchline
+from patchline import PatchlineError
+
+MODEL = "someone/model"
+HANG_UP = 0
+
+
+def vit(size):
+    return {"image_processor_type": "ViTImageProcessor", "size": size}
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves `server.files`, in which a number stands for that status."""
+
+    def do_HEAD(self):
+        content = self.server.files.get(self.path.rpartition("/")[2], 404)
+        if content == HANG_UP:
+            return
+        body = json.dumps(content).encode()
+        self.send_response(content if isinstance(content, int) else 200)
+        self.send_header("X-Repo-Commit", "a" * 40)
+        self.send_header("ETag", hashlib.sha256(body).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
+        if content == 404:
+            self.send_header("X-Error-Code", "EntryNotFound")
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def do_GET(self):
+        self.do_HEAD()
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files = {"preprocessor_config.json": vit(224)}
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(time, "sleep", lambda seconds: None)  # The Hub's client backs off between its tries.
+        yield server.files
+        server.shutdown()
+
+
+def height():
+    return patchline.load_processor(MODEL).to_dict()["size"]["height"]
+
+
+@pytest.mark.parametrize("status", [403, 429, 500, 503])
+def test_an_error_from_the_hub_is_not_an_absent_file(hub, status):
+    hf_hub_download(MODEL, "preprocessor_config.json")
+    hub["processor_config.json"] = status
+    with pytest.raises(PatchlineError, match=rf"did not supply processor_config\.json .*{status}.*Try again"):
+        height()
+    hub["processor_config.json"] = {"image_processor": vit(384)}
+    assert height() == 384
+
+
+def test_no_other_file_is_fetched_in_place_of_one_whose_connection_broke(hub):
+    hub["processor_config.json"] = HANG_UP
+    with pytest.raises(PatchlineError, match="the Hugging Face Hub did not supply any"):
+        height()
+
+
+def test_a_model_that_was_loaded_before_needs_no_working_hub(hub):
+    assert height() == 224
+    hub.update({"processor_config.json": 503, "preprocessor_config.json": 503})
+    assert height() == 224
+
+
+@pytest.mark.parametrize("is_declared", [True, False])
+def test_a_downloaded_model_loads_offline(hub, monkeypatch, is_declared):
+    hf_hub_download(MODEL, "preprocessor_config.json")
+    hub.update({"processor_config.json": HANG_UP, "preprocessor_config.json": HANG_UP})
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_declared)
+    assert height() == 224
