@@ -9,6 +9,7 @@ import pydantic
 import yaml
 
 from patchline.configs.job import Job, keys, sections
+from patchline.configs.yaml_loader import MAX_DEPTH, YamlLoader
 from patchline.errors import PatchlineError
 from patchline.processors.families import FAMILIES
 from patchline.processors.settings import NORM_KEYS
@@ -37,10 +38,11 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     is_list = full_key(key) == "source.paths" and value.startswith("[") and value.endswith("]")
     if takes_text(key) and value != "null" and not is_list:
         return key, value
-    if value.isascii() and value.isdecimal():
-        return key, int(value)  # YAML takes 010 for octal.
     try:
-        return key, yaml.load(value, yaml.BaseLoader if is_list else yaml.SafeLoader)
+        loader = YamlLoader(value, f"--set {key}")
+        return key, yaml.load(value, yaml.BaseLoader) if is_list else loader.get_single_data()
+    except PatchlineError:
+        raise
     except (yaml.YAMLError, ValueError, KeyError) as error:
         raise PatchlineError(f"--set {key}: {value!r} is not a YAML value, such as 70, true or [1, 2]") from error
 
@@ -49,6 +51,8 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
     """Yield each plain value of nested settings under its full dotted key."""
     for name, value in settings.items():
         key = f"{prefix}{name}"
+        if key.count(".") > MAX_DEPTH:
+            raise PatchlineError(f"setting {key[:60]}...: keys may be nested at most {MAX_DEPTH} deep. Check its name")
         if isinstance(value, Mapping):
             yield from flatten(value, f"{key}.")
         elif not (value is None and (key in _SECTIONS or key == "processor")):

@@ -10,13 +10,12 @@ import yaml
 
 from patchline.configs.build import build_job, flatten, full_key, takes_text
 from patchline.configs.job import Job
+from patchline.configs.yaml_loader import YamlLoader
 from patchline.errors import PatchlineError, first_line
 from patchline.text import decode_text, is_url
 
 _VARIABLE = re.compile(r"\$(?:(\$)|([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(?::-([^}]*))?\})", re.ASCII)
-_DECIMAL = re.compile(r"[-+]?[0-9]{1,30}((?:\.[0-9]*)?[eE][-+]?[0-9]+)?")
 _NULL = "tag:yaml.org,2002:null"
-_MAX_DEPTH = 8  # An alias can make a document contain itself.
 
 
 def load_job(path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Job:
@@ -55,7 +54,7 @@ class _JobFile:
         except OSError as error:
             raise PatchlineError(f"{name} cannot be read ({first_line(error)}): give the path of a YAML file") from None
         try:
-            self._yaml = yaml.SafeLoader(text)
+            self._yaml = YamlLoader(text, name)
             document = self._yaml.get_single_node()
             if not isinstance(document, yaml.MappingNode):
                 raise PatchlineError(f"{name} must hold keys and values, such as `source: photos/`")
@@ -77,8 +76,8 @@ class _JobFile:
         self._yaml.flatten_mapping(mapping)  # Merged keys come first, and may be overridden.
         for name, node in mapping.value:
             key = f"{prefix}{name.value}"
-            if not isinstance(name, yaml.ScalarNode) or key.count(".") > _MAX_DEPTH:
-                raise PatchlineError(f"{self._place(name)}: a key must be a plain name, at most {_MAX_DEPTH} deep")
+            if not isinstance(name, yaml.ScalarNode):
+                raise PatchlineError(f"{self._place(name)}: a key must be a plain name")
             if key in self._seen:
                 raise PatchlineError(f"{self._place(name)}: {key} is set twice. Keep one of them")
             if id(name) in written_here:
@@ -97,8 +96,6 @@ class _JobFile:
         text = _VARIABLE.sub(lambda match: self._variable(match, node), node.value)
         if node.style or (takes_text(key) and node.tag != _NULL):
             return text
-        if number := _DECIMAL.fullmatch(text):  # PyYAML takes 1e-3 for text, and 010 for octal.
-            return float(text) if number[1] else int(text)
         # A variable's content can be a number or a flag, but never more YAML.
         tag = node.tag if text == node.value else self._yaml.resolve(yaml.ScalarNode, text, (True, False))
         try:

@@ -14,6 +14,7 @@ from patchline.errors import PatchlineError, first_line
 
 DEFAULT_MODEL = "google/embeddinggemma-2"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_MAX_JSON_DEPTH = 64
 _REPO_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
@@ -113,8 +114,26 @@ class ModelFiles:
             return None
         try:
             content = json.loads(path.read_bytes())
+        except RecursionError:
+            raise _too_deep(path) from None
         except (OSError, ValueError) as error:
             raise PatchlineError(f"{path} is not readable JSON ({first_line(error)}): fix or fetch it again") from error
         if not isinstance(content, dict):
             raise PatchlineError(f"{path} holds a {type(content).__name__}, but must hold a JSON object")
+        if _depth(content) > _MAX_JSON_DEPTH:
+            raise _too_deep(path)
         return content
+
+
+def _depth(content: Any) -> int:
+    """Count the levels of objects and arrays in parsed JSON, without recursion."""
+    depth = 0
+    values = [content]
+    while containers := [value for value in values if isinstance(value, dict | list)]:
+        values = [value for each in containers for value in (each.values() if isinstance(each, dict) else each)]
+        depth += 1
+    return depth
+
+
+def _too_deep(path: Path) -> PatchlineError:
+    return PatchlineError(f"{path} may be nested at most {_MAX_JSON_DEPTH} deep: fix or fetch it again")

@@ -92,3 +92,12 @@ def test_a_downloaded_model_loads_offline(hub, monkeypatch, is_declared):
     hub.update({"processor_config.json": HANG_UP, "preprocessor_config.json": HANG_UP})
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_declared)
     assert height() == 224
+
+
+@pytest.mark.parametrize("filename", ["processor_config.json", "preprocessor_config.json", "config.json"])
+@pytest.mark.parametrize("depth", [64, 500, 100_000])
+def test_json_that_is_nested_too_deep_is_named(tmp_path, filename, depth):
+    (tmp_path / "preprocessor_config.json").write_text('{"size": 224, "do_resize": true, "image_mean": [0, 0, 0]}')
+    (tmp_path / filename).write_text('{"size": ' + "[" * depth + "]" * depth + "}")
+    with pytest.raises(PatchlineError, match=f"/{filename} may be nested at most 64 deep"):
+        patchline.load_processor(tmp_path)

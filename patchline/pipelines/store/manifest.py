@@ -26,7 +26,7 @@ def read_manifest(folder: Folder) -> Manifest | None:
         manifest = json.loads(file.read(2**30))
     except BadImageError as error:
         raise PatchlineError(f"{file.location}: {error}. Check your access") from error
-    except ValueError:
+    except (ValueError, RecursionError):
         manifest = None
     version = manifest.get("format_version") if isinstance(manifest, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
