@@ -1,13 +1,14 @@
 """Comparing a source with an output: what is new, changed or gone, and the units of work that follow."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.base import Listed, Shard, Source, check_unique, unique
 from patchline.pipelines.extract.stamps import image_stamp, shard_stamp
-from patchline.pipelines.store.columns import column_types
+from patchline.pipelines.store.columns import ColumnTypes, column_types, common_types
 from patchline.pipelines.store.ledger import Assignment, Ledger, Unit
 from patchline.pipelines.store.writer import Target
 
@@ -67,7 +68,8 @@ class SourceInputs:
         self.is_stream = STREAM in self.shards
         self._stamps = [image_stamp(item) for item in listed]
         self._shard_stamps = {name: shard_stamp(part) for name, part in self.shards.items()}
-        self._column_types = column_types([x.metadata for x in listed if isinstance(x, Sample)]) | source.column_types
+        self._image_types = column_types([item.metadata for item in listed if isinstance(item, Sample)])
+        self._shared_types = common_types([self._image_types, *(part.column_types for part in streams)])
         # Inputs within a folder or shard that could not be opened may still exist, so they never count as removed.
         self._unopened = {item.id.removeprefix("./") for item in listed if isinstance(item, Reject)}
         self._unopened |= {f"{link}/" for link in source.broken_links}
@@ -149,11 +151,11 @@ class SourceInputs:
     def tasks(self, ledger: Ledger, units: Iterable[Unit], *, stream_again: bool) -> Iterator[Task]:
         """Yield a task for each of `units` that is pending and whose inputs this source has."""
         for unit in units:
-            target = Target(unit.number, len(unit.parts), self._column_types)
             if unit.shard is None:
                 ids = _unstored(unit) if unit.is_pending else None
                 if ids is not None and all(id_ in self.images for id_ in ids):
-                    yield Task(target, Listed("the source", [self.images[id_] for id_ in ids]))
+                    images = Listed("the source", [self.images[id_] for id_ in ids])
+                    yield Task(self._target(unit, self._image_types), images)
                 continue
             is_due = stream_again if unit.shard.name == STREAM else unit.is_pending
             if is_due and not unit.is_dropped and self._is_current(unit):
@@ -164,7 +166,12 @@ class SourceInputs:
                 ]
                 if not any(other.is_pending and other.number < unit.number for other in others):
                     skip = frozenset(unit.done_ids()).union(*(other.live_ids() for other in others))
-                    yield Task(target, self.shards[shard.name], shard.start or 0, shard.stop, skip, not unit.is_pending)
+                    source = self.shards[shard.name]
+                    target = self._target(unit, source.column_types)
+                    yield Task(target, source, shard.start or 0, shard.stop, skip, not unit.is_pending)
+
+    def _target(self, unit: Unit, own_types: Mapping[str, Any]) -> Target:
+        return Target(unit.number, len(unit.parts), ColumnTypes(own_types, self._shared_types))
 
 
 def _unstored(unit: Unit) -> list[str]:

@@ -1,9 +1,10 @@
 """A source's other columns as Arrow arrays, with one type for each column across all parts."""
 
 import contextlib
+import functools
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -13,31 +14,39 @@ _UNTYPABLE = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, O
 _ROWS_AT_ONCE = 65536
 
 
+class ColumnTypes(NamedTuple):
+    """The Arrow types of carried columns, as far as they are known before the inputs are read."""
+
+    own: Mapping[str, Any]  # those of one shard or list, which its values are sure to fit
+    shared: Mapping[str, Any]  # those that hold the whole source, so that every part has them from the start
+
+
 def column_types(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Find a type for each column that holds all of `rows`, so that every part has it from the start."""
-    schemas = []
+    """Find a type for each column that holds all of `rows`."""
+    found = []
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         chunk = rows[start : start + _ROWS_AT_ONCE]
         names = dict.fromkeys(name for row in chunk for name in row if isinstance(name, str))
-        schemas.append(pa.schema({name: _array([row.get(name) for row in chunk], None).type for name in names}))
-    return {field.name: field.type for field in common_schema(schemas)}
+        found.append({name: _array([row.get(name) for row in chunk], None).type for name in names})
+    return common_types(found)
 
 
-def carried_columns(rows: Sequence[Mapping[str, Any]], types: Mapping[str, Any]) -> dict[str, Any]:
+def carried_columns(rows: Sequence[Mapping[str, Any]], types: ColumnTypes) -> dict[str, Any]:
     """Convert metadata to arrays. A name that clashes with an output column, in any case, gets `source_` in front."""
-    names = dict.fromkeys(name for row in (types, *rows) for name in row)
+    names = dict.fromkeys(name for row in (types.shared, *rows) for name in row)
     columns = {}
     for name in names:
         stored = str(name)
         while stored.lower() in OWN_COLUMNS or (stored != name and stored in names):
             stored = f"source_{stored}"
-        columns[stored] = _array([row.get(name) for row in rows], types.get(name))
+        array = _array([row.get(name) for row in rows], types.own.get(name))
+        columns[stored] = _widened(array, _common_type(array.type, types.shared.get(name, array.type)))
     return columns
 
 
 def _array(values: list[Any], kind: Any) -> Any:
-    """Convert values to the type `kind` if they fit. Those that share no type that Parquet can store become text."""
-    if kind == pa.string():
+    """Convert values to their type `kind`, if it is known. Those that share no type that Parquet stores become text."""
+    if kind == pa.string() or (kind is None and _are_mixed(values)):
         return _as_text(values)
     try:
         array = pa.array(values)
@@ -51,36 +60,57 @@ def _array(values: list[Any], kind: Any) -> Any:
     return _as_text(values) if array is None or "struct<>" in str(array.type) else array
 
 
+def _are_mixed(values: list[Any]) -> bool:
+    """Return whether only text holds all of the values. Arrow would make 1.0 of a True among floats, for example."""
+    examples = dict(zip(map(type, values), values, strict=True)).values()
+    try:
+        kinds = [pa.array([example]).type for example in examples]
+    except _UNTYPABLE:
+        return True
+    return functools.reduce(_common_type, kinds, pa.null()) == pa.string()
+
+
 def _as_text(values: list[Any]) -> Any:
     texts = [v if v is None or isinstance(v, str) else json.dumps(v, ensure_ascii=False, default=str) for v in values]
     return pa.array([text and text.encode(errors="backslashreplace") for text in texts], pa.string())
 
 
-def common_schema(schemas: Sequence[Any]) -> Any:
+def _common_type(first: Any, second: Any) -> Any:
+    """Find the type that holds the values of both: the wider of two of one family, or else text."""
+    both = [pa.schema({"column": first}), pa.schema({"column": second})]
+    try:
+        return pa.unify_schemas(both, promote_options="permissive").field(0).type
+    except _UNTYPABLE:
+        return pa.string()
+
+
+def common_types(sources: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Merge the column types of several sources or parts, in the order in which the columns first occur."""
+    common: dict[str, Any] = {}
+    for types in sources:
+        for name, kind in types.items():
+            common[name] = _common_type(common.get(name, kind), kind)
+    return common
+
+
+def common_schema(schemas: Iterable[Any]) -> Any:
     """Merge the parts' schemas. Readers apply the first part's schema to all, so every part needs every column."""
-    fields: dict[str, Any] = {}
-    for schema in schemas:
-        for field in schema:
-            both = [pa.schema([fields.get(field.name, field)]), pa.schema([field])]
-            try:
-                fields[field.name] = pa.unify_schemas(both, promote_options="permissive").field(0)
-            except _UNTYPABLE:
-                fields[field.name] = pa.field(field.name, pa.string())
-    return pa.schema(fields.values())
+    return pa.schema(common_types({field.name: field.type for field in schema} for schema in schemas))
+
+
+def _widened(array: Any, kind: Any) -> Any:
+    """Convert an array to a common type of its own and others. If a value does not fit that, all become text."""
+    if array.type == kind:
+        return array
+    values = array.to_pylist()
+    with contextlib.suppress(*_UNTYPABLE):
+        if kind != pa.string():
+            return pa.array(values, kind)
+    return _as_text(values)
 
 
 def conform(table: Any, schema: Any) -> Any:
     """Convert a table to `schema`. A column that does not fit becomes text, which is then the common type."""
-
-    def column(field: Any) -> Any:
-        if field.name not in table.column_names:
-            return pa.nulls(len(table), field.type)
-        if table[field.name].type == field.type:
-            return table[field.name]
-        values = table[field.name].to_pylist()
-        with contextlib.suppress(*_UNTYPABLE):
-            if field.type != pa.string():
-                return pa.array(values, field.type)
-        return _as_text(values)
-
-    return pa.table([column(field) for field in schema], names=schema.names)
+    present = dict(zip(table.column_names, table.columns, strict=True))
+    columns = [_widened(present.get(field.name, pa.nulls(len(table))), field.type) for field in schema]
+    return pa.table(columns, names=schema.names)

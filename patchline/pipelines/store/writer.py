@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from patchline.loaders.sample import Reject
-from patchline.pipelines.store.columns import carried_columns
+from patchline.pipelines.store.columns import ColumnTypes, carried_columns
 from patchline.pipelines.store.folder import Folder
 from patchline.pipelines.store.parts import encode_part, part_name
 
@@ -26,7 +26,7 @@ class Target(NamedTuple):
 
     unit: int
     piece: int  # the number of the unit's first part that does not exist yet
-    column_types: Mapping[str, Any]
+    column_types: ColumnTypes
 
 
 class _Entry(NamedTuple):

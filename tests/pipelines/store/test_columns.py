@@ -1,0 +1,65 @@
+"""A carried column that has one type here and another there."""
+
+import datetime
+import decimal
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from patchline import Sample
+from patchline.pipelines.extract import extraction
+from tests.helpers import jpeg, tar_of, write_files
+from tests.outputs import embed
+
+DAY = datetime.date(2026, 1, 2)
+NOON = datetime.datetime(2026, 1, 2, 12)
+PAIRS = [
+    (("007", 7), ["007", "7"]),
+    ((5, True), ["5", "true"]),
+    ((1.5, True), ["1.5", "true"]),
+    (("bird", ["a", "b"]), ["bird", '["a", "b"]']),
+    ((["007"], [7]), ['["007"]', "[7]"]),
+    (({"a": 5}, {"a": True}), ['{"a": 5}', '{"a": true}']),
+    ((5, DAY), ["5", '"2026-01-02"']),
+    ((DAY, NOON), ['"2026-01-02"', '"2026-01-02 12:00:00"']),
+    ((2**60 + 1, 0.5), [str(2**60 + 1), "0.5"]),
+    ((decimal.Decimal("0.1"), 0.25), ['"0.1"', "0.25"]),
+    ((1, 2.5), [1.0, 2.5]),
+    (([1], [2.5]), [[1.0], [2.5]]),
+    ((None, 3), [None, 3]),
+]
+
+
+def write_shards(folder, values):
+    for number, value in enumerate(values):
+        pq.write_table(pa.table({"image": [jpeg()], "x": [value]}), folder / f"{number}.parquet")
+    return folder / "*.parquet"
+
+
+def column_of_parts(output, name="x"):
+    tables = [pq.read_table(part) for part in sorted(output.glob("part-*"))]
+    return pa.concat_tables(tables)[name].to_pylist()  # This fails unless all parts have one schema.
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("kind", ["shards", "list", "stream"])
+@pytest.mark.parametrize(("values", "expected"), PAIRS)
+def test_no_value_is_lost(tmp_path, tiny_vit, values, expected, kind, order):
+    samples = [Sample(str(number), jpeg(), {"x": value}) for number, value in enumerate(values[::order])]
+    source = {"shards": write_shards(tmp_path, values[::order]), "list": samples, "stream": iter(samples)}[kind]
+    embed(source, tmp_path / "out", tiny_vit)
+    assert repr(column_of_parts(tmp_path / "out")) == repr(expected[::order])
+
+
+def test_the_parts_of_parquet_shards_agree_as_they_are_written(tmp_path, tiny_vit, monkeypatch):
+    monkeypatch.setattr(extraction, "reconcile", lambda ledger: ledger.reload())
+    embed(write_shards(tmp_path, [7, "bird", True]), tmp_path / "out", tiny_vit)
+    assert column_of_parts(tmp_path / "out") == ["7", "bird", "true"]
+
+
+def test_a_tar_does_not_take_the_types_of_a_parquet_file(tmp_path, tiny_vit):
+    write_files(tmp_path, {"a.tar": tar_of({"a.jpg": jpeg(), "a.cls": b"5"})})
+    pq.write_table(pa.table({"image": [jpeg()], "cls": [False]}), tmp_path / "b.parquet")
+    embed([tmp_path / "a.tar", tmp_path / "b.parquet"], tmp_path / "out", tiny_vit)
+    assert column_of_parts(tmp_path / "out", "cls") == ["5", "false"]
