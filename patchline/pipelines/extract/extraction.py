@@ -20,6 +20,7 @@ from patchline.pipelines.extract.local_ray import import_ray
 from patchline.pipelines.extract.planning import SourceDiff, SourceInputs
 from patchline.pipelines.extract.ray_workers import RayWorkers
 from patchline.pipelines.extract.report import Report
+from patchline.pipelines.extract.termination import exit_on_sigterm
 from patchline.pipelines.extract.worker import Tally, Worker
 from patchline.pipelines.store.folder import Folder
 from patchline.pipelines.store.ledger import Ledger
@@ -33,10 +34,8 @@ _ATTEMPTS = 3
 def run_job(job: Job, source: SourceSpec | None, progress: Progress | None) -> Report:
     """Run a job. `source` is a Python source, or None to read `job.source.paths`."""
     extraction = Extraction(job, source)
-    try:
+    with exit_on_sigterm(), contextlib.closing(extraction):
         return extraction.run(progress or (lambda done, total: None))
-    finally:
-        extraction.close()
 
 
 class Extraction:

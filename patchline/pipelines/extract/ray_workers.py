@@ -17,6 +17,7 @@ from patchline.devices import default_threads, resolve_device
 from patchline.errors import JobError, PatchlineError, first_line
 from patchline.pipelines.extract.local_ray import import_ray, start_local_ray
 from patchline.pipelines.extract.planning import Task
+from patchline.pipelines.extract.termination import keep_sigterm_handler
 from patchline.pipelines.extract.worker import Setup, Tally, Worker
 from patchline.pipelines.store.folder import Folder
 
@@ -80,7 +81,8 @@ class RayWorkers:
         self._last_failure = ""
         self._unreported = 0  # inputs done since progress was last reported
         try:
-            self._connect(job)
+            with keep_sigterm_handler():
+                self._connect(job)
             self._start(job, folder)
         except BaseException:
             self.close()
