@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from patchline.configs.job import Job
+from patchline.configs.job import Job, SourceConfig
 from patchline.errors import PatchlineError
 from patchline.loaders.sample import no_usable_image
 from patchline.loaders.sources import SourceSpec, open_configured
@@ -17,6 +17,7 @@ from patchline.pipelines.extract.description import describe, pin_model
 from patchline.pipelines.extract.guards import check_difference, check_ids
 from patchline.pipelines.extract.launch import own_device, own_share
 from patchline.pipelines.extract.local_ray import import_ray
+from patchline.pipelines.extract.origin import check_same_source
 from patchline.pipelines.extract.planning import SourceDiff, SourceInputs
 from patchline.pipelines.extract.ray_workers import RayWorkers
 from patchline.pipelines.extract.report import Report
@@ -100,6 +101,9 @@ class Extraction:
     def compare(self, ledger: Ledger) -> SourceDiff:
         """Compare the source with the output, and refuse a difference that looks like a mistake."""
         difference = self.inputs.compare(ledger, self.job.output.rows_per_part, refresh=self.job.run.refresh)
+        if self.stored is not None:
+            origin = SourceConfig(**self.stored["config"]["source"])
+            check_same_source(self.job, origin, self.inputs, ledger, difference)
         check_difference(self.inputs, ledger, difference, self.job.run)
         return difference
 
