@@ -13,7 +13,7 @@ from patchline.configs.job_file import load_job
 from patchline.errors import PatchlineError
 from patchline.io.model_files import DEFAULT_MODEL
 from patchline.pipelines.extract.extraction import run_job
-from patchline.pipelines.tools.info import describe_job, describe_model, describe_output, is_output
+from patchline.pipelines.tools.info import check_parts, describe_job, describe_model, describe_output, is_output
 from patchline.pipelines.tools.page import check_page_path, write_page
 from patchline.pipelines.tools.search import is_finished, search
 from patchline.pipelines.tools.verify import verify
@@ -36,7 +36,7 @@ Assignments = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Any setting, such as processor.max_soft_tokens=70. Repeatable."),
 ]
 Refresh = Annotated[
-    bool, typer.Option("--refresh", help="Redo changed files and rejects, and drop the rows of removed files.")
+    bool, typer.Option("--refresh", help="Redo changed files, rejects and damaged parts; drop removed files' rows.")
 ]
 Shard = Annotated[
     str | None, typer.Option(metavar="I/N|auto", help="Do only this process's share, under SLURM or torchrun.")
@@ -152,14 +152,23 @@ def verify_command(
 @app.command("info")
 def info_command(
     name: Annotated[str, typer.Argument(metavar="MODEL_OR_OUT", help="A model's id or folder, or an output.")],
+    check: Annotated[
+        bool, typer.Option("--check", help="Read all of an output, and exit with 1 if a part is damaged or missing.")
+    ] = False,
     as_json: Json = False,
     assignments: Assignments = None,
 ) -> None:
     """Print the plan that a model resolves to, or what an output holds."""
     job = build_job({"model": name}, _settings(assignments))
-    (display.show_json if as_json else display.show_facts)(
-        describe_output(name) if is_output(name) else describe_model(job)
-    )
+    show = display.show_json if as_json else display.show_facts
+    if not check:
+        show(describe_output(name) if is_output(name) else describe_model(job))
+        return
+    facts = check_parts(name)
+    show(facts)
+    if not facts["intact"]:
+        display.say("Restore those parts from a copy, or run the job again with --refresh", error=True)
+        raise typer.Exit(1)
 
 
 @app.command("schema")

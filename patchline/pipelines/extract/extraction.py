@@ -23,10 +23,18 @@ from patchline.pipelines.extract.ray_workers import RayWorkers
 from patchline.pipelines.extract.report import Report
 from patchline.pipelines.extract.termination import exit_on_sigterm
 from patchline.pipelines.extract.worker import Tally, Worker
+from patchline.pipelines.store.damage import clear_damage
 from patchline.pipelines.store.folder import Folder
 from patchline.pipelines.store.ledger import Ledger
-from patchline.pipelines.store.manifest import check_output, check_same_features, require_manifest, write_manifest
+from patchline.pipelines.store.manifest import (
+    check_output,
+    check_same_features,
+    mark_unfinished,
+    require_manifest,
+    write_manifest,
+)
 from patchline.pipelines.store.reconcile import counts, reconcile
+from patchline.pipelines.store.rows import no_rows
 
 Progress = Callable[[int, int | None], None]
 _ATTEMPTS = 3
@@ -68,6 +76,8 @@ class Extraction:
     def run(self, progress: Progress) -> Report:
         started = time.perf_counter()
         self._claim()
+        if self.job.run.refresh and self.stored is not None:
+            clear_damage(self.folder, no_rows(self.job.features, self.stored["dim"]))
         ledger = Ledger(self.folder)
         difference, own_units = self._plan(ledger)
         try:
@@ -152,6 +162,8 @@ class Extraction:
         """
         while True:
             difference = self.compare(ledger)
+            if difference.plan:
+                mark_unfinished(self.folder)
             if not difference.plan or ledger.add_plan(difference.plan):
                 own_units = {row.unit for row in difference.plan} if difference.only_retries else set()
                 difference.plan = []

@@ -41,7 +41,7 @@ def check_difference(inputs: SourceInputs, ledger: Ledger, difference: SourceDif
 def check_ids(ledger: Ledger, source_name: str) -> None:
     """Refuse an id that occurs in two shards, which shows only once both are in the output."""
     if ledger.shards:
-        columns = [part.table(["id"])["id"] for _, part in ledger.parts() if part.rows]
+        columns = [part.columns(["id"])["id"] for _, part in ledger.parts() if part.rows]
         chunks = [chunk.cast(pa.large_string()) for column in columns for chunk in column.chunks]
         rejected = pa.array([reject.id for reject in ledger.rejects], pa.large_string())
         found = pc.value_counts(pa.chunked_array([*chunks, rejected]))

@@ -21,10 +21,13 @@ from patchline.pipelines.store.parts import Part, part_name, part_numbers, read_
 
 PLANS = "_plans"
 _READERS = 16
+_NAMED_PARTS = 5
 _PLAN_SCHEMA = pa.schema(
     {"name": pa.string(), "stamp": pa.int64(), "unit": pa.int64(), "is_shard": pa.bool_()}
     | {"start": pa.int64(), "stop": pa.int64(), "retries": pa.int64()}
 )
+
+PartKey = tuple[int, int]  # a part's unit and piece
 
 
 class Assignment(NamedTuple):
@@ -72,14 +75,17 @@ class Unit:
 class Ledger:
     """An output's units and parts, as of the last `reload`."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, *, plans_only: bool = False) -> None:
         self.folder = folder
         self.units: dict[int, Unit] = {}
         self.owners: dict[str, Unit] = {}  # the unit of each single image
         self.shards: dict[str, list[Unit]] = {}
         self._plans = 0
-        self._parts: dict[tuple[int, int], Part] = {}
-        self.reload()
+        self._parts: dict[PartKey, Part] = {}
+        if plans_only:
+            self._read_plans()
+        else:
+            self.reload()
 
     @property
     def is_finished(self) -> bool:
@@ -98,14 +104,12 @@ class Ledger:
 
     def reload(self) -> None:
         """Read the plans and the parts' footers that are new or have changed."""
-        files = self._part_files()  # Parts are listed first, so that each one's plan is among those read below.
-        plans = self.folder.files(PLANS)
-        while (file := plans.get(_plan_name(self._plans))) is not None:
-            for rows in read_parquet(file, lambda parquet: parquet.read(), "restore it from a copy").to_batches(65536):
-                self._apply(zip(*(column.to_pylist() for column in rows.columns), strict=True))
-            self._plans += 1
+        files, gaps = list_parts(self.folder)  # Parts are listed first, so that each one's plan is read below.
+        if gaps:
+            raise missing_error(self.folder, gaps)
+        self._read_plans()
 
-        def current(key: tuple[int, int]) -> Part:
+        def current(key: PartKey) -> Part:
             known = self._parts.get(key)
             return known if known and known.stamp == files[key].stamp() else Part.read(files[key])
 
@@ -125,17 +129,12 @@ class Ledger:
         data = to_parquet(pa.table(columns, schema=_PLAN_SCHEMA))
         return self.folder.write(f"{PLANS}/{_plan_name(self._plans)}", data, replace=False)
 
-    def _part_files(self) -> dict[tuple[int, int], File]:
-        """List the parts by unit and piece, and refuse a unit with a gap in its pieces."""
-        for _ in range(3):  # A listing can miss a file that appears during it.
-            files = {key: file for name, file in self.folder.files().items() if (key := part_numbers(name))}
-            missing = [(unit, piece - 1) for unit, piece in files if piece and (unit, piece - 1) not in files]
-            if not missing:
-                return files
-        raise PatchlineError(
-            f"{self.folder.name} lacks {part_name(*missing[0])}: restore it, or delete the later parts of "
-            f"part-{missing[0][0]:06d}-* too, and run the same command again"
-        )
+    def _read_plans(self) -> None:
+        plans = self.folder.files(PLANS)
+        while (file := plans.get(_plan_name(self._plans))) is not None:
+            for rows in read_parquet(file, lambda parquet: parquet.read(), "restore it from a copy").to_batches(65536):
+                self._apply(zip(*(column.to_pylist() for column in rows.columns), strict=True))
+            self._plans += 1
 
     def _apply(self, rows: Iterator[tuple]) -> None:
         """Update the units with the rows of one plan."""
@@ -156,6 +155,23 @@ class Ledger:
                 self.shards.setdefault(row.name, []).append(self.units[row.unit])
                 if row.retries is not None:
                     self.units[row.retries].is_retried = True
+
+
+def list_parts(folder: Folder) -> tuple[dict[PartKey, File], list[PartKey]]:
+    """List an output's parts, and the pieces that are missing before a later piece of their unit."""
+    for _ in range(3):  # A listing can miss a file that appears during it.
+        files = {key: file for name, file in folder.files().items() if (key := part_numbers(name))}
+        last_pieces = dict(sorted(files))
+        gaps = [(unit, n) for unit, last in last_pieces.items() for n in range(last) if (unit, n) not in files]
+        if not gaps:
+            break
+    return files, gaps
+
+
+def missing_error(folder: Folder, keys: Sequence[PartKey]) -> PatchlineError:
+    names = ", ".join(part_name(*key) for key in keys[:_NAMED_PARTS])
+    more = f" and {len(keys) - _NAMED_PARTS:,} more" if len(keys) > _NAMED_PARTS else ""
+    return PatchlineError(f"{folder.name} lacks {names}{more}: restore a copy, or run its job again with --refresh")
 
 
 def _plan_name(number: int) -> str:

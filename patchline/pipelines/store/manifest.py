@@ -69,6 +69,13 @@ def write_manifest(folder: Folder, manifest: Mapping[str, Any], *, replace: bool
     return folder.write(MANIFEST, text.encode(), replace=replace)
 
 
+def mark_unfinished(folder: Folder) -> None:
+    """Call this before giving an output more to do. A finished output that lacks a part has then surely lost it."""
+    manifest = require_manifest(folder)
+    if manifest["finished"]:
+        write_manifest(folder, manifest | {"finished": False}, replace=True)
+
+
 def _identity(manifest: Mapping[str, Any]) -> dict[str, Any]:
     """Collect the settings that change features or ids. A local model is known by its files' hash, not its path."""
     features = manifest["config"]["features"]

@@ -2,6 +2,7 @@
 
 import json
 import re
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from patchline.errors import PatchlineError, first_line
+from patchline.errors import BadImageError, PatchlineError, first_line
 from patchline.io.files import File
 from patchline.loaders.sample import Reject
 
@@ -17,6 +18,15 @@ T = TypeVar("T")
 
 _NAME = re.compile(r"part-([0-9]{6,})-([0-9]{4,})\.parquet")
 _FOOTER_KEY = b"patchline"
+_BEFORE_CHECKSUM = b'"crc32": "'
+_CHECKSUM_DIGITS = 8
+_MAX_BYTES = 2**40
+_UNPARSABLE = (OSError, KeyError, TypeError, ValueError, pa.ArrowException)
+_REDO = "run its job again with --refresh, or delete it and run the job again"
+
+
+class DamagedPartError(PatchlineError):
+    """A part's bytes could be read, and are not those that were written."""
 
 
 def part_name(unit: int, piece: int) -> str:
@@ -43,10 +53,48 @@ def to_parquet(table: Any, footer: dict[str, Any] | None = None) -> bytes:
 
 def encode_part(table: Any, rejects: Sequence[Reject], *, is_last: bool, skipped: int) -> bytes:
     reasons = [(reject.id, reject.reason) for reject in rejects]
-    return to_parquet(table, {"rejects": reasons, "is_last": is_last, "skipped": skipped})
+    footer = {"rejects": reasons, "is_last": is_last, "skipped": skipped, "crc32": "0" * _CHECKSUM_DIGITS}
+    before, after = _around_checksum(to_parquet(table, footer))
+    return b"".join((before, _checksum(before, after).encode(), after))
 
 
-def read_parquet(file: File, read: Callable[[Any], T], way_out: str = "delete it and run the same command again") -> T:
+def _around_checksum(data: bytes) -> tuple[memoryview, memoryview]:
+    """Cut the checksum's digits out of a part. It covers all other bytes, also those that Parquet's own would not."""
+    at = data.rindex(_BEFORE_CHECKSUM) + len(_BEFORE_CHECKSUM)
+    return memoryview(data)[:at], memoryview(data)[at + _CHECKSUM_DIGITS :]
+
+
+def _checksum(before: memoryview, after: memoryview) -> str:
+    return f"{zlib.crc32(after, zlib.crc32(before)):0{_CHECKSUM_DIGITS}x}"
+
+
+def footer_of(parquet: Any) -> dict[str, Any]:
+    footer: dict[str, Any] = json.loads((parquet.metadata.metadata or {})[_FOOTER_KEY])
+    return footer
+
+
+def read_verified(file: File, read: Callable[[Any], T]) -> T:
+    """Fetch a whole part, compare it with its checksum if it has one, and apply `read` to it.
+
+    Fetching comes first and alone, so that a fault of the disk or the network is never taken for damage.
+    """
+    try:
+        data = file.read(_MAX_BYTES)
+    except BadImageError as error:
+        raise PatchlineError(f"{file.location}: {error}. Check your access") from error
+    try:
+        parquet = pq.ParquetFile(pa.BufferReader(data))
+        stored = footer_of(parquet).get("crc32")
+        if stored is not None and stored != _checksum(*_around_checksum(data)):
+            raise ValueError("its checksum does not match")
+        return read(parquet)
+    except MemoryError:
+        raise  # Arrow's is an ArrowException too, but says nothing about the file.
+    except _UNPARSABLE as error:
+        raise DamagedPartError(f"{file.location} is damaged ({first_line(error)}): {_REDO}") from error
+
+
+def read_parquet(file: File, read: Callable[[Any], T], way_out: str = _REDO) -> T:
     """Apply `read` to one version of a file. A remote file is read again if a run replaced it between two ranges."""
     while True:
         stamp = file.stamp()
@@ -54,7 +102,7 @@ def read_parquet(file: File, read: Callable[[Any], T], way_out: str = "delete it
         try:
             with file.open() as stream:
                 result = read(pq.ParquetFile(stream))
-        except (OSError, KeyError, ValueError, pa.ArrowException) as error:
+        except _UNPARSABLE as error:
             failure = error
         if file.remote and (file := file.anew()).stamp() != stamp:
             continue
@@ -80,7 +128,7 @@ class Part:
     @classmethod
     def read(cls, file: File) -> "Part":
         def from_footer(parquet: Any) -> "Part":
-            footer = json.loads((parquet.metadata.metadata or {})[_FOOTER_KEY])
+            footer = footer_of(parquet)
             rejects = [Reject(*pair) for pair in footer["rejects"]]
             schema = parquet.schema_arrow.remove_metadata()
             return cls(file, stamp, parquet.metadata.num_rows, schema, rejects, footer["is_last"], footer["skipped"])
@@ -88,9 +136,14 @@ class Part:
         stamp = file.stamp()
         return read_parquet(file, from_footer)
 
-    def table(self, columns: list[str] | None = None) -> Any:
-        return read_parquet(self.file, lambda parquet: parquet.read(columns).replace_schema_metadata())
+    def table(self) -> Any:
+        """Read all rows. They are verified, so that rewriting a part never gives damage a good checksum."""
+        return read_verified(self.file, lambda parquet: parquet.read().replace_schema_metadata())
+
+    def columns(self, names: list[str]) -> Any:
+        """Read some columns, without fetching the rest of the file."""
+        return read_parquet(self.file, lambda parquet: parquet.read(names))
 
     def ids(self) -> list[str]:
         """Read the ids of the part's rows."""
-        return self.table(["id"])["id"].to_pylist() if self.rows else []
+        return self.columns(["id"])["id"].to_pylist() if self.rows else []

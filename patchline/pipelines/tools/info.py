@@ -11,9 +11,11 @@ from patchline.io.model_files import ModelFiles
 from patchline.loaders.sample import Reject
 from patchline.loaders.sources.counts import count_shards
 from patchline.pipelines.extract.extraction import Extraction
+from patchline.pipelines.store.damage import inspect_parts, missing_parts
 from patchline.pipelines.store.folder import Folder
-from patchline.pipelines.store.ledger import Ledger
+from patchline.pipelines.store.ledger import Ledger, list_parts
 from patchline.pipelines.store.manifest import MANIFEST, require_manifest
+from patchline.pipelines.store.parts import part_name
 from patchline.pipelines.store.reconcile import counts
 from patchline.processors.description import describe_plan
 from patchline.processors.load import resolve_processor
@@ -54,6 +56,24 @@ def describe_output(output: str) -> dict[str, Any]:
         **{key: manifest[key] for key in ("format_version", "model", "revision", "dim")},
         "plan": describe_plan(manifest["plan"]),
         "config": manifest["config"],
+    }
+
+
+def check_parts(output: str) -> dict[str, Any]:
+    """Read all of an output's parts, and name those that are damaged or deleted."""
+    folder = Folder(output)
+    finished = require_manifest(folder)["finished"]
+    conditions = inspect_parts(list_parts(folder)[0])
+    damaged = [key for key, condition in conditions.items() if condition == "damaged"]
+    missing = missing_parts(folder, damaged)
+    return {
+        "output": folder.name,
+        "intact": not (damaged or missing),
+        "finished": finished and not (damaged or missing),
+        "parts": len(conditions),
+        "without_checksum": Counter(conditions.values())["readable"],
+        "damaged": [part_name(*key) for key in damaged],
+        "missing": [part_name(*key) for key in missing],
     }
 
 

@@ -15,9 +15,11 @@ from patchline.errors import PatchlineError
 from patchline.io.model_files import ModelFiles
 from patchline.loaders.loader import Loader
 from patchline.loaders.sample import Sample
+from patchline.pipelines.store.damage import missing_parts
 from patchline.pipelines.store.folder import Folder
+from patchline.pipelines.store.ledger import missing_error
 from patchline.pipelines.store.manifest import Manifest, require_manifest
-from patchline.pipelines.store.parts import part_numbers, read_parquet
+from patchline.pipelines.store.parts import part_numbers, read_verified
 
 _ROWS_AT_ONCE = 4096
 
@@ -69,24 +71,29 @@ def search(
 
 
 def nearest(folder: Folder, query: np.ndarray, top: int) -> list[Match]:
-    """Scan every part for the `top` rows with the highest cosine to `query`."""
+    """Scan every part for the `top` rows with the highest cosine to `query`. A damaged or deleted part raises."""
 
     def best(matches: list[Match]) -> list[Match]:
         return sorted(matches, key=lambda match: -match.score)[:top]
 
-    def best_in(name: str, parquet: Any) -> list[Match]:
+    def best_in(name: str, parquet: Any) -> tuple[list[Match], int]:
         found: list[Match] = []
         for rows in parquet.iter_batches(_ROWS_AT_ONCE, columns=["id", "embedding"]):
             values = rows["embedding"].flatten().to_numpy().reshape(len(rows), -1).astype(np.float32, copy=False)
             scores = values @ query / np.maximum(np.linalg.norm(values, axis=1) * np.linalg.norm(query), 1e-30)
             chosen = np.argsort(-scores, kind="stable")[:top]
             found = best(found + [Match(rows["id"][index].as_py(), float(scores[index]), name) for index in chosen])
-        return found
+        return found, parquet.metadata.num_rows
 
     matches: list[Match] = []
+    searched = 0
     for name, file in folder.files().items():
         if part_numbers(name) is not None:
-            matches = best(matches + read_parquet(file, functools.partial(best_in, name)))
+            found, count = read_verified(file, functools.partial(best_in, name))
+            matches = best(matches + found)
+            searched += count
+    if searched < require_manifest(folder)["counts"]["embedded"] and (missing := missing_parts(folder)):
+        raise missing_error(folder, missing)
     if not matches:
         raise PatchlineError(f"{folder.name} has no rows yet: run the job that fills it")
     return matches
