@@ -4,15 +4,17 @@ import contextlib
 import itertools
 import os
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from patchline.configs.job import Job, SourceConfig
 from patchline.errors import PatchlineError
+from patchline.loaders.labels import Labels
 from patchline.loaders.sample import no_usable_image
 from patchline.loaders.sources import SourceSpec, open_configured
-from patchline.loaders.sources.base import total_count
+from patchline.loaders.sources.base import Source, total_count
 from patchline.pipelines.extract.description import describe, pin_model
 from patchline.pipelines.extract.guards import check_difference, check_ids
 from patchline.pipelines.extract.launch import own_device, own_share
@@ -25,6 +27,7 @@ from patchline.pipelines.extract.termination import exit_on_sigterm
 from patchline.pipelines.extract.worker import Tally, Worker
 from patchline.pipelines.store.damage import clear_damage
 from patchline.pipelines.store.folder import Folder
+from patchline.pipelines.store.labels import label_stored_rows
 from patchline.pipelines.store.ledger import Ledger
 from patchline.pipelines.store.manifest import (
     check_output,
@@ -47,6 +50,17 @@ def run_job(job: Job, source: SourceSpec | None, progress: Progress | None) -> R
         return extraction.run(progress or (lambda done, total: None))
 
 
+def _class_folders(job: Job, source: Source) -> list[str]:
+    """List the classes of `labels: folders`. A source without any only gets a warning: its features are still right."""
+    if job.loader.labels != "folders":
+        return []
+    try:
+        return Labels("folders", source).classes or []
+    except PatchlineError as error:
+        warnings.warn(f"no labels are written: {error}", stacklevel=1)
+        return []
+
+
 class Extraction:
     """A job that has passed its checks, with its source, its output and its workers."""
 
@@ -64,7 +78,7 @@ class Extraction:
         self.folder = Folder(job.output.path or "")
         self.stored = check_output(self.folder)
         self.source = open_configured(job.source.paths if source is None else source, job.source)
-        self.inputs = SourceInputs(self.source)
+        self.inputs = SourceInputs(self.source, _class_folders(job, self.source))
         if job.run.ray and self.inputs.is_stream:
             raise PatchlineError("a Python stream cannot be sent to Ray's workers: pass a list, or drop run.ray")
         self.job, self._model = pin_model(job)
@@ -81,6 +95,8 @@ class Extraction:
         ledger = Ledger(self.folder)
         difference, own_units = self._plan(ledger)
         try:
+            if self.inputs.classes:
+                label_stored_rows(ledger, self.inputs.classes)
             tally = self._work(ledger, own_units, progress)
         except BaseException:
             with contextlib.suppress(PatchlineError):  # The first error is the one to show.

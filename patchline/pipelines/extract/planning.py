@@ -1,7 +1,7 @@
 """Comparing a source with an output: what is new, changed or gone, and the units of work that follow."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,7 +57,8 @@ class SourceDiff:
 class SourceInputs:
     """A source as single images and as shards, each with a stamp that changes when it does."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, classes: Sequence[str] = ()) -> None:
+        self.classes = classes
         listed = [item for part in source.parts if isinstance(part, Listed) for item in part.items]
         self.images = {item.id: item for item in listed}
         if len(self.images) < len(listed):
@@ -171,7 +172,7 @@ class SourceInputs:
                     yield Task(target, source, shard.start or 0, shard.stop, skip, not unit.is_pending)
 
     def _target(self, unit: Unit, own_types: Mapping[str, Any]) -> Target:
-        return Target(unit.number, len(unit.parts), ColumnTypes(own_types, self._shared_types))
+        return Target(unit.number, len(unit.parts), ColumnTypes(own_types, self._shared_types), self.classes)
 
 
 def _unstored(unit: Unit) -> list[str]:

@@ -144,7 +144,7 @@ class Worker:
 
     def _steps(self, task: Task, writer: Writer) -> Iterator[Step]:
         """A task's steps, and then one without inputs that marks its end."""
-        unit, piece, _ = task.target
+        unit, piece = task.target.unit, task.target.piece
         if not isinstance(task.source, UserStream) and self._folder.file(part_name(unit, piece)).exists():
             return  # Another run got here first.
         items, has_news = task.items(), not task.is_finished

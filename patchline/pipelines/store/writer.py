@@ -11,6 +11,7 @@ import pyarrow as pa
 from patchline.loaders.sample import Reject
 from patchline.pipelines.store.columns import ColumnTypes, carried_columns
 from patchline.pipelines.store.folder import Folder
+from patchline.pipelines.store.labels import with_labels
 from patchline.pipelines.store.parts import encode_part, part_name
 
 _PART_BYTES = 2**28  # A part ends early at this size, which patch tokens reach long before their unit ends.
@@ -27,6 +28,7 @@ class Target(NamedTuple):
     unit: int
     piece: int  # the number of the unit's first part that does not exist yet
     column_types: ColumnTypes
+    classes: Sequence[str]  # the class folders, if rows are to be labelled
 
 
 class _Entry(NamedTuple):
@@ -90,7 +92,7 @@ class Writer:
             self._commits.popleft().result()
 
     def _commit(self, entries: list[_Entry], is_last: bool, skipped: int) -> None:
-        unit, first_piece, column_types = entries[0].target
+        unit, first_piece, column_types, classes = entries[0].target
         if unit in self.given_up:
             return
         piece = self._pieces.get(unit, first_piece)
@@ -100,6 +102,8 @@ class Writer:
             metadata = [row for entry in entries for row in entry.metadata]
             for name, column in carried_columns(metadata, column_types).items():
                 table = table.append_column(name, column)
+            if classes:
+                table = with_labels(table, classes)
             rejects = [reject for entry in entries for reject in entry.rejects]
             data = encode_part(table, rejects, is_last=is_last, skipped=skipped)
             is_written = self._folder.write(part_name(unit, piece), data, replace=False)

@@ -92,6 +92,8 @@ def describe_job(job: Job) -> dict[str, Any]:
     ledger = Ledger(extraction.folder)
     difference = extraction.compare(ledger)
     for_training = job.loader.model_dump(exclude_defaults=True, exclude=set(DecodeConfig.model_fields))
+    if extraction.inputs.classes:
+        del for_training["labels"]
     return describe_model(job) | {
         "features": f"{job.features.pooling}, {dim} x {job.features.dtype}",
         "source": extraction.source.name,
