@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 from patchline.errors import PatchlineError, first_line
 
 DEFAULT_MODEL = "google/embeddinggemma-2"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_MAX_JSON_DEPTH = 64
 _REPO_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
@@ -38,9 +39,11 @@ class ModelFiles:
         if self.folder is not None:
             return self.folder / filename if (self.folder / filename).is_file() else None
         try:
-            path = Path(hf_hub_download(self.name, filename, revision=self.revision))
-        except hub_errors.LocalEntryNotFoundError:
-            self._unreachable = True
+            path = Path(
+                hf_hub_download(self.name, filename, revision=self.revision, local_files_only=self._unreachable)
+            )
+        except hub_errors.LocalEntryNotFoundError as error:
+            self._check_absent(filename, error.__cause__)
             return None
         except hub_errors.EntryNotFoundError:
             return None
@@ -61,6 +64,21 @@ class ModelFiles:
             ) from error
         self.revision = path.parents[len(Path(filename).parts) - 1].name
         return path
+
+    def _check_absent(self, filename: str, cause: BaseException | None) -> None:
+        """Raise unless a file that neither the Hub nor the cache supplied may count as one that the model lacks.
+
+        Callers go on to other files, which can hold other settings. So an error from the Hub is never taken for an
+        absent file, and once the Hub is out of reach, the model is what the cache holds and nothing is added to it.
+        """
+        if try_to_load_from_cache(self.name, filename, revision=self.revision) is not None:
+            return  # The cache remembers that this revision has no such file.
+        if isinstance(cause, hub_errors.HfHubHTTPError | hub_errors.FileMetadataError):
+            raise PatchlineError(
+                f"model {self.name}: the Hugging Face Hub did not supply {filename} ({first_line(cause)}). "
+                "Try again later, or set HF_HUB_OFFLINE=1 if the whole model is in the local cache"
+            ) from cause
+        self._unreachable = True
 
     def version(self) -> str | None:
         """The commit on the Hub, or a hash of a folder's config and weights."""
@@ -96,8 +114,26 @@ class ModelFiles:
             return None
         try:
             content = json.loads(path.read_bytes())
+        except RecursionError:
+            raise _too_deep(path) from None
         except (OSError, ValueError) as error:
             raise PatchlineError(f"{path} is not readable JSON ({first_line(error)}): fix or fetch it again") from error
         if not isinstance(content, dict):
             raise PatchlineError(f"{path} holds a {type(content).__name__}, but must hold a JSON object")
+        if _depth(content) > _MAX_JSON_DEPTH:
+            raise _too_deep(path)
         return content
+
+
+def _depth(content: Any) -> int:
+    """Count the levels of objects and arrays in parsed JSON, without recursion."""
+    depth = 0
+    values = [content]
+    while containers := [value for value in values if isinstance(value, dict | list)]:
+        values = [value for each in containers for value in (each.values() if isinstance(each, dict) else each)]
+        depth += 1
+    return depth
+
+
+def _too_deep(path: Path) -> PatchlineError:
+    return PatchlineError(f"{path} may be nested at most {_MAX_JSON_DEPTH} deep: fix or fetch it again")

@@ -4,27 +4,40 @@ import contextlib
 import itertools
 import os
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from patchline.configs.job import Job
+from patchline.configs.job import Job, SourceConfig
 from patchline.errors import PatchlineError
+from patchline.loaders.labels import Labels
 from patchline.loaders.sample import no_usable_image
 from patchline.loaders.sources import SourceSpec, open_configured
-from patchline.loaders.sources.base import total_count
+from patchline.loaders.sources.base import Source, total_count
 from patchline.pipelines.extract.description import describe, pin_model
 from patchline.pipelines.extract.guards import check_difference, check_ids
 from patchline.pipelines.extract.launch import own_device, own_share
 from patchline.pipelines.extract.local_ray import import_ray
+from patchline.pipelines.extract.origin import check_same_source
 from patchline.pipelines.extract.planning import SourceDiff, SourceInputs
 from patchline.pipelines.extract.ray_workers import RayWorkers
 from patchline.pipelines.extract.report import Report
+from patchline.pipelines.extract.termination import exit_on_sigterm
 from patchline.pipelines.extract.worker import Tally, Worker
+from patchline.pipelines.store.damage import clear_damage
 from patchline.pipelines.store.folder import Folder
+from patchline.pipelines.store.labels import label_stored_rows
 from patchline.pipelines.store.ledger import Ledger
-from patchline.pipelines.store.manifest import check_output, check_same_features, require_manifest, write_manifest
+from patchline.pipelines.store.manifest import (
+    check_output,
+    check_same_features,
+    mark_unfinished,
+    require_manifest,
+    write_manifest,
+)
 from patchline.pipelines.store.reconcile import counts, reconcile
+from patchline.pipelines.store.rows import no_rows
 
 Progress = Callable[[int, int | None], None]
 _ATTEMPTS = 3
@@ -33,10 +46,19 @@ _ATTEMPTS = 3
 def run_job(job: Job, source: SourceSpec | None, progress: Progress | None) -> Report:
     """Run a job. `source` is a Python source, or None to read `job.source.paths`."""
     extraction = Extraction(job, source)
-    try:
+    with exit_on_sigterm(), contextlib.closing(extraction):
         return extraction.run(progress or (lambda done, total: None))
-    finally:
-        extraction.close()
+
+
+def _class_folders(job: Job, source: Source) -> list[str]:
+    """List the classes of `labels: folders`. A source without any only gets a warning: its features are still right."""
+    if job.loader.labels != "folders":
+        return []
+    try:
+        return Labels("folders", source).classes or []
+    except PatchlineError as error:
+        warnings.warn(f"no labels are written: {error}", stacklevel=1)
+        return []
 
 
 class Extraction:
@@ -56,7 +78,7 @@ class Extraction:
         self.folder = Folder(job.output.path or "")
         self.stored = check_output(self.folder)
         self.source = open_configured(job.source.paths if source is None else source, job.source)
-        self.inputs = SourceInputs(self.source)
+        self.inputs = SourceInputs(self.source, _class_folders(job, self.source))
         if job.run.ray and self.inputs.is_stream:
             raise PatchlineError("a Python stream cannot be sent to Ray's workers: pass a list, or drop run.ray")
         self.job, self._model = pin_model(job)
@@ -68,9 +90,13 @@ class Extraction:
     def run(self, progress: Progress) -> Report:
         started = time.perf_counter()
         self._claim()
+        if self.job.run.refresh and self.stored is not None:
+            clear_damage(self.folder, no_rows(self.job.features, self.stored["dim"]))
         ledger = Ledger(self.folder)
         difference, own_units = self._plan(ledger)
         try:
+            if self.inputs.classes:
+                label_stored_rows(ledger, self.inputs.classes)
             tally = self._work(ledger, own_units, progress)
         except BaseException:
             with contextlib.suppress(PatchlineError):  # The first error is the one to show.
@@ -101,6 +127,9 @@ class Extraction:
     def compare(self, ledger: Ledger) -> SourceDiff:
         """Compare the source with the output, and refuse a difference that looks like a mistake."""
         difference = self.inputs.compare(ledger, self.job.output.rows_per_part, refresh=self.job.run.refresh)
+        if self.stored is not None:
+            origin = SourceConfig(**self.stored["config"]["source"])
+            check_same_source(self.job, origin, self.inputs, ledger, difference)
         check_difference(self.inputs, ledger, difference, self.job.run)
         return difference
 
@@ -149,6 +178,8 @@ class Extraction:
         """
         while True:
             difference = self.compare(ledger)
+            if difference.plan:
+                mark_unfinished(self.folder)
             if not difference.plan or ledger.add_plan(difference.plan):
                 own_units = {row.unit for row in difference.plan} if difference.only_retries else set()
                 difference.plan = []

@@ -26,7 +26,7 @@ def read_manifest(folder: Folder) -> Manifest | None:
         manifest = json.loads(file.read(2**30))
     except BadImageError as error:
         raise PatchlineError(f"{file.location}: {error}. Check your access") from error
-    except ValueError:
+    except (ValueError, RecursionError):
         manifest = None
     version = manifest.get("format_version") if isinstance(manifest, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
@@ -67,6 +67,13 @@ def check_output(folder: Folder) -> Manifest | None:
 def write_manifest(folder: Folder, manifest: Mapping[str, Any], *, replace: bool) -> bool:
     text = json.dumps({"format_version": FORMAT_VERSION, **manifest}, indent=2, default=str) + "\n"
     return folder.write(MANIFEST, text.encode(), replace=replace)
+
+
+def mark_unfinished(folder: Folder) -> None:
+    """Call this before giving an output more to do. A finished output that lacks a part has then surely lost it."""
+    manifest = require_manifest(folder)
+    if manifest["finished"]:
+        write_manifest(folder, manifest | {"finished": False}, replace=True)
 
 
 def _identity(manifest: Mapping[str, Any]) -> dict[str, Any]:
