@@ -143,7 +143,9 @@ def as_column(values: Sequence[Any]) -> Tensor | list[Any]:
     """Collate values: whole numbers and flags as int64, other numbers as float32, and anything else as a list."""
     kinds = set(map(type, values))
     if all(issubclass(kind, numbers.Integral | np.bool_) for kind in kinds):
-        return torch.tensor([int(value) for value in values], dtype=torch.int64)
+        integers = [int(value) for value in values]
+        fit = all(-(2**63) <= value < 2**63 for value in integers)  # An image's hash may not.
+        return torch.tensor(integers, dtype=torch.int64) if fit else integers
     if all(issubclass(kind, numbers.Real) for kind in kinds):
         return torch.tensor([float(value) for value in values], dtype=torch.float32)
     return list(values)

@@ -105,7 +105,7 @@ class DecodeConfig(Section):
 
 
 class LoaderConfig(DecodeConfig):
-    labels: str | None = _about("Training: `folders`, or a column of the source.")
+    labels: str | None = _about("Labels from `folders`, or from a column of the source.")
     shuffle: bool = _about("Training: a new order in each epoch.", False)
     seed: int = _about("Training: decides the order and the augmentations.", 0, ge=0, lt=2**64, strict=True)
     shuffle_buffer: Count = _about("Training: how many images of a stream are mixed.", SHUFFLE_BUFFER)

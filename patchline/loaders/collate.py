@@ -33,7 +33,7 @@ class Collated(NamedTuple):
 
 
 class _Span(NamedTuple):
-    """The views `first` to `last` of a chunk."""
+    """The views of a chunk from `first` up to, but without, `last`."""
 
     finished: FinishedChunk
     first: int
@@ -167,7 +167,7 @@ class Collator:
     def _on_device(self, spans: list[_Span], labels: Any) -> tuple[torch.Tensor, Any]:
         """The pixels in one piece, and the labels.
 
-        On a GPU, a batch from a single chunk keeps the chunk's memory, since a copy would mean a wait for the stream.
+        On a GPU, a batch from a single chunk keeps the chunk's memory, which saves a copy.
         """
         pixels = spans[0].pixels()
         needs_copy = len(spans) > 1 or not (pixels.is_cuda or pixels is spans[0].finished.pixels)

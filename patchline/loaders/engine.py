@@ -8,7 +8,7 @@ import math
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 from patchline.configs.job import AugmentConfig, LoaderConfig
 from patchline.devices import default_threads
@@ -81,8 +81,9 @@ class Engine:
 
         # Short chunks need more threads, to keep as many reads in flight and as many cores busy as long ones do.
         length = self._chunk_samples if join_steps else self._batch_size
+        read_threads = max(_READ_THREADS, math.ceil(REMOTE_READS / length))
         stages = [
-            Stage("read", read, max(_READ_THREADS, math.ceil(REMOTE_READS / length))),
+            Stage("read", read, read_threads, may_stall=True, executor=remote_threads),
             Stage("probe", probe, _PROBE_THREADS),
             Stage(
                 "decode",
@@ -90,11 +91,12 @@ class Engine:
                 max(_DECODE_THREADS, math.ceil(self._threads / length)),
                 cost=lambda chunk: chunk.device_pixels,
                 budget=_DECODING_BATCHES * config.max_batch_pixels,
+                executor=side_threads,
             ),
             Stage("collate", collate),
         ]
         chunks = read.unread_chunks(steps, join=join_steps)
-        return Pass(StagePipeline(chunks, stages, stop or threading.Event()), [remote_threads, side_threads])
+        return Pass(StagePipeline(chunks, stages, stop or threading.Event()))
 
     def release(self) -> None:
         """Free the decoders. The next pass starts new ones."""
@@ -104,9 +106,8 @@ class Engine:
 class Pass:
     """The batches of one pass, in the order of its steps. An error in any thread is raised at its place among them."""
 
-    def __init__(self, stages: StagePipeline, executors: list[Executor]) -> None:
+    def __init__(self, stages: StagePipeline) -> None:
         self._stages = stages
-        self._executors = executors
         self.waited = dict.fromkeys(WAITS, 0.0)  # in seconds
 
     def __iter__(self) -> Iterator[Collated]:
@@ -117,7 +118,7 @@ class Pass:
             asked = time.perf_counter()
 
     def close(self) -> None:
-        self._stages.close(self._executors)
+        self._stages.close()
 
     def _count_wait(self, since: float, times: list[Times]) -> None:
         """Split the consumer's wait for a batch by what each of the batch's chunks, in turn, was still doing."""

@@ -11,6 +11,8 @@ from patchline.processors.plan import Processor
 GEOMETRY = np.dtype([(field, "i8", 2) for field in ("resized", "start", "length", "offset", "canvas")])
 _ROW = struct.Struct("10q")
 _REMEMBERED_SIZES = 2**17
+# The resize kernels count in int32. Only a line of tens of thousands of pixels by one comes near these.
+_MAX_RESIZED_SIDE, _MAX_PASS_PIXELS = 2**24, 2**30
 
 
 class GeometryTable(dict[tuple[int, int], bytes]):
@@ -27,9 +29,17 @@ class GeometryTable(dict[tuple[int, int], bytes]):
     def refusal(self, height: int, width: int) -> str | None:
         """Why an image of this size is a reject, if it is one."""
         try:
-            patches = self._processor.patch_count(self._processor.geometry(height, width))
+            geometry = self._processor.geometry(height, width)
         except BadImageError as error:
             return str(error)
+        vertical, horizontal = geometry
+        pass_pixels = max(height, vertical.canvas) * horizontal.canvas
+        if max(vertical.resized, horizontal.resized) > _MAX_RESIZED_SIDE or pass_pixels > _MAX_PASS_PIXELS:
+            return (
+                f"too large: {width} x {height} would be resized to {horizontal.resized:,} x {vertical.resized:,}, "
+                "which takes gigabytes. Crop or pad it first"
+            )
+        patches = self._processor.patch_count(geometry)
         if self._max_patches and patches > self._max_patches:
             return (
                 f"too large: its {patches:,} patches are more than a batch holds (max_patches is "

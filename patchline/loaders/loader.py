@@ -37,6 +37,7 @@ from patchline.loaders.schedule.state import (
     without_loose_formats,
 )
 from patchline.loaders.sources import SourceSpec, open_configured, open_source
+from patchline.loaders.stages import in_background
 from patchline.processors.load import load_processor
 from patchline.processors.plan import Processor
 
@@ -265,6 +266,7 @@ class Loader:
         self.rejects = rejects = []
         delivered = 0
         completed = False
+        consumer = threading.current_thread()
         stop = threading.Event()
         steps = self._order.steps(epoch, start, rank, world_size, stop)
         self._latest = run = self._engine.run(steps, epoch, self._labels, stop, join_steps=not self._order.is_live)
@@ -286,6 +288,7 @@ class Loader:
                     handed_out = self._hand_out(collated.batch)
                     try:
                         yield collated.batch
+                        consumer = threading.current_thread()
                     finally:
                         self._seconds["consumer"] += time.perf_counter() - handed_out
             if stop.is_set():
@@ -294,9 +297,10 @@ class Loader:
         finally:
             collated = None  # type: ignore[assignment]  # A traceback would keep the batch's memory.
             self._was_peek = delivered == 1 and not completed
-            self._stop(run)
-            if not (completed or self._passes):
-                self._engine.release()
+            if threading.current_thread() in (consumer, threading.main_thread()):
+                self._end_pass(run, completed)
+            else:  # The garbage collector runs in any thread, also in one that the pass's threads are waiting for.
+                in_background(functools.partial(self._end_pass, run, completed))
         if self._latest is run:
             self._at = self._next = epoch + 1, Position()
         if not delivered and start == Position():
@@ -328,6 +332,12 @@ class Loader:
             if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
                 tensor.record_stream(torch.cuda.current_stream(self.device))
         return time.perf_counter()
+
+    def _end_pass(self, run: Pass, completed: bool) -> None:
+        """Stop a pass. The decoders stay for the next one only if this one ran to its end."""
+        self._stop(run)
+        if not (completed or self._passes):
+            self._engine.release()
 
     def _stop(self, run: Pass) -> None:
         if run in self._passes:

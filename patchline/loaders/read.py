@@ -85,7 +85,7 @@ class Reader:
         if self._labels is not None:
             chunk.samples, chunk.labels = self._labels.look_up(chunk.samples)
         while chunk.steps:
-            chunk.contents, unread = self._read_without_lock(chunk.samples)
+            chunk.contents, unread = self._read_without_gil(chunk.samples)
             done, chunk = chunk.split(self._read_in_python(chunk, unread))
             if done_bytes := sum(map(len, done.contents)):
                 fitting = int(_FILLED_SHARE * self._blocks.block_bytes * len(done.samples) / done_bytes)
@@ -93,7 +93,7 @@ class Reader:
             yield done
             del done  # Its block is free again as soon as it is decoded.
 
-    def _read_without_lock(self, samples: list[Sample | Reject]) -> tuple[list[Any], list[int]]:
+    def _read_without_gil(self, samples: list[Sample | Reject]) -> tuple[list[Any], list[int]]:
         """The contents of as many samples as fit a block, and the rows among them that are still to be read."""
         contents: list[Any] = [getattr(sample, "image", None) for sample in samples]
         locations = [None if type(x) is bytes else x.range if type(x) is Member else local_path(x) for x in contents]

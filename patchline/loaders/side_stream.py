@@ -1,18 +1,24 @@
 """The CUDA stream on which the loader works beside the consumer's model."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 import torch
 
 
+@functools.cache
+def _stream_of(device: torch.device) -> torch.cuda.Stream:
+    """torch's allocator reuses memory only within a stream, so all loaders on a device share one."""
+    return torch.cuda.Stream(device, priority=-1)  # Their kernels are short, and the model's next step waits for them.
+
+
 class SideStream:
-    """One stream for all of a loader's threads, so that torch's allocator can reuse their memory."""
+    """The stream of all of a loader's threads. On the CPU, it does nothing."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        # The loader's kernels are short, and the model's next step waits for them.
-        self.cuda = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        self.cuda = _stream_of(device) if device.type == "cuda" else None
 
     @contextlib.contextmanager
     def completed(self) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import Any
 
 from patchline.errors import PatchlineError
 
-_SOURCE_PATIENCE_SECONDS = 3  # A thread that is stuck in a user's source ends by itself when that returns.
+_STALL_PATIENCE_SECONDS = 3  # A thread that is stuck in a user's source or a server ends by itself when that returns.
 _END = object()
 
 
@@ -20,7 +21,8 @@ class Stage:
     """`function` turns one input into any number of results, and runs in `threads` threads at once.
 
     A thread keeps each result until the next stage has taken it, so a stage holds at most one result per thread. With
-    `cost`, an input also waits until those in the stage cost no more than `budget` together with it.
+    `cost`, an input also waits until those in the stage cost no more than `budget` together with it. A stage that
+    `may_stall` waits for the outside world, so closing does not wait long for it. `executor` is one that it uses.
     """
 
     name: str
@@ -28,6 +30,8 @@ class Stage:
     threads: int = 1
     cost: Callable[[Any], int] = lambda item: 0
     budget: int = 0
+    may_stall: bool = False
+    executor: Executor | None = None
 
 
 class _Mailbox:
@@ -42,7 +46,7 @@ class _RunningStage:
     """A stage's threads. Iterating gives their results, and raises their errors, in the order of the inputs."""
 
     def __init__(self, stage: Stage, inputs: Iterator[Any], stop: threading.Event) -> None:
-        self._stage = stage
+        self.stage = stage
         self._inputs = inputs
         self._stop = stop
         self._taking = threading.Lock()
@@ -70,6 +74,14 @@ class _RunningStage:
         for mailbox in self._mailboxes:
             mailbox.results.put(_END)
             mailbox.receipts.put(None)
+        if self.stage.executor is not None:
+            self.stage.executor.shutdown(wait=False, cancel_futures=True)
+
+    def join(self) -> None:
+        for thread in self.threads:
+            thread.join()
+        if self.stage.executor is not None:
+            self.stage.executor.shutdown()
 
     def _work(self, mailbox: _Mailbox) -> None:
         while not self._stop.is_set():
@@ -90,8 +102,8 @@ class _RunningStage:
                     mailbox.results.put(_END)
                     self._turns.put(None)
                     return False
-                cleanup.enter_context(self._within_budget(self._stage.cost(item)))
-            results = () if self._stop.is_set() else self._stage.function(item)
+                cleanup.enter_context(self._within_budget(self.stage.cost(item)))
+            results = () if self._stop.is_set() else self.stage.function(item)
             if isinstance(results, Generator):
                 cleanup.callback(results.close)
             for result in results:
@@ -106,7 +118,7 @@ class _RunningStage:
     @contextlib.contextmanager
     def _within_budget(self, cost: int) -> Iterator[None]:
         with self._room:
-            self._room.wait_for(lambda: not self._spent or self._spent + cost <= self._stage.budget)
+            self._room.wait_for(lambda: not self._spent or self._spent + cost <= self.stage.budget)
             self._spent += cost
         try:
             yield
@@ -122,12 +134,13 @@ class StagePipeline:
     def __init__(self, inputs: Iterable[Any], stages: Sequence[Stage], stop: threading.Event) -> None:
         self._stop = stop
         self._process = os.getpid()
-        self._stages = [_RunningStage(Stage("schedule", iter), iter([inputs]), stop)]
+        # The first stage has one input, `inputs` itself, and its results are the items of that.
+        self._stages = [_RunningStage(Stage("schedule", iter, may_stall=True), iter([inputs]), stop)]
         for stage in stages:
             self._stages.append(_RunningStage(stage, iter(self._stages[-1]), stop))
-        self._threads = [thread for stage in self._stages for thread in stage.threads]
-        for thread in self._threads:
-            thread.start()
+        for running in self._stages:
+            for thread in running.threads:
+                thread.start()
 
     def __iter__(self) -> Iterator[Any]:
         for result in self._stages[-1]:
@@ -137,20 +150,24 @@ class StagePipeline:
                     "the process has forked since this pass began, and has lost its threads: start a new pass"
                 )
 
-    def close(self, executors: Sequence[Executor] = ()) -> None:
-        """Stop the threads, and the `executors` to which the stages hand work."""
+    def close(self) -> None:
+        """Stop the threads and the executors, and wait for them. None of them may be the caller."""
         if os.getpid() != self._process:
             return  # A forked child has none of the threads, and may have inherited their locks held.
         self._stop.set()
-        for stage in self._stages:
-            stage.wake()
-        for executor in executors:
-            executor.shutdown(wait=False, cancel_futures=True)
-        if threading.current_thread().name.startswith("patchline"):
-            return  # The garbage collector can call this in one of our own threads, which the others may wait for.
-        source, *workers = self._threads
-        source.join(_SOURCE_PATIENCE_SECONDS)
-        for thread in workers:
-            thread.join()
-        for executor in executors:
-            executor.shutdown()
+        for running in self._stages:
+            running.wake()
+        deadline = time.monotonic() + _STALL_PATIENCE_SECONDS
+        for running in reversed(self._stages):
+            if running.stage.may_stall:
+                in_background(running.join, patience=deadline - time.monotonic())
+            else:
+                running.join()
+
+
+def in_background(function: Callable[[], None], patience: float = 0.0) -> None:
+    """Call `function` in a new thread, and wait up to `patience` seconds for it."""
+    thread = threading.Thread(target=function, name="patchline-close", daemon=True)
+    with contextlib.suppress(RuntimeError):  # No thread can start while the interpreter exits.
+        thread.start()
+        thread.join(max(patience, 0.0))

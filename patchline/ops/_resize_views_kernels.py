@@ -189,10 +189,10 @@ def launch(
     filter_starts = starts_of(filter_sizes.ravel()).reshape(count, 2)
     filters = torch.empty(int(filter_sizes.sum()), dtype=torch.int32, device=device)
     # Between the two passes, a view has the region's rows and the canvas's columns.
-    narrowed_areas, areas = size[:, 0] * canvas[:, 1], canvas.prod(1)
-    narrowed_starts = starts_of(3 * narrowed_areas)
+    interim_areas, areas = size[:, 0] * canvas[:, 1], canvas.prod(1)
+    interim_starts = starts_of(3 * interim_areas)
     between = torch.float32 if in_float else torch.uint8
-    narrowed = torch.empty(3 * int(narrowed_areas.sum()), dtype=between, device=device)
+    interim = torch.empty(3 * int(interim_areas.sum()), dtype=between, device=device)
     out = torch.empty(3 * int(areas.sum()), dtype=torch.uint8, device=device)
 
     # The columns of these three tables are in the order in which the kernels load them.
@@ -200,8 +200,8 @@ def launch(
     axes = np.stack([*placement, views["flip"][:, None] * [0, 1], taps, filter_starts], -1)
     addresses, strides = _regions(buffers, views)
     horizontal = [addresses, strides[:, 1], strides[:, 0], size[:, 1], taps[:, 1], filter_starts[:, 1]]
-    horizontal += [size[:, 0], canvas[:, 1], narrowed_starts]
-    vertical = [narrowed.data_ptr() + narrowed_starts * narrowed.itemsize, 3 * canvas[:, 1], np.full(count, 3)]
+    horizontal += [size[:, 0], canvas[:, 1], interim_starts]
+    vertical = [interim.data_ptr() + interim_starts * interim.itemsize, 3 * canvas[:, 1], np.full(count, 3)]
     vertical += [size[:, 0], taps[:, 0], filter_starts[:, 0], canvas[:, 0], canvas[:, 1], starts_of(3 * areas)]
     tables = np.concatenate([axes.reshape(-1, 9), np.transpose(horizontal), np.transpose(vertical)])
     on_device = upload(torch.from_numpy(np.ascontiguousarray(tables)), device).split([2 * count, count, count])
@@ -210,7 +210,7 @@ def launch(
         return count, min(cdiv(int(pixels.max()), _PIXEL_BLOCK), cdiv(_MAX_PROGRAMS, count))
 
     _tabulate_kernel[(2 * count,)](on_device[0], filters, radius, in_float, _FILTER_BLOCK)
-    _resample_kernel[grid(narrowed_areas)](on_device[1], filters, narrowed, False, tl.uint8, False, 0, 1, _PIXEL_BLOCK)
+    _resample_kernel[grid(interim_areas)](on_device[1], filters, interim, False, tl.uint8, False, 0, 1, _PIXEL_BLOCK)
     source_type = tl.float32 if in_float else tl.uint8
     _resample_kernel[grid(areas)](on_device[2], filters, out, True, source_type, *layout, _PIXEL_BLOCK)
     return out

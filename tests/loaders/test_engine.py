@@ -1,13 +1,15 @@
-"""Whole passes over a live stream, across a fork, and inside a `DataLoader`."""
+"""Whole passes over a live stream, across a fork, inside a `DataLoader`, and over extreme sizes."""
 
 import multiprocessing
 import threading
 
 import pytest
+from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import patchline
 from patchline import PatchlineError
+from patchline.loaders.engine import Pass
 from tests.helpers import encode, jpeg, picture, processor_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
@@ -110,3 +112,34 @@ def test_a_data_loaders_workers_may_be_ranks(vit):
         return patchline.Loader(FILES, vit, device="cpu", threads=3, rank=get_worker_info().id, world_size=2)
 
     assert through_data_loader(own_share, 2) == list(range(len(FILES)))
+
+
+def test_a_pass_that_is_dropped_in_a_thread_on_which_it_waits_does_not_deadlock(vit, on_cpu, monkeypatch):
+    dropped, in_time, closed = threading.Event(), [], threading.Event()
+
+    def close(self, original=Pass.close):
+        in_time.append(dropped.wait(PATIENCE))
+        original(self)
+        closed.set()
+
+    monkeypatch.setattr(Pass, "close", close)
+    held = [iter(patchline.Loader(FILES, vit, batch_size=2, **on_cpu))]
+    next(held[0])
+    threading.Thread(target=lambda: (held.clear(), dropped.set())).start()
+    assert closed.wait(2 * PATIENCE)
+    assert in_time == [True]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"qoif" + b"\xff" * 8 + b"\3\0" + bytes(50),
+        b"P6 4000000000 4000000000 255\n" + bytes(99),
+        encode(Image.new("L", (1, 12_000_000)), "PNG"),
+    ],
+    ids=["qoi", "pnm", "line"],
+)
+def test_sizes_that_overflow_an_integer_are_rejects(vit, on_cpu, content):
+    loader = patchline.Loader([jpeg(), content], vit, **on_cpu)
+    assert [batch.ids for batch in loader] == [["0"]]
+    assert [reject.reason.partition(":")[0] for reject in loader.rejects] == ["too large"]

@@ -99,11 +99,12 @@ def test_closing_ends_the_threads_the_generators_and_the_executors():
         finally:
             closed.append(item)
 
-    stages = [Stage("endless", endless, 4, cost=lambda item: 1, budget=2), Stage("pass", once, 2)]
+    executor = ThreadPoolExecutor(1)
+    stages = [Stage("endless", endless, 4, cost=lambda item: 1, budget=2), Stage("pass", once, 2, executor=executor)]
     pipeline = StagePipeline(endless("source"), stages, stop := threading.Event())
-    results, executor = iter(pipeline), ThreadPoolExecutor(1)
+    results = iter(pipeline)
     assert next(results) == executor.submit(str, "source").result()
-    pipeline.close([executor])
+    pipeline.close()
     assert stop.is_set()
     assert list(results) == []
     assert closed == opened
@@ -111,7 +112,7 @@ def test_closing_ends_the_threads_the_generators_and_the_executors():
 
 
 def test_closing_does_not_wait_for_a_source_that_is_stuck(monkeypatch):
-    monkeypatch.setattr("patchline.loaders.stages._SOURCE_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("patchline.loaders.stages._STALL_PATIENCE_SECONDS", 0)
     released, was_released = threading.Event(), []
 
     def source():
@@ -120,5 +121,23 @@ def test_closing_does_not_wait_for_a_source_that_is_stuck(monkeypatch):
 
     with running(source(), Stage("pass", once, 2)) as results:
         assert next(iter(results)) == 0
+    assert was_released == []
+    released.set()
+
+
+def test_closing_does_not_wait_for_a_read_that_is_stuck(monkeypatch):
+    monkeypatch.setattr("patchline.loaders.stages._STALL_PATIENCE_SECONDS", 0)
+    executor, is_stuck, released, was_released = ThreadPoolExecutor(1), threading.Event(), threading.Event(), []
+
+    def request():
+        is_stuck.set()
+        was_released.append(released.wait(PATIENCE))
+
+    def read(item):
+        yield executor.submit(request).result() if item else item
+
+    with running([0, 1], Stage("read", read, may_stall=True, executor=executor)) as results:
+        assert next(iter(results)) == 0
+        assert is_stuck.wait(PATIENCE)
     assert was_released == []
     released.set()

@@ -1,6 +1,7 @@
 """The decode stage: a probed chunk through its decoders, and on to its finished views on the device."""
 
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from typing import Any
@@ -20,6 +21,7 @@ from patchline.ops._views import ViewLayout, whole_views
 from patchline.processors.plan import Processor
 
 DaliOps = Callable[[Any, Any], Any]
+_SUSPICIOUS_REFUSALS = 16  # in one chunk. DALI refuses a sound file now and then, but so many point to a fault.
 _CHANNELS_LAST = ViewLayout(channels_first=False)
 
 
@@ -84,6 +86,12 @@ class Decoders:
         if len(refused):
             with self._pillow.decoding(chunk, refused, side_threads) as wait_for_pillow:
                 by_pillow += wait_for_pillow()
+            if np.count_nonzero(chunk.headers["route"][refused] != Route.REJECTED) >= _SUSPICIOUS_REFUSALS:
+                warnings.warn(
+                    "DALI refuses many JPEGs that Pillow can read. Pillow decodes them instead, which is much slower: "
+                    "check the GPU's free memory and driver, or use the backend pillow",
+                    stacklevel=1,
+                )
         return decoded + by_pillow, pillow_done
 
     def _resize(self, row_count: int, decoded: list[Decoded], views: Views) -> torch.Tensor:

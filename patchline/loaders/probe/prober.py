@@ -52,16 +52,18 @@ class Prober:
 
     def _read_headers(self, chunk: Chunk) -> None:
         """The extension reads JPEG, PNG and WebP. Pillow reads the headers of whatever that leaves without a size."""
-        headers, unread = chunk.headers, chunk.rows_on(Route.REJECTED)
+        headers, rejected = chunk.headers, chunk.rows_on(Route.REJECTED)
         if compiled.extension is not None:
             compiled.extension.probe_files(chunk.contents, headers)
-            headers["route"][unread] = Route.REJECTED
+            headers["route"][rejected] = Route.REJECTED
         for row in np.flatnonzero((headers["size"].prod(1) == 0) & (headers["route"] != Route.REJECTED)).tolist():
             try:
                 if headers["flaw"][row]:
                     raise BadImageError(flaw_reason(headers[row]))
                 content = bytes(chunk.contents[row])
                 file = open_image(content)
+                if file.width * file.height > self._config.max_image_pixels:  # The product may not fit an int64.
+                    raise BadImageError(self._too_large(file.height, file.width))
                 headers["size"][row] = file.size[::-1]
                 headers["route"][row] = Route.PILLOW
                 if file.format == "JPEG" and content.endswith(b"\0"):  # Pillow takes a download's padding for pixels.
@@ -70,12 +72,13 @@ class Prober:
                 chunk.reject(row, str(error))
 
     def _check_pixels(self, chunk: Chunk) -> None:
-        sizes, limit = chunk.headers["size"], self._config.max_image_pixels
-        for row in np.flatnonzero(sizes.prod(1) > limit).tolist():
-            height, width = sizes[row]
-            chunk.reject(
-                row, f"too large: {width} x {height} is over the limit of {limit:,} pixels (loader.max_image_pixels)"
-            )
+        sizes = chunk.headers["size"]
+        for row in np.flatnonzero(sizes.prod(1) > self._config.max_image_pixels).tolist():
+            chunk.reject(row, self._too_large(*sizes[row]))
+
+    def _too_large(self, height: int, width: int) -> str:
+        limit = self._config.max_image_pixels
+        return f"too large: {width} x {height} is over the limit of {limit:,} pixels (loader.max_image_pixels)"
 
     def _choose_routes(self, chunk: Chunk) -> None:
         routes, sizes = chunk.headers["route"], chunk.headers["size"]

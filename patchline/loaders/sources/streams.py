@@ -5,7 +5,7 @@ import itertools
 import os
 import posixpath
 from collections.abc import Iterable, Iterator, Sized
-from typing import Any
+from typing import Any, TypeVar
 
 from patchline.errors import PatchlineError
 from patchline.io.files import Blob, within
@@ -15,6 +15,7 @@ from patchline.loaders.sources.snapshot import snapshot_sample
 from patchline.text import is_url
 
 Entry = str | os.PathLike[str] | bytes | Sample | Reject
+Item = TypeVar("Item", bound=Sample | Reject)
 
 _HEAD_ENTRIES = 256
 
@@ -59,18 +60,29 @@ def as_item(entry: Entry, index: int, root: str | None = None) -> Sample | Rejec
         return Sample(path_as_id(os.fspath(entry)), within(root, os.path.expanduser(entry)))
     if isinstance(entry, bytes | bytearray | memoryview):
         return Sample(str(index), bytes(entry))
-    is_sample = isinstance(entry, Sample) and isinstance(entry.image, bytes | str | os.PathLike | Blob)
-    if (is_sample or isinstance(entry, Reject)) and isinstance(entry.id, str):
-        if not entry.id.isascii():
-            entry = _with(entry, "id", as_id(entry.id))
-        return _with(entry, "metadata", {}) if isinstance(entry, Sample) and entry.metadata is None else entry
+    if isinstance(entry, Reject) and isinstance(entry.id, str):
+        return entry
+    if isinstance(entry, Sample) and isinstance(entry.id, str):
+        if isinstance(entry.image, bytearray | memoryview):
+            entry = _with(entry, "image", bytes(entry.image))
+        if not isinstance(entry.image, bytes | str | os.PathLike | Blob):
+            raise PatchlineError(
+                f"entry {index} of the source, {entry.id!r:.80}, has a {type(entry.image).__name__} as its image, "
+                "but that must be a path, encoded bytes or a URL"
+            )
+        return _with(entry, "metadata", {}) if entry.metadata is None else entry
     raise PatchlineError(
         f"entry {index} of the source is {entry!r:.80}, but must be a path, encoded bytes, "
         "or a patchline.Sample with a text id and one of those as its image"
     )
 
 
-def _with(item: Sample | Reject, field: str, value: Any) -> Sample | Reject:
+def with_storable_id(item: Sample | Reject) -> Sample | Reject:
+    """Escape the surrogates in an id, which Parquet cannot store."""
+    return item if item.id.isascii() else _with(item, "id", as_id(item.id))
+
+
+def _with(item: Item, field: str, value: Any) -> Item:
     """A copy with one field changed, which keeps a user's subclass whatever its constructor takes."""
     changed = copy.copy(item)
     object.__setattr__(changed, field, value)

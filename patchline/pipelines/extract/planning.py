@@ -7,6 +7,7 @@ from typing import Any
 
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.base import Listed, Shard, Source, check_unique, unique
+from patchline.loaders.sources.streams import with_storable_id
 from patchline.pipelines.extract.stamps import image_stamp, shard_stamp
 from patchline.pipelines.store.columns import ColumnTypes, column_types, common_types
 from patchline.pipelines.store.ledger import Assignment, Ledger, Unit
@@ -34,7 +35,7 @@ class Task:
         return None if stop is None else max(stop - self.start - len(self.skip), 0)
 
     def items(self) -> Iterator[Sample | Reject]:
-        items = unique(self.source.name, self.source.slice(self.start, self.stop))
+        items = unique(self.source.name, map(with_storable_id, self.source.slice(self.start, self.stop)))
         return (item for item in items if item.id not in self.skip)
 
     def __str__(self) -> str:
@@ -59,7 +60,7 @@ class SourceInputs:
 
     def __init__(self, source: Source, classes: Sequence[str] = ()) -> None:
         self.classes = classes
-        listed = [item for part in source.parts if isinstance(part, Listed) for item in part.items]
+        listed = [with_storable_id(item) for part in source.parts if isinstance(part, Listed) for item in part.items]
         self.images = {item.id: item for item in listed}
         if len(self.images) < len(listed):
             check_unique(source.name, [item.id for item in listed])

@@ -54,7 +54,8 @@ def _array(values: list[Any], kind: Any) -> Any:
         array = None
     if kind is not None:
         try:
-            return pa.array(values, kind) if array is None or pa.types.is_nested(kind) else array.cast(kind)
+            needs_kind = pa.types.is_nested(kind) or pa.types.is_temporal(kind)  # Inference drops nanoseconds.
+            return pa.array(values, kind) if array is None or needs_kind else array.cast(kind)
         except _UNTYPABLE:
             pass
     return _as_text(values) if array is None or "struct<>" in str(array.type) else array

@@ -91,6 +91,18 @@ def test_other_objects_are_shared_and_cycles_are_kept():
 def test_surrogates_in_ids_and_no_metadata(tmp_path, tiny_vit, wrap):
     samples = [Sample("a\ud83d", jpeg(), None), Sample("caf\udce9", jpeg(), None)]
     expected = ["a\\ud83d", "caf\\xe9"]
-    assert load_all(wrap(samples), tiny_vit, backend="pillow")[1] == {id_: {} for id_ in expected}
+    assert load_all(wrap(samples), tiny_vit, backend="pillow")[1] == {sample.id: {} for sample in samples}
     patchline.embed(wrap(samples), tmp_path / "out", model=str(tiny_vit))
     assert pq.read_table(tmp_path / "out")["id"].to_pylist() == expected
+
+
+def test_a_samples_image_is_any_kind_of_bytes_or_the_error_names_its_type(tiny_vit):
+    samples = [Sample("a", bytearray(jpeg())), Sample("b", memoryview(jpeg()))]
+    assert list(load_all(samples, tiny_vit, backend="pillow")[1]) == ["a", "b"]
+    with pytest.raises(patchline.PatchlineError, match="'c', has a NoneType as its image"):
+        load_all([Sample("c", None)], tiny_vit)
+
+
+def test_a_column_of_integers_past_int64_is_a_list(tiny_vit):
+    [batch] = patchline.Loader([Sample("a", jpeg(), {"hash": 2**63 + 5})], tiny_vit)
+    assert batch.column("hash") == [2**63 + 5]

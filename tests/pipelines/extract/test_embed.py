@@ -8,8 +8,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from patchline.loaders.assemble import Assembler
-from patchline.loaders.prepare import Preparer
 
 import patchline
 from patchline import PatchlineError, Sample

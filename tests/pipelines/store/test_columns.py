@@ -63,3 +63,10 @@ def test_a_tar_does_not_take_the_types_of_a_parquet_file(tmp_path, tiny_vit):
     pq.write_table(pa.table({"image": [jpeg()], "cls": [False]}), tmp_path / "b.parquet")
     embed([tmp_path / "a.tar", tmp_path / "b.parquet"], tmp_path / "out", tiny_vit)
     assert column_of_parts(tmp_path / "out", "cls") == ["5", "false"]
+
+
+def test_nanoseconds_are_kept(tmp_path, tiny_vit):
+    pytest.importorskip("pandas")
+    pq.write_table(pa.table({"image": [jpeg()], "x": pa.array([1001], pa.timestamp("ns"))}), tmp_path / "a.parquet")
+    embed(tmp_path / "a.parquet", tmp_path / "out", tiny_vit)
+    assert pq.read_table(tmp_path / "out")["x"].cast(pa.int64()).to_pylist() == [1001]

@@ -38,7 +38,7 @@ class PillowDecoder:
     def decoding(self, chunk: Chunk, rows: np.ndarray, threads: Executor) -> Iterator[Callable[[], list[Decoded]]]:
         """Start decoding `rows`. The function that this gives waits for them, and rejects those that failed."""
         if not len(rows):
-            yield list
+            yield lambda: []
             return
         contents = list(
             map(_trusted_part, pick(chunk.contents, rows), chunk.headers[["flaw", "flaw_at"]][rows].tolist())
@@ -90,7 +90,8 @@ class PillowDecoder:
         for row, outcome in zip(rows.tolist(), outcomes, strict=True):
             if outcome.reason is not None:
                 chunk.reject(row, flaw_reason(chunk.headers[row]) if chunk.headers["flaw"][row] else outcome.reason)
-            elif outcome.misfit is not None:  # Coming later, this replaces the row's place above.
+            elif outcome.misfit is not None:
+                # It decoded to another size than its header stated. Of two `Decoded` with a row, the later one counts.
                 decoded.append(
                     Decoded(np.array([row]), np.array([0]), torch.from_numpy(outcome.misfit).to(self._device))
                 )

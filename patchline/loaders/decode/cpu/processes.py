@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+import signal
 import sys
 import threading
 import weakref
@@ -83,8 +84,9 @@ class WorkerProcesses:
     def submit(self, block: SharedBlock, files: Sequence[SharedFile], whiten: bool) -> Callable[[], list[Outcome]]:
         """Start decoding `files`. The returned function waits for their outcomes."""
         pool, future = self._pool, None
-        with contextlib.suppress(BrokenExecutor, RuntimeError):  # It has broken since it was started.
-            future = pool and _submit(pool, block, files, whiten)
+        if pool is not None:
+            with contextlib.suppress(BrokenExecutor, RuntimeError):  # It has broken since it was started.
+                future = _submit(pool, block, files, whiten)
 
         def wait() -> list[Outcome]:
             with contextlib.suppress(BrokenExecutor):
@@ -108,11 +110,15 @@ def _started_pool(count: int) -> Any:
     """A pool whose workers have shown that they can run, and can open our shared memory."""
     pool = loky.ProcessPoolExecutor(count, initializer=worker.start_worker, initargs=[os.getpid()], env=_ENVIRONMENT)
     block = SharedBlock(1)
+    # The first task starts the workers. They inherit this mask, so that Ctrl-C does not reach them as they import.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
         _submit(pool, block, [], False).result()
     except BaseException:
         pool.shutdown(kill_workers=True)
         raise
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return pool
 
 

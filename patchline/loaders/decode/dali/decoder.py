@@ -95,10 +95,10 @@ class DaliDecoder:
             results = self._run(Route.FULL_CHROMA, chunk, rows)
         else:  # The hybrid decoder works on the cores while the hardware decoder does its part.
             rows = chunk.rows_on(Route.HYBRID)
-            by_hybrid = side_threads.submit(self._run, Route.HYBRID, chunk, rows).result if len(rows) else list
+            by_hybrid = side_threads.submit(self._run, Route.HYBRID, chunk, rows) if len(rows) else None
             results = self._run(Route.FULL_CHROMA, chunk, chunk.rows_on(Route.FULL_CHROMA))
             results += self._run(Route.SUBSAMPLED, chunk, chunk.rows_on(Route.SUBSAMPLED))
-            results += by_hybrid()
+            results += by_hybrid.result() if by_hybrid else []
         decoded, refused = [], []
         for rows, images in results:
             if images is None:

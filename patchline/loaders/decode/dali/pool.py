@@ -8,7 +8,8 @@ from typing import Generic, TypeVar
 
 Pipeline = TypeVar("Pipeline")
 
-_FORGIVEN_SHARE = 0.2  # of the time, in which chunks may queue for a pipeline without that counting
+# Chunks may queue for a pipeline for this share of the time. Only the waiting beyond it counts towards `patience`.
+_FORGIVEN_SHARE = 0.2
 
 
 class PipelinePool(Generic[Pipeline]):

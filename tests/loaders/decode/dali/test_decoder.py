@@ -50,3 +50,9 @@ def test_the_hardware_decoders_load_is_a_share(route):
     from patchline.loaders.decode.dali.decoder import _gpu_options
 
     assert 0 <= _gpu_options(route)["hw_decoder_load"] <= 1
+
+
+def test_a_decoder_that_refuses_everything_is_reported_and_loses_nothing(vit, monkeypatch):
+    monkeypatch.setattr("patchline.loaders.decode.dali.decoder.JpegPipeline.decode", lambda self, files: None)
+    with pytest.warns(UserWarning, match="DALI refuses many JPEGs"):
+        assert sum(map(len, patchline.Loader(FILES, vit, backend="dali", device="cpu"))) == len(FILES)
