@@ -143,7 +143,7 @@ class StagePipeline:
                 thread.start()
 
     def __iter__(self) -> Iterator[Any]:
-        for result in self._stages[-1]:
+        for result in self._stages[-1] if self._stages else ():
             yield result
             if os.getpid() != self._process:
                 raise PatchlineError(
@@ -155,10 +155,11 @@ class StagePipeline:
         if os.getpid() != self._process:
             return  # A forked child has none of the threads, and may have inherited their locks held.
         self._stop.set()
-        for running in self._stages:
+        stages, self._stages = self._stages, []  # Their mailboxes hold results, and with them GPU memory.
+        for running in stages:
             running.wake()
         deadline = time.monotonic() + _STALL_PATIENCE_SECONDS
-        for running in reversed(self._stages):
+        for running in reversed(stages):
             if running.stage.may_stall:
                 in_background(running.join, patience=deadline - time.monotonic())
             else:

@@ -11,6 +11,7 @@ import torch
 
 import patchline
 from patchline import PatchlineError
+from patchline.loaders.chunk import FinishedChunk
 from tests.helpers import SAMPLES, encode, jpeg, picture, processor_folder
 
 FILES = [jpeg(seed) for seed in range(30)]
@@ -106,7 +107,9 @@ def test_an_exception_frees_the_decoders_and_their_memory(vit, route, leave):
     def in_use():
         gc.collect()
         names = (open(f"/proc/self/task/{task}/comm").read() for task in os.listdir("/proc/self/task"))  # noqa: SIM115
-        return sum("DALI" in name for name in names), torch.cuda.memory_allocated() if torch.cuda.is_available() else 0
+        chunks = sum(type(held) is FinishedChunk for held in gc.get_objects())
+        gpu_bytes = torch.cuda.memory_allocated() if torch.cuda.is_available() else 0
+        return sum("DALI" in name for name in names), chunks, gpu_bytes
 
     def train():
         for _ in loader:
