@@ -68,11 +68,13 @@ class ModelFiles:
     def _check_absent(self, filename: str, cause: BaseException | None) -> None:
         """Raise unless a file that neither the Hub nor the cache supplied may count as one that the model lacks.
 
-        Callers go on to other files, which can hold other settings. So an error from the Hub is never taken for an
+        Callers go on to other files, which can hold other settings. So no error but a 404 is taken for an
         absent file, and once the Hub is out of reach, the model is what the cache holds and nothing is added to it.
         """
         if try_to_load_from_cache(self.name, filename, revision=self.revision) is not None:
             return  # The cache remembers that this revision has no such file.
+        if isinstance(cause, hub_errors.HfHubHTTPError) and cause.response.status_code == 404:
+            return  # A mirror says so without the Hub's own error code.
         if isinstance(cause, hub_errors.HfHubHTTPError | hub_errors.FileMetadataError):
             raise PatchlineError(
                 f"model {self.name}: the Hugging Face Hub did not supply {filename} ({first_line(cause)}). "

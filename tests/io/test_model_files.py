@@ -32,7 +32,7 @@ class Hub(BaseHTTPRequestHandler):
         self.send_header("X-Repo-Commit", "a" * 40)
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
         self.send_header("Content-Length", str(len(body)))
-        if content == 404:
+        if content == 404 and not self.server.files.get("is_a_mirror"):
             self.send_header("X-Error-Code", "EntryNotFound")
         self.end_headers()
         if self.command == "GET":
@@ -72,6 +72,11 @@ def test_an_error_from_the_hub_is_not_an_absent_file(hub, status):
         height()
     hub["processor_config.json"] = {"image_processor": vit(384)}
     assert height() == 384
+
+
+def test_a_mirrors_bare_404_is_an_absent_file(hub):
+    hub["is_a_mirror"] = True
+    assert height() == 224
 
 
 def test_no_other_file_is_fetched_in_place_of_one_whose_connection_broke(hub):

@@ -11,7 +11,7 @@ import pytest
 import patchline
 from patchline import PatchlineError
 from patchline.loaders.sources import parquet_rows
-from patchline.pipelines.store.columns import carried_columns
+from patchline.pipelines.store.columns import ColumnTypes, carried_columns
 from tests.helpers import jpeg
 
 
@@ -51,7 +51,8 @@ def test_the_ranges_of_one_row_group_read_it_once_and_hold_little_of_it(tmp_path
 def test_dates_and_times_that_python_cannot_hold_are_carried(tmp_path, column):
     pq.write_table(pa.table({"image": [b"x"] * 3, "when": column}), tmp_path / "a.parquet")
     source = patchline.open_source(tmp_path / "a.parquet")
-    assert carried_columns([sample.metadata for sample in source], source.column_types)["when"].equals(column)
+    types = ColumnTypes(source.column_types, {})
+    assert carried_columns([sample.metadata for sample in source], types)["when"].equals(column)
 
 
 def test_a_hash_is_not_taken_for_the_image(tmp_path):
@@ -81,11 +82,11 @@ class NoPandas:
             raise ModuleNotFoundError(name)
 
 import patchline
-from patchline.pipelines.store.columns import carried_columns
+from patchline.pipelines.store.columns import ColumnTypes, carried_columns
 
 sys.meta_path.insert(0, NoPandas())
 source = patchline.open_source(sys.argv[1])
-column = carried_columns([sample.metadata for sample in source], source.column_types)["when"]
+column = carried_columns([sample.metadata for sample in source], ColumnTypes(source.column_types, {}))["when"]
 print(column.type, column.cast("int64").to_pylist(), "pandas" in sys.modules)
 """
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import loky
 import numpy as np
+from loky.backend.context import LokyContext
 
 from patchline.loaders.decode.cpu import worker
 from patchline.loaders.decode.cpu.worker import Outcome, PillowSettings, SharedFile
@@ -108,7 +109,10 @@ class WorkerProcesses:
 
 def _started_pool(count: int) -> Any:
     """A pool whose workers have shown that they can run, and can open our shared memory."""
-    pool = loky.ProcessPoolExecutor(count, initializer=worker.start_worker, initargs=[os.getpid()], env=_ENVIRONMENT)
+    context = LokyContext()  # By name, it would be joblib's copy of loky in any program that imports scikit-learn.
+    pool = loky.ProcessPoolExecutor(
+        count, context=context, initializer=worker.start_worker, initargs=[os.getpid()], env=_ENVIRONMENT
+    )
     block = SharedBlock(1)
     # The first task starts the workers. They inherit this mask, so that Ctrl-C does not reach them as they import.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
