@@ -45,7 +45,6 @@ _BATCH_SIZE = 64
 _OPEN_PASSES: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
 
 
-@atexit.register
 def _close_open_passes() -> None:
     """Close unfinished iterators at exit, while their threads can still be joined."""
     for batches in list(_OPEN_PASSES):
@@ -256,6 +255,9 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Batch]:
+        # The latest exit handler runs first. Ours must stop the threads before DALI's shuts their pipelines down.
+        atexit.unregister(_close_open_passes)
+        atexit.register(_close_open_passes)
         _OPEN_PASSES.add(batches := self._one_pass())
         return batches
 

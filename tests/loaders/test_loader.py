@@ -129,8 +129,13 @@ def test_a_program_ends_with_a_pass_still_open(vit):
         "import patchline, sys; files = [open(sys.argv[1], 'rb').read()] * 900\n"
         "batches = iter(patchline.Loader(files, sys.argv[2], batch_size=2)); next(batches)"
     )
+    # An exit handler that was registered after patchline's import, as DALI's is, must find the threads stopped.
+    program = (
+        "import atexit, threading; from patchline import Loader\n"
+        "atexit.register(lambda: print([x for x in threading.enumerate() if x.name.startswith('patchline')]))\n"
+    ) + program
     result = subprocess.run([sys.executable, "-c", program, SAMPLES / "cat.jpg", vit], capture_output=True, timeout=120)
-    assert (result.returncode, result.stderr) == (0, b"")
+    assert (result.returncode, result.stdout, result.stderr) == (0, b"[]\n", b"")
 
 
 def test_stats_say_where_the_time_went(vit):
