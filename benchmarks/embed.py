@@ -20,7 +20,18 @@ from PIL import Image
 from transformers.image_utils import load_image
 
 import patchline
-from benchmarks.common import DEVICE, DTYPE, arguments, best, copy_photos, for_gpu, record, spread, timed_rates
+from benchmarks.common import (
+    DEVICE,
+    DTYPE,
+    arguments,
+    best,
+    copy_photos,
+    for_gpu,
+    record,
+    resident_mb,
+    spread,
+    timed_rates,
+)
 from benchmarks.data_sets import web_mix, write_tar_shards
 from benchmarks.seeded import save_embedding_gemma
 from patchline.io.model_files import ModelFiles
@@ -49,19 +60,20 @@ def compile_layers(peer: Any) -> None:
 
 
 def _one_run(source: Path, model: str | Path) -> dict[str, float]:
-    marks: list[tuple[float, int]] = []
+    marks: list[tuple[float, int, int]] = []
 
     def mark(done: int, total: int | None) -> None:
-        marks.append((time.perf_counter(), done))
+        marks.append((time.perf_counter(), done, resident_mb()))
 
     with tempfile.TemporaryDirectory() as output:
         started = time.perf_counter()
         report = patchline.embed(source, output, model=model, device=DEVICE, progress=mark)
         whole = time.perf_counter() - started
-    (since, before), (until, after) = marks[len(marks) // 4], marks[-1]
+    (since, before, _), (until, after, _) = marks[len(marks) // 4], marks[-1]
     rates = {"files_to_parquet": report.written / report.seconds, "whole_call": report.written / whole}
     shares = {f"{stage}_percent": 100 * seconds / report.seconds for stage, seconds in report.stage_seconds.items()}
-    return rates | {"once_running": (after - before) / (until - since)} | shares
+    memory = {f"host_mb_at_{percent}_percent": marks[(len(marks) - 1) * percent // 100][2] for percent in (25, 50, 100)}
+    return rates | {"once_running": (after - before) / (until - since)} | shares | memory
 
 
 def our_rates(shards: Path, model: str | Path, repeats: int) -> dict[str, dict[str, float]]:

@@ -27,7 +27,7 @@ from benchmarks.seeded import save_processor
 
 _QWEN3_VL = {"patch_size": 16, "size": {"shortest_edge": 256**2, "longest_edge": 4096**2}}
 _BATCH_SIZE = 256
-_WARM_UP_SECONDS, _WINDOW_SECONDS = 5.5, 0.6  # Further DALI pipelines start within the warm-up.
+_WARM_UP_SECONDS, _WINDOW_SECONDS = 8.0, 1.0  # Further DALI pipelines start within the warm-up.
 # Each has its family, its settings and the peer's batch sizes.
 _WORK: dict[str, tuple[str, dict[str, Any], tuple[int, ...]]] = {
     "Gemma 4": ("Gemma4", {}, (4, 8)),

@@ -134,6 +134,7 @@ class StagePipeline:
     def __init__(self, inputs: Iterable[Any], stages: Sequence[Stage], stop: threading.Event) -> None:
         self._stop = stop
         self._process = os.getpid()
+        self._closing = threading.RLock()  # A second caller of `close` must also wait until the threads have ended.
         # The first stage has one input, `inputs` itself, and its results are the items of that.
         self._stages = [_RunningStage(Stage("schedule", iter, may_stall=True), iter([inputs]), stop)]
         for stage in stages:
@@ -155,6 +156,10 @@ class StagePipeline:
         if os.getpid() != self._process:
             return  # A forked child has none of the threads, and may have inherited their locks held.
         self._stop.set()
+        with self._closing:
+            self._join_stages()
+
+    def _join_stages(self) -> None:
         stages, self._stages = self._stages, []  # Their mailboxes hold results, and with them GPU memory.
         for running in stages:
             running.wake()

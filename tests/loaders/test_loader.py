@@ -56,9 +56,9 @@ def test_a_batch_outlives_its_last_reference_while_the_gpu_is_behind(vit):
 
 def test_decoding_is_bounded_by_pixels(vit, monkeypatch):
     pipeline = pytest.importorskip("patchline.loaders.decode.dali.decoder").JpegPipeline
-    files, runs, decode = [jpeg(0, (400, 300))] * 3 + [jpeg(0, (900, 900))] + FILES[:4], [], pipeline.decode
+    files, runs, schedule = [jpeg(0, (400, 300))] * 3 + [jpeg(0, (900, 900))] + FILES[:4], [], pipeline.schedule
     (expected,) = patchline.Loader(files, vit, device="cpu")
-    monkeypatch.setattr(pipeline, "decode", lambda self, *given: runs.append(len(given[0])) or decode(self, *given))
+    monkeypatch.setattr(pipeline, "schedule", lambda self, batch: runs.append(len(batch)) or schedule(self, batch))
     (batch,) = patchline.Loader(files, vit, device="cpu", max_batch_pixels=250_000)
     assert sorted(runs) == sorted([2, 1, 1, 4])  # They run side by side.
     assert torch.equal(batch.pixels, expected.pixels)

@@ -141,3 +141,22 @@ def test_closing_does_not_wait_for_a_read_that_is_stuck(monkeypatch):
         assert is_stuck.wait(PATIENCE)
     assert was_released == []
     released.set()
+
+
+def test_a_second_close_also_waits_for_the_threads():
+    stop, is_working, released, has_ended = threading.Event(), threading.Event(), threading.Event(), []
+
+    def work(item):
+        is_working.set()
+        released.wait(PATIENCE)
+        has_ended.append(item)
+        return []
+
+    stages = StagePipeline([0], [Stage("decode", work)], stop)
+    assert is_working.wait(PATIENCE)
+    with ThreadPoolExecutor(2) as closers:
+        closers.submit(stages.close)
+        assert stop.wait(PATIENCE)
+        seen_after_closing = closers.submit(lambda: stages.close() or list(has_ended))
+        threading.Timer(0.05, released.set).start()
+    assert seen_after_closing.result() == [0]

@@ -2,7 +2,9 @@
 
 import functools
 import io
+import math
 import re
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from typing import Any
@@ -25,18 +27,20 @@ from patchline.ops._views import starts_of
 # speed, and one with progressive files would keep the hardware decoder waiting for the CPU.
 ROUTES = (Route.FULL_CHROMA, Route.SUBSAMPLED, Route.HYBRID)
 # Of two pipelines, one decodes while the other parses its next batch. The hybrid decoder gives each image one thread,
-# so a few large photos at a time need more pipelines to keep the cores busy.
+# so a few large photos at a time need more pipelines to keep the cores busy. With few cores, one is as fast.
 _MAX_PIPELINES = {Route.FULL_CHROMA: 2, Route.SUBSAMPLED: 2, Route.HYBRID: 4}
+_THREADS_PER_PIPELINE = 6
 # For so many seconds chunks must have queued before another pipeline starts, which is about when that repays its start.
 _PATIENCE = {Route.FULL_CHROMA: 4.0, Route.SUBSAMPLED: 4.0, Route.HYBRID: 1.0}
 _OUT_OF_MEMORY = re.compile("out of memory|bad_alloc|can't allocate", re.IGNORECASE)
 
 
 class JpegPipeline:
-    """A DALI pipeline that only decodes. It has one batch in it at a time, so a failure belongs to that batch."""
+    """A DALI pipeline that only decodes. A file that fails costs its own batch, and none behind it."""
 
     def __init__(self, route: Route, stream: SideStream, max_samples: int, threads: int) -> None:
         self._stream = stream
+        self._scheduled: deque[TensorListCPU] = deque()  # DALI reads them in place.
         device = stream.device
         options = {"device": "cpu"} if device.type == "cpu" else _gpu_options(route)
         self._pipeline = Pipeline(max_samples, threads, device.index, prefetch_queue_depth=1)
@@ -48,13 +52,19 @@ class JpegPipeline:
         if options.get("hw_decoder_load"):
             # nvImageCodec never gives the hardware decoder more images than its first batch had.
             Image.new("RGB", (64, 64)).save(blank := io.BytesIO(), "JPEG")
-            self.decode(as_dali_batch([blank.getvalue()] * max_samples))
+            self.schedule(as_dali_batch([blank.getvalue()] * max_samples))
+            self.collect()
 
-    def decode(self, files: TensorListCPU) -> tuple[Any, ...] | None:
-        """DALI's batch of images and its batch of their shapes, or None if any file fails."""
+    def schedule(self, files: TensorListCPU) -> None:
+        self._scheduled.append(files)
+        self._pipeline.feed_input("files", files)
+        self._pipeline.schedule_run()
+
+    def collect(self) -> tuple[Any, ...] | None:
+        """For the oldest scheduled files, DALI's batches of the images and of their shapes, or None if any fails."""
+        files = self._scheduled.popleft()
         try:
-            self._pipeline.feed_input("files", files)
-            return tuple(self._pipeline.run(self._stream.cuda))
+            return tuple(self._pipeline.outputs(self._stream.cuda))
         except RuntimeError as error:
             if len(files) == 1 and _OUT_OF_MEMORY.search(str(error)):
                 raise MemoryError(str(error)) from error
@@ -86,7 +96,11 @@ class DaliDecoder:
             return JpegPipeline(route, stream, max_samples, threads)
 
         self._stream = stream
-        self._pools = {x: PipelinePool(functools.partial(start, x), _MAX_PIPELINES[x], _PATIENCE[x]) for x in ROUTES}
+        useful = math.ceil(threads / _THREADS_PER_PIPELINE)
+        self._pools = {
+            route: PipelinePool(functools.partial(start, route), min(_MAX_PIPELINES[route], useful), _PATIENCE[route])
+            for route in ROUTES
+        }
 
     def decode(self, chunk: Chunk, side_threads: Executor) -> tuple[list[Decoded], np.ndarray]:
         """The images on DALI's routes, and the rows that DALI refused."""
@@ -117,8 +131,7 @@ class DaliDecoder:
         if not len(rows):
             return []
         files, pool = as_dali_batch(pick(chunk.contents, rows)), self._pools[route]
-        with pool.borrow() as pipeline:
-            images, shapes = pipeline.decode(files) or (None, None)
+        images, shapes = pool.run(files) or (None, None)
         if pool.started > 1 and self._stream.cuda is not None:
             work_queues.warn_if_narrow()
         if shapes is not None and np.array_equal(shapes.as_array()[:, :2], chunk.headers["size"][rows]):

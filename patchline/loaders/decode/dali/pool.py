@@ -1,60 +1,129 @@
-"""DALI pipelines to borrow. Starting one holds the interpreter lock for half a second, so none starts without need."""
+"""The DALI pipelines of one route, and the batches that wait for them."""
 
-import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
-Pipeline = TypeVar("Pipeline")
-
-# Chunks may queue for a pipeline for this share of the time. Only the waiting beyond it counts towards `patience`.
-_FORGIVEN_SHARE = 0.2
+# A pipeline that already has its next batch works on while the threads that serve it wait for the interpreter lock.
+_QUEUE_DEPTH = 2
 
 
-class PipelinePool(Generic[Pipeline]):
-    """The first pipeline starts on first use, and one more whenever chunks have queued for `patience` seconds."""
+class Pipeline(Protocol):
+    def schedule(self, batch: Any) -> None:
+        """Start on a batch, after those that are already scheduled."""
+
+    def collect(self) -> Any:
+        """Wait for the oldest scheduled batch, and return its output."""
+
+
+@dataclass(eq=False)
+class _Request:
+    batch: Any
+    output: Future[Any] = field(default_factory=Future)
+
+
+@dataclass(eq=False)
+class _Lane:
+    """A pipeline, which is None until it has started, and the requests in it."""
+
+    pipeline: Pipeline | None = None
+    scheduled: deque[_Request] = field(default_factory=deque)
+
+
+class PipelinePool:
+    """Runs the batches of many threads. It has no thread of its own: those that wait take turns to serve a pipeline.
+
+    Starting a pipeline holds the interpreter lock for half a second, so none starts without need. The first starts on
+    first use. One more starts, up to `limit`, whenever the time with waiting batches has exceeded the time without
+    them by `patience` seconds.
+    """
 
     def __init__(self, start: Callable[[], Pipeline], limit: int, patience: float) -> None:
         self._start = start
         self._limit = limit
         self._patience = patience
         self.started = 0
-        self._idle: list[Pipeline] = []
-        self._returned = threading.Condition()
-        self._queue = threading.Lock()  # Its holder is next, so that no later chunk overtakes an earlier one.
-        self._queued_seconds = 0.0
+        self._changed = threading.Condition()
+        self._unattended: list[_Lane] = []
+        self._waiting: deque[_Request] = deque()
+        self._backlog_seconds = 0.0
         self._counted_until = time.monotonic()
+        self._is_starting = False
 
-    @contextlib.contextmanager
-    def borrow(self) -> Iterator[Pipeline]:
-        """One pipeline for this thread alone. If an exception passes through, the pipeline is dropped."""
-        with self._queue:
-            pipeline = self._take()
+    def run(self, batch: Any) -> Any:
+        """A pipeline's output for `batch`. If a pipeline raises, it is dropped, and all its batches get the error."""
+        request = _Request(batch)
+        with self._changed:
+            self._count_backlog()
+            self._waiting.append(request)
+        while (lane := self._lane_to_serve(request)) is not None:
+            self._serve(lane)
+        return request.output.result()
+
+    def _lane_to_serve(self, request: _Request) -> _Lane | None:
+        """Wait for a lane that has work and no thread. None once `request` has its output."""
+        with self._changed:
+            while not request.output.done():
+                lane = next((x for x in self._unattended if x.scheduled or self._waiting), None)
+                if lane is not None:
+                    self._unattended.remove(lane)
+                    return lane
+                if self._needs_another():
+                    self._is_starting = True
+                    return _Lane(scheduled=deque([self._waiting.popleft()]))
+                self._changed.wait()
+        return None
+
+    def _needs_another(self) -> bool:
+        self._count_backlog()
+        is_overdue = self._backlog_seconds > self._patience and self.started < self._limit
+        return bool(self._waiting) and not self._is_starting and (is_overdue or not self.started)
+
+    def _serve(self, lane: _Lane) -> None:
+        """Fill a lane's pipeline, and deliver one output."""
         try:
-            yield pipeline
-        except BaseException:
-            with self._returned:
-                self.started -= 1
-                self._returned.notify()
-            raise
-        with self._returned:
-            self._idle.append(pipeline)
-            self._returned.notify()
+            pipeline = lane.pipeline or self._start_in(lane)
+            while len(lane.scheduled) < _QUEUE_DEPTH and (request := self._next_waiting()) is not None:
+                lane.scheduled.append(request)
+                pipeline.schedule(request.batch)
+            if lane.scheduled:
+                output = pipeline.collect()
+                lane.scheduled.popleft().output.set_result(output)
+        except BaseException as error:
+            for request in lane.scheduled:
+                request.output.set_exception(error)
+            with self._changed:
+                self.started -= lane.pipeline is not None
+                self._changed.notify_all()
+        else:
+            with self._changed:
+                self._unattended.append(lane)
+                self._changed.notify_all()
 
-    def _take(self) -> Pipeline:
-        asked = time.monotonic()
-        with self._returned:
-            is_overdue = self._queued_seconds > self._patience and self.started < self._limit
-            self._returned.wait_for(lambda: self._idle or not self.started or is_overdue)
-            if self._idle:
-                now = time.monotonic()
-                forgiven = _FORGIVEN_SHARE * (now - self._counted_until)
-                self._queued_seconds = max(self._queued_seconds + now - asked - forgiven, 0.0)
-                self._counted_until = now
-                return self._idle.pop()
-        pipeline = self._start()
-        with self._returned:
-            self.started += 1
-            self._queued_seconds = 0.0
-        return pipeline
+    def _start_in(self, lane: _Lane) -> Pipeline:
+        try:
+            lane.pipeline = self._start()
+        finally:
+            with self._changed:
+                self.started += lane.pipeline is not None
+                self._is_starting = False
+                self._backlog_seconds = 0.0
+                self._counted_until = time.monotonic()
+        lane.pipeline.schedule(lane.scheduled[0].batch)
+        return lane.pipeline
+
+    def _next_waiting(self) -> _Request | None:
+        with self._changed:
+            self._count_backlog()
+            return self._waiting.popleft() if self._waiting else None
+
+    def _count_backlog(self) -> None:
+        """Bring the count up to now. This must come before each change to the waiting requests."""
+        now = time.monotonic()
+        elapsed = now - self._counted_until
+        self._backlog_seconds = max(self._backlog_seconds + (elapsed if self._waiting else -elapsed), 0.0)
+        self._counted_until = now

@@ -53,6 +53,6 @@ def test_the_hardware_decoders_load_is_a_share(route):
 
 
 def test_a_decoder_that_refuses_everything_is_reported_and_loses_nothing(vit, monkeypatch):
-    monkeypatch.setattr("patchline.loaders.decode.dali.decoder.JpegPipeline.decode", lambda self, files: None)
+    monkeypatch.setattr("patchline.loaders.decode.dali.pool.PipelinePool.run", lambda self, files: None)
     with pytest.warns(UserWarning, match="DALI refuses many JPEGs"):
         assert sum(map(len, patchline.Loader(FILES, vit, backend="dali", device="cpu"))) == len(FILES)
