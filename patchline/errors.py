@@ -1,5 +1,10 @@
 """The errors that patchline raises on purpose."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import pydantic
+
 
 class PatchlineError(ValueError):
     """An input, setting or environment that patchline cannot work with. The message says what to change."""
@@ -18,3 +23,9 @@ def first_line(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return str(error.strerror)
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def first_problem(error: "pydantic.ValidationError") -> tuple[str, str]:
+    """The dotted key of the first value that pydantic has refused, and its reason."""
+    problem = error.errors()[0]
+    return ".".join(map(str, problem["loc"])), problem["msg"]

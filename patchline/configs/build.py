@@ -16,6 +16,7 @@ from patchline.processors.settings import NORM_KEYS
 
 _SECTIONS = sections()
 _KEYS = keys()
+_LISTS_OF_TEXT = (list[str], str | list[str] | None)
 _PROCESSOR_KEYS = sorted({*NORM_KEYS, "image_processor_type"}.union(*(f.defaults for f in FAMILIES.values())))
 
 
@@ -27,7 +28,7 @@ def full_key(key: str) -> str:
 
 def takes_text(key: str) -> bool:
     """Return whether a value such as `1.10` or `2024` is text under this key."""
-    return _KEYS.get(full_key(key)) in (str, str | None, list[str])
+    return _KEYS.get(full_key(key)) in (str, str | None, *_LISTS_OF_TEXT)
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:
@@ -35,7 +36,7 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not (equals and key):
         raise PatchlineError(f"--set {text!r} must be KEY=VALUE, such as processor.max_soft_tokens=70")
-    is_list = full_key(key) == "source.paths" and value.startswith("[") and value.endswith("]")
+    is_list = _KEYS.get(full_key(key)) in _LISTS_OF_TEXT and value.startswith("[") and value.endswith("]")
     if takes_text(key) and value != "null" and not is_list:
         return key, value
     try:

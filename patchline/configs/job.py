@@ -29,6 +29,7 @@ def _about(description: str, default: Any = None, **limits: Any) -> Any:
 
 
 _Share = Annotated[float, Field(gt=0, le=1)]
+_Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _Ratio = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
@@ -43,11 +44,21 @@ class SourceConfig(Section):
     root: str | None = _about("Where relative paths start. By default the YAML file's folder.")
     image_column: str | None = _about("The column of a list or Parquet file that holds the images.")
     id_column: str | None = _about("The column that holds the ids.")
+    include: str | list[str] | None = _about("Keeps only these ids: a list, or the path of a file of ids or an output.")
+    exclude: str | list[str] | None = _about("Leaves these ids out: a list, or the path of a file of ids or an output.")
 
     @field_validator("paths", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
+
+    @field_validator("include", "exclude", mode="before")
+    @classmethod
+    def _numbers_as_ids(cls, value: Any) -> Any:
+        return [str(id_) if type(id_) is int else id_ for id_ in value] if isinstance(value, list) else value
+
+    def without_subset(self) -> Self:
+        return self.model_copy(update={"include": None, "exclude": None})
 
 
 class ModelConfig(Section):
@@ -105,7 +116,8 @@ class DecodeConfig(Section):
 
 
 class LoaderConfig(DecodeConfig):
-    labels: str | None = _about("Labels from `folders`, or from a column of the source.")
+    labels: str | None = _about("Labels from `folders`, a column of the source, or a key within one: `json.label`.")
+    weights: list[_Weight] | None = _about("Training: mixes the sources, each with this share of the images.")
     shuffle: bool = _about("Training: a new order in each epoch.", False)
     seed: int = _about("Training: decides the order and the augmentations.", 0, ge=0, lt=2**64, strict=True)
     shuffle_buffer: Count = _about("Training: how many images of a stream are mixed.", SHUFFLE_BUFFER)
@@ -113,6 +125,13 @@ class LoaderConfig(DecodeConfig):
     even_steps: bool | None = _about("Training: the same number of steps on every rank. On with shuffle or drop_last.")
     max_patches: Count | None = _about("Training: fills batches by patches.")
     augment: AugmentConfig = AugmentConfig()
+
+    @field_validator("weights")
+    @classmethod
+    def _some_weight(cls, value: list[float] | None) -> list[float] | None:
+        if value is not None and not any(value):
+            raise ValueError("at least one weight must be above 0")
+        return value
 
     @property
     def is_even(self) -> bool:

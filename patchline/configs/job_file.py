@@ -30,7 +30,7 @@ def load_job(path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Job:
 
     if "source.paths" not in typed and settings.get("source.root") is None:
         settings["source.root"] = folder
-    for key in ("source.root", "output.path", "model.name"):
+    for key in ("source.root", "source.include", "source.exclude", "output.path", "model.name"):
         written = settings.get(key)
         if written and isinstance(written, str):
             is_path = key != "model.name" or written.startswith(".") or os.path.isdir(beside_the_file(written))

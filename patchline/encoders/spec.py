@@ -10,7 +10,7 @@ import torch
 from patchline.configs.job import FeaturesConfig
 from patchline.encoders.base import Encoder
 from patchline.encoders.checkpoint import Checkpoint
-from patchline.errors import PatchlineError
+from patchline.errors import PatchlineError, first_problem
 from patchline.io.model_files import ModelFiles
 from patchline.processors.plan import Processor
 
@@ -38,10 +38,10 @@ class EncoderSpec:
         try:
             return schema.model_validate(values)
         except pydantic.ValidationError as error:
-            problem = error.errors()[0]
+            key, cause = first_problem(error)
             raise PatchlineError(
-                f"{self.files.name}/config.json: {'.'.join(map(str, problem['loc']))} is not what patchline's encoder "
-                f"implements ({problem['msg']}). Feed transformers from patchline.Loader and batch.to_hf()"
+                f"{self.files.name}/config.json: {key} is not what patchline's encoder "
+                f"implements ({cause}). Feed transformers from patchline.Loader and batch.to_hf()"
             ) from None
 
 

@@ -9,7 +9,7 @@ import time
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -36,7 +36,7 @@ from patchline.loaders.schedule.state import (
     parse_state,
     without_loose_formats,
 )
-from patchline.loaders.sources import SourceSpec, open_configured, open_source
+from patchline.loaders.sources import SourceSpec, open_configured, open_mixture, open_source
 from patchline.loaders.stages import in_background
 from patchline.processors.load import load_processor
 from patchline.processors.plan import Processor
@@ -61,7 +61,8 @@ class Loader:
         processor: A Hub id, a model's folder, or the result of `load_processor`.
         batch_size: Images in a batch, on each rank. 64 by default, and only a cap with `max_patches`.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
-        labels: `folders` for class folders, or the name of a column of the source.
+        labels: `folders` for class folders, a column of the source, or a key within a column, as in `json.label`.
+        weights: Mixes a list of sources, each of which gives this share of the images.
         shuffle: Gives each epoch a new order.
         seed: Decides the order and the augmentation. Every rank needs the same.
         drop_last: Leaves out the last step unless it is full on every rank.
@@ -98,6 +99,7 @@ class Loader:
         batch_size: int | None = None,
         device: str | torch.device = "auto",
         labels: str | None = None,
+        weights: Sequence[float] | None = None,
         shuffle: bool = False,
         seed: int = 0,
         drop_last: bool = False,
@@ -120,14 +122,23 @@ class Loader:
         order = {"shuffle": shuffle, "seed": seed, "even_steps": even_steps, "shuffle_buffer": shuffle_buffer}
         decoding = {"backend": backend, "strict": strict, "threads": threads, "augment": augment}
         limits = {"image_pixels": max_image_pixels, "file_bytes": max_file_bytes, "batch_pixels": max_batch_pixels}
-        options = batching | order | decoding | {f"max_{name}": value for name, value in limits.items()}
+        options = (
+            {"weights": weights}
+            | batching
+            | order
+            | decoding
+            | {f"max_{name}": value for name, value in limits.items()}
+        )
         self._config = config = build_job({"loader": options}).loader
         self._ranks = functools.partial(resolve_ranks, rank, world_size)
         self._ranks()
         self.device = resolve_device(device)
         self._process = os.getpid()
         backend_in_use = Backend(config.backend, self.device)  # It starts in the background while the source is listed.
-        self._source = open_source(source)
+        # The latest exit handler runs first, and ours must stop the threads before DALI's, which is now imported.
+        atexit.unregister(_close_open_passes)
+        atexit.register(_close_open_passes)
+        self._source = open_source(source) if config.weights is None else open_mixture(source, config.weights)
         self.processor = processor if isinstance(processor, Processor) else load_processor(processor)
         if max_patches and self.processor.patches is None:
             raise PatchlineError(
@@ -200,7 +211,7 @@ class Loader:
             cuts=None if self._config.is_even else cuts,
             **position._asdict(),
         )
-        return state.model_dump(exclude=set() if state.cuts else {"cuts"})
+        return state.model_dump(exclude_defaults=True)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on where `state_dict` was called.
@@ -255,9 +266,6 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Batch]:
-        # The latest exit handler runs first. Ours must stop the threads before DALI's shuts their pipelines down.
-        atexit.unregister(_close_open_passes)
-        atexit.register(_close_open_passes)
         _OPEN_PASSES.add(batches := self._one_pass())
         return batches
 
@@ -333,6 +341,8 @@ class Loader:
         for tensor in (batch.pixels, batch.labels):
             if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
                 tensor.record_stream(torch.cuda.current_stream(self.device))
+        if self._labels is not None and batch.labels is not None:
+            batch.labels = self._labels.like_earlier(batch.labels)
         return time.perf_counter()
 
     def _end_pass(self, run: Pass, completed: bool) -> None:

@@ -8,6 +8,7 @@ from patchline.configs.job import AugmentConfig
 from patchline.loaders import draws
 from patchline.loaders.chunk import Chunk, pick
 from patchline.loaders.geometry_table import GEOMETRY, GeometryTable
+from patchline.loaders.sources.mixture import MixedSample
 from patchline.ops._views import VIEW, upright_sizes
 
 
@@ -32,7 +33,8 @@ class ViewPlanner:
         owners, table = self._processor_views(chunk)
         if self._augment is None or not len(table):
             return Views(table, owners, None)
-        numbers = draws.draw_numbers(self._seed, self._epoch, [sample.id for sample in pick(chunk.samples, owners)])
+        keys = [x.draw_key if type(x) is MixedSample else x.id for x in pick(chunk.samples, owners)]
+        numbers = draws.draw_numbers(self._seed, self._epoch, keys)
         if self._augment.flip:
             table["flip"] = draws.flips(numbers)
         if self._augment.crop:  # The crop fills the canvas that the whole image would get.

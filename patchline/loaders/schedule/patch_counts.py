@@ -11,6 +11,7 @@ from patchline.io.files import File, content_of, is_remote
 from patchline.loaders.probe.formats import sniff
 from patchline.loaders.probe.pillow_header import open_image
 from patchline.loaders.sample import Reject, Sample, read_bytes
+from patchline.loaders.sources.mixture import MixedSample
 from patchline.loaders.stages import Stage, StagePipeline
 from patchline.processors.plan import Processor
 
@@ -33,7 +34,7 @@ class PatchCounts:
         """Each input with its count. From the first remote one on, headers are fetched many at a time."""
         items = iter(items)
         for item in items:
-            if isinstance(item, Sample) and is_remote(item.image) and item.id not in self._known:
+            if isinstance(item, Sample) and is_remote(item.image) and _key(item) not in self._known:
                 count = Stage("count", lambda item: [(item, self._count(item))], _REMOTE_READS)
                 stages = StagePipeline(itertools.chain([item], items), [count], threading.Event())
                 with contextlib.closing(stages):
@@ -44,14 +45,14 @@ class PatchCounts:
     def _count(self, item: Sample | Reject) -> int:
         if isinstance(item, Reject):
             return 0
-        count = self._known.get(item.id)
+        count = self._known.get(_key(item))
         if count is None:
             try:
                 count = self._processor.patch_count(self._processor.geometry(*self._size(item)))
             except BadImageError:
                 return 0  # This is not remembered: a read that failed once must not set this rank apart for ever.
             if not self._is_live:
-                self._known[item.id] = count
+                self._known[_key(item)] = count
         return count if count <= (self._config.max_patches or 0) else 0
 
     def _size(self, sample: Sample) -> tuple[int, int]:
@@ -63,3 +64,7 @@ class PatchCounts:
                 if sniff(head) in ("JPEG", "PNG"):
                     return open_image(head).size[::-1]
         return open_image(read_bytes(sample, self._config.max_file_bytes)).size[::-1]
+
+
+def _key(sample: Sample) -> str:
+    return sample.image_key if isinstance(sample, MixedSample) else sample.id

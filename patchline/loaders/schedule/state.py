@@ -8,10 +8,12 @@ from typing import Any, Literal
 
 import pydantic
 
-from patchline.errors import BadImageError, PatchlineError
+from patchline.errors import BadImageError, PatchlineError, first_problem
 from patchline.loaders.probe.formats import LOOSE_EXTENSIONS, has_image_extension
 from patchline.loaders.sample import Reject, Sample, read_bytes
 from patchline.loaders.sources.base import Listed, Shard, Source
+from patchline.loaders.sources.mixture import Mixture
+from patchline.loaders.sources.subsets import ShardSubset, StreamSubset
 
 _SPOT_CHECKS = 8
 
@@ -21,15 +23,20 @@ class DataSet(pydantic.BaseModel):
 
     names: str  # a hash of the ids, or of the shards' names and sizes
     spot_checks: list[int]  # checksums of a few images
+    members: list["DataSet"] = []  # only in a mixture, whose own two fields are empty
 
     @classmethod
     def of(cls, source: Source, max_file_bytes: int) -> "DataSet":
+        if isinstance(source, Mixture):
+            return cls(names="", spot_checks=[], members=[cls.of(x, max_file_bytes) for x in source.members])
         names = hashlib.sha256()
         for part in source.parts:
             if isinstance(part, Listed):
                 names.update(ascii([item.id for item in part.items]).encode())
             else:
                 names.update(ascii((part.name, _size(part)) if isinstance(part, Shard) else part.count).encode())
+            if isinstance(part, ShardSubset | StreamSubset):
+                names.update(part.digest().encode())
         items = source.items if isinstance(source, Listed) else []
         spots = items[:: len(items) // _SPOT_CHECKS + 1]
         return cls(names=names.hexdigest()[:32], spot_checks=[_checksum(item, max_file_bytes) for item in spots])
@@ -37,7 +44,10 @@ class DataSet(pydantic.BaseModel):
     def matches(self, other: "DataSet") -> bool:
         """Whether this is the same data set. Mending a few files does not make it another."""
         changed = sum(ours != theirs for ours, theirs in zip(self.spot_checks, other.spot_checks, strict=False))
-        return self.names == other.names and 2 * changed <= len(self.spot_checks)
+        same_members = len(self.members) == len(other.members) and all(
+            map(DataSet.matches, self.members, other.members)
+        )
+        return self.names == other.names and 2 * changed <= len(self.spot_checks) and same_members
 
 
 def _size(shard: Shard) -> int | None:
@@ -80,9 +90,9 @@ def parse_state(stored: Mapping[str, Any]) -> State:
     try:
         return State.model_validate(stored)
     except pydantic.ValidationError as error:
-        problem = error.errors()[0]
+        key, cause = first_problem(error)
         raise PatchlineError(
-            f"this is not a loader's state ({'.'.join(map(str, problem['loc'])) or 'it'}: {problem['msg']}): "
+            f"this is not a loader's state ({key or 'it'}: {cause}): "
             "pass what state_dict() returned, or upgrade patchline if a later version saved it"
         ) from None
 
@@ -91,11 +101,11 @@ def check_order(state: State, name: str, data_set: DataSet, terms: Mapping[str, 
     """Refuse a state that does not fit the data set of the source `name`, or the order's `terms`."""
     if not state.data_set.matches(data_set):
         raise PatchlineError(
-            f"the state is from another data set than {name}, or files were added or removed since. "
+            f"the state is from another data set or subset than {name}, or files were added or removed since. "
             f"To go on with this one from the start of an epoch, call set_epoch({state.epoch + 1}) instead"
         )
     saved, current = ({"world_size": 1, **order} for order in (state.order, terms))
-    keys = saved.keys() & current.keys() if state.consumed else {"shuffle", "seed"}
+    keys = saved.keys() & current.keys() if state.consumed else {"shuffle", "seed", "weights"} & current.keys()
     if different := [
         f"{key}={saved.get(key)}, not {current[key]}" for key in sorted(keys) if saved.get(key) != current[key]
     ]:

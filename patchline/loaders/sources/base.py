@@ -24,6 +24,8 @@ class Source:
         self.skipped = 0
         self.column_types: dict[str, Any] = {}  # Arrow types, where the source has them
         self.folder: File | None = None  # set if the source is all of one folder
+        self.id_prefix = ""  # what its ids have before their paths within that folder
+        self.members: Sequence[Source] = ()  # set if it joins a list of sources, which weights may mix instead
         self.broken_links: list[str] = []  # ids of dangling links, which may be folders on an unmounted disk
 
     @property
@@ -55,6 +57,10 @@ class Shard(Source):
     def __init__(self, name: str, file: File, count: int | None = None) -> None:
         super().__init__(name, count)
         self.file = file
+
+    def ids(self) -> list[str]:
+        """Read the ids of all its inputs, in order."""
+        return [item.id for item in self]
 
     def slice(self, start: int, stop: int | None) -> Iterator[Sample | Reject]:
         return read_ahead(self.reads(start, stop))

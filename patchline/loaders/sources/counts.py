@@ -1,16 +1,24 @@
-"""How many inputs each tar shard has. Counting reads the shard, so the answer is kept on disk."""
+"""How many inputs each tar shard has, and their ids. Finding out reads the shard, so the answers are kept on disk."""
 
 import contextlib
+import copy
 import hashlib
+import json
 import os
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from threading import Event
+from typing import TypeVar
 
 import platformdirs
 
-from patchline.loaders.sources.base import Source
+from patchline.errors import PatchlineError
+from patchline.loaders.sources.base import Shard, Source
 from patchline.loaders.sources.read_ahead import BUDGET_BYTES, BackgroundRead, Chunks, read_ahead
 from patchline.loaders.sources.tar import TarShard
+
+S = TypeVar("S", bound=Shard)
 
 _RULES = 1  # Raise this when the rules for what is an input change.
 
@@ -22,28 +30,58 @@ def count_shards(parts: Sequence[Source], rank: int = 0, world_size: int = 1, st
     """
     first = rank * len(parts) // world_size
     shards = [part for part in (*parts[first:], *parts[:first]) if isinstance(part, TarShard) and part.count is None]
-    # A shard that needs a temporary copy takes half of the budget, which bounds the disk space as well.
-    reads = (BackgroundRead(_fill_count(shard), 0 if shard.is_read_in_place else BUDGET_BYTES // 2) for shard in shards)
-    list(read_ahead(reads, stop))
+    for_each_shard(_fill_count, shards, stop)
 
 
-def _fill_count(shard: TarShard) -> Chunks:
-    """A background read that gives no items, and leaves the shard counted."""
-    shard.count = _count(shard)
-    yield from ()
-    return []
+def for_each_shard(function: Callable[[S], None], shards: Iterable[S], stop: Event | None = None) -> None:
+    """Call a function that reads a shard for each of them, in several threads."""
+
+    def read(shard: S) -> Chunks:
+        function(shard)
+        yield from ()
+        return []
+
+    def size(shard: S) -> int:
+        """A shard that needs a temporary copy takes half of the budget, which bounds the disk space as well."""
+        return BUDGET_BYTES // 2 if isinstance(shard, TarShard) and not shard.is_read_in_place else 0
+
+    list(read_ahead((BackgroundRead(read(shard), size(shard)) for shard in shards), stop))
 
 
-def _count(shard: TarShard) -> int:
-    location = shard.file.location if shard.file.remote else os.path.abspath(shard.file.location)
-    key = hashlib.sha256(ascii((_RULES, location, shard.file.stamp())).encode()).hexdigest()
-    cache = platformdirs.user_cache_path("patchline") / "shard-counts" / key
+def _fill_count(shard: TarShard) -> None:
+    cache = _cache_file("shard-counts", shard)
     with contextlib.suppress(OSError, ValueError):
         text = cache.read_text()
         if text.endswith("\n"):  # Otherwise it is still being written.
-            return int(text)
-    count = shard.measure()
+            shard.count = int(text)
+            return
+    shard.count = shard.measure()
+    _store(cache, f"{shard.count}\n".encode())
+
+
+def shard_ids(shard: Shard) -> list[str]:
+    """The ids of a shard's inputs, in order. Every rank must find the same, so a failure that may pass is raised."""
+    if not isinstance(shard, TarShard):
+        return shard.ids()
+    cache = _cache_file("shard-ids", shard)
+    # The shard's name is left out of the cache, since it depends on how the source is given.
+    with contextlib.suppress(OSError, ValueError, zlib.error):
+        return [shard.name + rest for rest in json.loads(zlib.decompress(cache.read_bytes()))]
+    ids = copy.copy(shard).ids()  # Reading a shard sets its `skipped`, which is for a pass to do.
+    has_damage = not all(id_.startswith(f"{shard.name}/") for id_ in ids)
+    if has_damage and (shard.measure() != len(ids) or ids == [shard.name]):
+        raise PatchlineError(f"{shard.name} gave other members on a second read: check your connection, and try again")
+    _store(cache, zlib.compress(json.dumps([id_.removeprefix(shard.name) for id_ in ids]).encode()))
+    return ids
+
+
+def _cache_file(kind: str, shard: TarShard) -> Path:
+    location = shard.file.location if shard.file.remote else os.path.abspath(shard.file.location)
+    key = hashlib.sha256(ascii((_RULES, location, shard.file.stamp())).encode()).hexdigest()
+    return platformdirs.user_cache_path("patchline") / kind / key
+
+
+def _store(cache: Path, content: bytes) -> None:
     with contextlib.suppress(OSError):
         cache.parent.mkdir(parents=True, exist_ok=True)
-        cache.write_text(f"{count}\n")
-    return count
+        cache.write_bytes(content)

@@ -5,22 +5,26 @@ import posixpath
 import warnings
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from patchline.configs.job import SourceConfig
 from patchline.errors import PatchlineError
 from patchline.io.files import File, has_unknown_scheme, locate, unreadable, within
 from patchline.loaders.probe.formats import HEAD_BYTES, has_image_extension, is_named_as_image, sniff
 from patchline.loaders.sample import Reject, Sample, as_id
-from patchline.loaders.sources.base import Chained, Listed, Source, combine
+from patchline.loaders.sources.base import Chained, Listed, Shard, Source, combine
 from patchline.loaders.sources.bulk import build_samples
+from patchline.loaders.sources.id_lists import IdSpec
 from patchline.loaders.sources.listing import Listing, is_pattern, list_folder, list_pattern
 from patchline.loaders.sources.lists import open_list
+from patchline.loaders.sources.mixture import Mixture
 from patchline.loaders.sources.parquet import open_parquet
+from patchline.loaders.sources.selecting import read_selection, select
 from patchline.loaders.sources.streams import Entry, UserStream, as_item, path_as_id
 from patchline.loaders.sources.tar import TarShard
 from patchline.text import is_http, is_url, without_secrets
 
-SourceSpec = str | os.PathLike[str] | Iterable[Entry]
+SourceSpec = str | os.PathLike[str] | Iterable[Entry | Iterable[Entry]]
 
 _TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _PARQUET = (".parquet",)
@@ -30,8 +34,15 @@ _REMOTE_PROBES = 32
 _OUR_FIRST_PLAN = "_plans/plan-000000.parquet"  # This file marks an output of ours, whose parts are not shards.
 
 
-def open_source(source: SourceSpec, *, image_column: str | None = None, id_column: str | None = None) -> Source:
-    """List a source's images. `Loader` and `embed` do this themselves; call it to name a table's columns.
+def open_source(
+    source: SourceSpec,
+    *,
+    image_column: str | None = None,
+    id_column: str | None = None,
+    include: IdSpec | None = None,
+    exclude: IdSpec | None = None,
+) -> Source:
+    """List a source's images. `Loader` and `embed` do this themselves; call it for a subset, or to name columns.
 
     Args:
         source: A folder, a glob or brace pattern, a tar or Parquet shard, a list file or an image, by path or URL; a
@@ -40,6 +51,9 @@ def open_source(source: SourceSpec, *, image_column: str | None = None, id_colum
             or its name.
         id_column: The column of a table that holds the ids. By default it is `id`, if there is one. With
             `""`, the ids are the paths or the row numbers.
+        include: Keeps only these ids, spelled as in an output. A collection, a table's column, a table with a column
+            `id`, or the path of a file of ids or of an output. Ids that match nothing give a warning.
+        exclude: Leaves these ids out. It takes the same forms.
 
     Returns:
         An iterable of `Sample`, with a `Reject` for each input that is already known to be unusable.
@@ -47,12 +61,38 @@ def open_source(source: SourceSpec, *, image_column: str | None = None, id_colum
     Example:
         >>> source = patchline.open_source("products.parquet", image_column="photo", id_column="sku")
         >>> loader = patchline.Loader(source, processor)
+        >>> kept = patchline.open_source("shards/*.tar", include="kept.parquet")
     """
-    return open_configured(source, SourceConfig(image_column=image_column, id_column=id_column))
+    return _open_subset(source, SourceConfig(image_column=image_column, id_column=id_column), include, exclude)
 
 
 def open_configured(source: SourceSpec, options: SourceConfig) -> Source:
     """Open a source as `open_source` does, with a job's `source` settings."""
+    return _open_subset(source, options, options.include, options.exclude)
+
+
+def open_mixture(sources: SourceSpec, weights: Sequence[float]) -> Mixture:
+    """Open each source of a list by itself, so that two of them may have the same ids."""
+    if not isinstance(sources, list | tuple):
+        whole = open_source(sources)
+        return Mixture(whole.members or [whole], weights)
+    options = SourceConfig()
+    members = [
+        _open_path(os.fspath(entry), options, alone=False)
+        if isinstance(entry, str | os.PathLike)
+        else _open(entry, options)
+        for entry in sources
+    ]
+    return Mixture(members, weights)
+
+
+def _open_subset(source: SourceSpec, options: SourceConfig, include: IdSpec | None, exclude: IdSpec | None) -> Source:
+    selection = read_selection(include, exclude, options.id_column)
+    whole = _open(source, options)
+    return whole if selection is None else select(whole, selection)
+
+
+def _open(source: Any, options: SourceConfig) -> Source:
     if isinstance(source, Source):
         return source
     if isinstance(source, str | os.PathLike):
@@ -73,9 +113,15 @@ def open_configured(source: SourceSpec, options: SourceConfig) -> Source:
         if path is not None and not (_is_one_image(path) or _is_dead_url(path)):
             parts += [Listed("the source", singles), _open_path(path, options, alone=False)]
             singles = []
+        elif isinstance(entry, Source) and all(isinstance(part, Listed | Shard) for part in entry.parts):
+            parts += [Listed("the source", singles), entry]
+            singles = []
         else:
             singles.append(as_item(entry, index, options.root))
-    return combine("the source", [*parts, Listed("the source", singles)])
+    whole = combine("the source", [*parts, Listed("the source", singles)])
+    if len(parts) == 2 * len(source):  # No entry is a single image.
+        whole.members = parts[1::2]
+    return whole
 
 
 def _is_one_image(path: str) -> bool:
@@ -104,7 +150,8 @@ def _open_path(path: str, options: SourceConfig, *, alone: bool) -> Source:
     file = locate(within(options.root, path))
     if file.is_folder():
         source = _from_listing(path, list_folder(path, file), options, alone, (_TARS, _PARQUET))
-        source.folder = file if alone else None
+        source.folder = file
+        source.id_prefix = _id_prefix(path, alone)
         return source
     if not file.exists():
         if is_pattern(path):
@@ -119,6 +166,10 @@ def _open_path(path: str, options: SourceConfig, *, alone: bool) -> Source:
         kinds = ", ".join(_CONTAINERS)
         raise PatchlineError(f"{path} is not an image, and its name ends in none of {kinds}: unpack or convert it")
     return Listed(path, [Sample(path_as_id(path), file)])
+
+
+def _id_prefix(folder: str, alone: bool) -> str:
+    return "" if alone or path_as_id(folder) == "." else path_as_id(folder).rstrip("/") + "/"
 
 
 def _open_container(name: str, file: File, options: SourceConfig) -> Source:
@@ -158,7 +209,7 @@ def _from_listing(
     path: str, listing: Listing, options: SourceConfig, alone: bool, container_kinds: Sequence[tuple[str, ...]]
 ) -> Source:
     """Make a source of the images in a listing or, if it has none, of the first of `container_kinds` that it has."""
-    prefix = "" if alone or path_as_id(listing.base) == "." else path_as_id(listing.base).rstrip("/") + "/"
+    prefix = _id_prefix(listing.base, alone)
     names = listing.names()
     files = listing.files
     unsure = [name for name in names if not is_named_as_image(name)]

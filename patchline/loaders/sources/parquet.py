@@ -87,6 +87,18 @@ class ParquetShard(Shard):
     def __iter__(self) -> Iterator[Sample | Reject]:
         return self.slice(0, None)
 
+    def ids(self) -> list[str]:
+        """Read only the column of ids. If that is damaged, the rows are read, which names the lost ones."""
+        stated: list[Any] = [None] * (self.count or 0)
+        if self._id is not None:
+            try:
+                with self.file.open() as stream:
+                    stated = pq.ParquetFile(stream).read([self._id])[0].to_pylist()
+            except (OSError, pa.ArrowException) as error:
+                raise_if_machine_fault(error)
+                return super().ids()
+        return [f"{self.name}/{row}" if id_ in (None, "") else str(id_) for row, id_ in enumerate(stated)]
+
     def slice(self, start: int, stop: int | None) -> Iterator[Sample | Reject]:
         return read_ahead(self._reads(RowReader(self.file, is_one_of_many=stop is not None), start, stop))
 

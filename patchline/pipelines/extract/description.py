@@ -29,6 +29,7 @@ def describe(job: Job, model: Manifest, source: Source, stored: Manifest | None,
     paths = job.source.paths if len(job.source.paths) <= _MAX_PATHS else []
     root = without_secrets(job.source.root or os.getcwd())
     config["source"] |= {"paths": [without_secrets(path) for path in paths], "root": root}
+    config["source"] |= {key: _stored_ids(getattr(job.source, key)) for key in ("include", "exclude")}
     config["output"]["path"] = None
     config["features"]["normalize"] = job.features.normalizes
     dim: Any = job.features.dim or (stored or {}).get("dim")
@@ -40,3 +41,10 @@ def describe(job: Job, model: Manifest, source: Source, stored: Manifest | None,
     counts = {"inputs": 0, "embedded": 0, "rejected": 0}
     about = {"dim": dim, "source": without_secrets(source.name), "config": config}
     return model | about | {"finished": False, "counts": counts}
+
+
+def _stored_ids(ids: str | list[str] | None) -> str | list[str] | None:
+    """A subset's file or ids, for the record. As with paths, a long list is left out."""
+    if isinstance(ids, list):
+        return ids if len(ids) <= _MAX_PATHS else []
+    return ids and without_secrets(ids)

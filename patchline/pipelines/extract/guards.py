@@ -9,6 +9,7 @@ from patchline.io.files import LocalFile, content_of, is_remote
 from patchline.loaders.sample import Sample
 from patchline.loaders.sources import UserStream
 from patchline.loaders.sources.base import check_unique
+from patchline.loaders.sources.subsets import ShardSubset
 from patchline.pipelines.extract.planning import STREAM, SourceDiff, SourceInputs
 from patchline.pipelines.store.ledger import Ledger
 
@@ -58,6 +59,11 @@ def _rows_without_input(inputs: SourceInputs, ledger: Ledger, difference: Source
 
     gone = {*difference.removed, *filter(is_missing, difference.changed)} - {reject.id for reject in ledger.rejects}
     in_shards = sum(part.rows for name in gone for unit in ledger.shards.get(name, ()) for part in unit.parts)
+    for name in difference.changed:
+        if isinstance(subset := inputs.shards.get(name), ShardSubset):
+            in_shards += max(
+                sum(part.rows for unit in ledger.shards[name] for part in unit.parts) - (subset.count or 0), 0
+            )
     return in_shards + sum(id_ in ledger.owners for id_ in gone)
 
 

@@ -50,7 +50,7 @@ def _as_typed(location: str) -> str:
 def _are_copies(stored: SourceConfig, inputs: SourceInputs, names: Sequence[str]) -> bool:
     """Compare some inputs with those in the old place, because a copy need not keep the times that stamps go by."""
     try:
-        originals = SourceInputs(open_configured(stored.paths, stored))
+        originals = SourceInputs(open_configured(stored.paths, stored.without_subset()))
         for name in names[:: len(names) // (_COMPARED_FILES + 1) + 1]:
             original = _fingerprint(originals, name)
             if original is None or original != _fingerprint(inputs, name):

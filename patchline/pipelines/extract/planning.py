@@ -8,6 +8,7 @@ from typing import Any
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.base import Listed, Shard, Source, check_unique, unique
 from patchline.loaders.sources.streams import with_storable_id
+from patchline.loaders.sources.subsets import ShardSubset
 from patchline.pipelines.extract.stamps import image_stamp, shard_stamp
 from patchline.pipelines.store.columns import ColumnTypes, column_types, common_types
 from patchline.pipelines.store.ledger import Assignment, Ledger, Unit
@@ -87,9 +88,7 @@ class SourceInputs:
         difference.plan += (Assignment(id_, stamp, first + at // size) for at, (id_, stamp) in enumerate(due))
         numbers = itertools.count(first - len(due) // -size)
         for name in shards:
-            count = self.shards[name].count if isinstance(self.shards[name], Shard) else None
-            for start in range(0, count or 1, size):
-                stop = None if count is None else min(start + size, count)
+            for start, stop in _ranges(self.shards[name], size):
                 difference.plan.append(Assignment(name, self._shard_stamps[name], next(numbers), True, start, stop))
         for name in sorted(self.shards.keys() - shards) if refresh else ():
             for unit in ledger.shards[name]:
@@ -170,10 +169,25 @@ class SourceInputs:
                     skip = frozenset(unit.done_ids()).union(*(other.live_ids() for other in others))
                     source = self.shards[shard.name]
                     target = self._target(unit, source.column_types)
-                    yield Task(target, source, shard.start or 0, shard.stop, skip, not unit.is_pending)
+                    start, stop = shard.start or 0, shard.stop
+                    if isinstance(source, ShardSubset):
+                        start, stop = source.kept_within(start, stop)
+                    yield Task(target, source, start, stop, skip, not unit.is_pending)
 
     def _target(self, unit: Unit, own_types: Mapping[str, Any]) -> Target:
         return Target(unit.number, len(unit.parts), ColumnTypes(own_types, self._shared_types), self.classes)
+
+
+def _ranges(source: Source, size: int) -> list[tuple[int, int | None]]:
+    """Cut a shard into ranges of `size` inputs, if it knows its length.
+
+    A subset's ranges count the inputs of the whole shard, so that a plan means the same without the subset's ids.
+    """
+    whole = source.whole if isinstance(source, ShardSubset) else source
+    if not isinstance(whole, Shard) or whole.count is None:
+        return [(0, None)]
+    positions = source.positions.tolist() if isinstance(source, ShardSubset) else range(whole.count)
+    return list(itertools.pairwise([0, *positions[size::size], whole.count]))
 
 
 def _unstored(unit: Unit) -> list[str]:

@@ -6,6 +6,7 @@ import os
 from patchline.io.files import Blob, File, LocalFile, RemoteFile
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.base import Shard, Source
+from patchline.loaders.sources.subsets import ShardSubset
 from patchline.text import is_url, without_secrets
 
 
@@ -29,7 +30,9 @@ def image_stamp(item: Sample | Reject) -> int:
 
 
 def shard_stamp(part: Source) -> int:
-    """Hash what shows a change in a shard. A user's stream has no such thing, and gets 0."""
+    """Hash what shows a change in a shard, or in which of its inputs are kept. A user's stream gets 0."""
+    if isinstance(part, ShardSubset):
+        return _hash(part.file.stamp() + part.digest())
     return _hash(part.file.stamp()) if isinstance(part, Shard) else 0
 
 

@@ -94,7 +94,7 @@ def _originals(folder: Folder, options: SourceConfig, matches: Sequence[Match]) 
         yield from (Sample(id_, path) for id_, path in paths.items() if os.path.isfile(path))
         return
     with contextlib.suppress(PatchlineError):
-        parts = open_configured(options.paths, options).parts
+        parts = open_configured(options.paths, options.without_subset()).parts
         units = Ledger(folder).units
         shards = {units[numbers[0]].shard for match in matches if (numbers := part_numbers(match.part))}
         for part in parts:
