@@ -5,12 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
+from PIL import Image
 
 import patchline
 from examples.digits import save_digits
-from tests.helpers import jpeg, write_files
+from tests.helpers import encode, jpeg, write_files
 
 FINETUNE = Path(__file__).parent.parent / "examples/finetune.py"
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -78,6 +80,23 @@ def test_lightning_validates_and_predicts_in_true_bfloat16(digits, tiny_vit):
     trainer = lightning.Trainer(max_epochs=2, precision="bf16-true", **quiet)
     trainer.fit(module, val_dataloaders=val)
     assert trainer.callback_metrics["images"] == sum(map(len, trainer.predict(module, val))) == 100
+
+
+def test_curating_trains_on_all_but_the_misfiled_images(tmp_path, tiny_vit, capsys):
+    from examples import curate
+
+    def plain(colour, shade):
+        return encode(
+            Image.new("RGB", (32, 32), (250 - shade, 9, 9) if colour == "red" else (9, 9, 250 - shade)), "PNG"
+        )
+
+    right = {f"{colour}/{shade}.png": plain(colour, shade) for colour in ("red", "blue") for shade in range(8)}
+    wrong = {"red/misfiled.png": plain("blue", 9), "blue/misfiled.png": plain("red", 9), "red/empty.png": b""}
+    data = write_files(tmp_path / "in", right | wrong)
+    curate.main(list(map(str, [data, tmp_path / "it's out", "--model", tiny_vit, "--learning-rate=3e-3"])))
+    assert set(pd.read_parquet(tmp_path / "it's out/kept.parquet")["id"]) == set(right)
+    first, _, last = map(float, re.findall(r"loss (\S+) on 16 of 18 images", capsys.readouterr().out))
+    assert last < first
 
 
 def rank_with_bad_files(rank, folder, processor):

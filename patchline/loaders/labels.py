@@ -48,7 +48,7 @@ class Labels:
         value = metadata.get(self._name)
         if value is None:
             value = _nested_value(metadata, self._name)
-        if self._are_floats and (type(value) is int or (self._reads_decimals and _is_decimal(value))):
+        if self._are_floats and (isinstance(value, int) or (self._reads_decimals and _is_decimal(value))):
             value = float(value)
         is_blank = value == "" if isinstance(value, str) else isinstance(value, float) and math.isnan(value)
         return None if is_blank else value
@@ -63,7 +63,7 @@ class Labels:
         return checked, labels
 
     def like_earlier(self, labels: torch.Tensor | list[Any]) -> torch.Tensor | list[Any]:
-        """A batch's labels with the dtype of the batches before it, as far as no value is lost. Call it in order.
+        """A batch's labels as float32 if the batch before had that. Call it for each batch, in order.
 
         The values of a stream or a tar shard are not known in advance, and a batch of scores may be all whole numbers.
         """

@@ -1,3 +1,5 @@
+import json
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -60,3 +62,69 @@ def test_decimals_and_blanks(vit, values, expected):
     samples = [patchline.Sample(str(n), jpeg(), {"y": value}) for n, value in enumerate(values)]
     (batch,) = patchline.Loader(samples, vit, labels="y", device="cpu", backend="pillow")
     assert list(batch.labels) == expected
+
+
+def labelled(source, processor, labels, **options):
+    loader = patchline.Loader(source, processor, labels=labels, device="cpu", backend="pillow", **options)
+    return [batch.labels for batch in loader], loader
+
+
+def test_a_key_of_a_json_sidecar(tmp_path, vit):
+    sidecars = {
+        "a": '{"label": 3, "scores": {"nsfw": 0.5}, "v1.2": "dotted"}',
+        "b": '\ufeff{\r\n "label": 0\r\n}\r\n',
+        "null": '{"label": null}',
+        "other": '{"class": 1}',
+        "cut": '{"label": 1',
+        "list": "[1]",
+        "deep": "[" * 100_000,
+    }
+    members = {f"{key}.json": text for key, text in sidecars.items()} | {
+        f"{key}.jpg": jpeg() for key in [*sidecars, "bare"]
+    }
+    shard = write_files(tmp_path, {"s.tar": tar_of(members)}) / "s.tar"
+    (labels,), loader = labelled(shard, vit, "json.label")
+    assert (labels.dtype, labels.tolist()) == (torch.int64, [3, 0])
+    assert reasons(loader) == {
+        **{f"s.tar/{key}.jpg": "no label: it has no value under 'json.label'" for key in ("null", "other", "bare")},
+        **{f"s.tar/{key}.jpg": "no label: its json is not a JSON object" for key in ("cut", "list", "deep")},
+    }
+    assert labelled(shard, vit, "json.scores.nsfw")[0][0].tolist() == [0.5]
+    assert labelled(shard, vit, "json.v1.2")[0] == [["dotted"]]
+
+
+def test_a_key_of_a_struct_or_of_a_column_of_json(tmp_path, vit):
+    rows = [{"path": "a.jpg", "id": n, "meta": {"y": y}, "json": json.dumps({"y": y})} for n, y in enumerate((1, 0.5))]
+    write_files(tmp_path, {"a.jpg": jpeg(), "list.jsonl": "\n".join(map(json.dumps, rows))})
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    for source, name in [("list.jsonl", "meta.y"), ("list.jsonl", "json.y"), ("a.parquet", "meta.y")]:
+        labels, _ = labelled(tmp_path / source, vit, name, batch_size=1)
+        assert [(label.dtype, label.item()) for label in labels] == [(torch.float32, 1), (torch.float32, 0.5)]
+        with pytest.raises(PatchlineError, match="has no such column"):
+            labelled(tmp_path / source, vit, "jsn.y")
+
+
+@pytest.mark.filterwarnings("error:the labels under")
+def test_one_dtype_for_all_batches(tmp_path, vit):
+    def stream(*values):
+        return (patchline.Sample(str(n), jpeg(), {"y": value}) for n, value in enumerate(values))
+
+    def dtypes(source):
+        return [getattr(labels, "dtype", list) for labels in labelled(source, vit, "y", batch_size=1)[0]]
+
+    for name, value in {"1": 1, "2": 0.5, "3": 2}.items():
+        pq.write_table(pa.table({"image": [jpeg()], "y": [value]}), tmp_path / f"{name}.parquet")
+    assert dtypes(tmp_path) == dtypes(stream(0.5, 1, 2)) == [torch.float32] * 3
+    with pytest.warns(UserWarning, match="were int64 in an earlier batch, and are float32"):
+        assert dtypes(stream(1, 0.5, 2)) == [torch.int64, torch.float32, torch.float32]
+    with pytest.warns(UserWarning, match="were int64 in an earlier batch, and are a list"):
+        assert dtypes(stream(1, "cat")) == [torch.int64, list]
+
+
+def test_class_folders_of_subsets_and_mixtures(tmp_path, vit):
+    write_files(tmp_path, {f"{name}/1.jpg": jpeg() for name in ("a/cat", "a/dog", "b/ant", "b/dog")})
+    (labels,), loader = labelled(patchline.open_source(tmp_path / "a", include=["dog/1.jpg"]), vit, "folders")
+    assert (loader.classes, labels.tolist()) == (["cat", "dog"], [1])
+    for first in (tmp_path / "a", patchline.open_source(tmp_path / "a")):
+        (labels,), loader = labelled([first, tmp_path / "b"], vit, "folders", weights=[1, 1])
+        assert (loader.classes, labels.tolist()) == (["ant", "cat", "dog"], [1, 0, 2, 2])

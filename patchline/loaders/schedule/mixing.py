@@ -36,7 +36,8 @@ class MixtureOrder:
             for index, member in mixture.drawn.items()
         }
         shares = [Fraction(str(mixture.shares[index])) for index in self._orders]
-        self._shares_of_rest = [share / sum(shares[at:]) for at, share in enumerate(shares)]
+        rests = reversed(list(itertools.accumulate(reversed(shares))))
+        self._shares_of_rest = [share / rest for share, rest in zip(shares, rests, strict=True)]
         self.has_random_access = all(order.has_random_access for order in self._orders.values())
         self.is_live = any(order.is_live for order in self._orders.values())
 

@@ -9,6 +9,7 @@ from patchline.loaders.sample import Sample
 from patchline.loaders.sources.base import Source
 
 SOURCE_INDEX = "source_index"  # the column that says which source an image is from
+_NAMED_SOURCES = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,11 +38,12 @@ class Mixture(Source):
                 f"weights has {len(weights)} numbers for {len(members)} source{'s' * (len(members) > 1)}: "
                 "give the sources as a list, and a weight for each"
             )
-        super().__init__(f"the mixture of {', '.join(member.name for member in members)}")
+        more = f" and {len(members) - _NAMED_SOURCES:,} more" if len(members) > _NAMED_SOURCES else ""
+        super().__init__(f"the mixture of {', '.join(member.name for member in members[:_NAMED_SOURCES])}{more}")
         self.members = members
+        total = sum(map(Fraction, weights))
         # Rounding makes 0.7 and 0.3 the same mixture as 7 and 3.
-        exact = list(map(Fraction, weights))
-        self.shares = [float(f"{float(weight / sum(exact)):.12g}") for weight in exact]
+        self.shares = [float(f"{float(Fraction(weight) / total):.12g}") for weight in weights]
         self.drawn = {index: member for index, member in enumerate(members) if self.shares[index]}
         self.skipped = sum(member.skipped for member in members)
 
