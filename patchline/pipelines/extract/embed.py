@@ -10,6 +10,7 @@ from patchline.configs.build import build_job
 from patchline.configs.job_file import load_job
 from patchline.io.model_files import DEFAULT_MODEL
 from patchline.loaders.sources import SourceSpec
+from patchline.loaders.sources.id_lists import IdSpec, read_ids
 from patchline.pipelines.extract.extraction import Progress, run_job
 from patchline.pipelines.extract.report import Report
 
@@ -20,6 +21,8 @@ def embed(
     *,
     model: str | os.PathLike[str] = DEFAULT_MODEL,
     device: str | torch.device = "auto",
+    include: IdSpec | None = None,
+    exclude: IdSpec | None = None,
     strict: bool = False,
     refresh: bool = False,
     settings: Mapping[str, Any] | None = None,
@@ -32,6 +35,8 @@ def embed(
         output: A new folder or fsspec URL, or the output of an earlier run, which is then resumed.
         model: A Hugging Face model id, or a local folder.
         device: `auto`, `cpu`, `cuda` or `cuda:N`. `auto` takes the GPU if there is one.
+        include: Embeds only these ids, given as for `open_source`.
+        exclude: Leaves these ids out.
         strict: Whether to stop at the first bad file, instead of recording it as a reject.
         refresh: Whether to redo changed inputs and rejects, and to drop the rows of removed inputs.
         settings: Any keys of `--set`, such as `{"processor.max_soft_tokens": 70}`.
@@ -52,9 +57,16 @@ def embed(
         "run.device": str(device),
         "run.refresh": refresh,
         "loader.strict": strict,
+        "source.include": _as_setting(include, "include"),
+        "source.exclude": _as_setting(exclude, "exclude"),
     }
     paths = {"source": [os.fspath(entry) for entry in entries]} if are_paths else {}  # type: ignore[arg-type]
     return run_job(build_job(flags | paths, settings or {}), None if are_paths else source, progress)
+
+
+def _as_setting(ids: IdSpec | None, key: str) -> IdSpec | None:
+    """A job holds ids as a path or as a list, whichever collection they came in."""
+    return ids if ids is None or isinstance(ids, str | os.PathLike) else sorted(read_ids(ids, key))
 
 
 def run(

@@ -49,8 +49,8 @@ def test_two_processes_embed_a_subset_and_a_refresh_follows_it(tmp_path, tiny_vi
     whole = features(out)
     assert sorted(whole) == ids
     assert all(subset[id_] == pytest.approx(whole[id_], abs=1e-5) for id_ in subset)
-    assert embed(source, out, tiny_vit, {"source.include": out}).changed == []
-    embed(source, out, tiny_vit, {"source.exclude": ids[:3]}, refresh=True)
+    assert embed(source, out, tiny_vit, include=out).changed == []
+    embed(source, out, tiny_vit, exclude=pa.array(ids[:3]), refresh=True)
     assert sorted(features(out)) == ids[3:]
 
 
