@@ -16,6 +16,14 @@ def is_http(location: str) -> bool:
     return location.startswith(("http://", "https://"))
 
 
+def split_query(location: str) -> tuple[str, str]:
+    """Split an HTTP URL before its query. In `shard-?.tar`, as in any other location, `?` is a wildcard instead."""
+    address, mark, query = location.partition("?")
+    if is_http(location) and ("=" in query or "." in address.split("/", 3)[-1].rpartition("/")[2]):
+        return address, mark + query
+    return location, ""
+
+
 def scrubbed(message: str) -> str:
     """A message in which no URL has its secrets."""
     return re.sub(_URL.pattern + r"[^\s'\"]*", lambda url: without_secrets(url[0]), message)

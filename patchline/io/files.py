@@ -1,20 +1,26 @@
-"""Files on the local disk or behind an fsspec URL, read with a size limit and, when remote, with retries."""
+"""Files on the local disk or behind a URL, read with a size limit and, when remote, with retries."""
 
 import errno
+import io
 import os
 import posixpath
 import stat
 from collections.abc import Callable, Mapping
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import fsspec
 from fsspec.spec import AbstractBufferedFile
 
 from patchline.errors import BadImageError, JobError, PatchlineError, first_line
-from patchline.io.retries import retrying
-from patchline.text import is_http, is_url, scrubbed
+from patchline.io import downloads, web_folders
+from patchline.io.http import MissingError
+from patchline.io.retries import FINAL_ERRORS, UnavailableError, retrying
+from patchline.text import is_http, is_url, scrubbed, split_query
+
+T = TypeVar("T")
 
 MISSING = "missing"
+UNAVAILABLE = "unavailable: "  # This starts the reason of a reject that a plain rerun tries again.
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "last_modified", "created")
 _READ_AHEAD_BYTES = 2**16
 # Without O_NONBLOCK, opening a named pipe would wait for ever.
@@ -72,6 +78,10 @@ def raise_if_machine_fault(error: BaseException) -> None:
 def unreadable(error: Exception) -> str:
     """Word a failure to read as a reject's reason. A fault of the machine is raised instead."""
     raise_if_machine_fault(error)
+    if isinstance(error, UnavailableError):
+        return UNAVAILABLE + scrubbed(first_line(error))
+    if isinstance(error, MissingError):
+        return f"not found: {error}"
     if isinstance(error, FileNotFoundError):
         return "not found: the file is missing, or is a link to nothing"
     return f"unreadable: {scrubbed(first_line(error))}"
@@ -86,6 +96,10 @@ class File(Blob):
     def open(self) -> IO[bytes]:
         """Open the file for reading and seeking."""
         raise NotImplementedError
+
+    def stream(self) -> IO[bytes]:
+        """Open the file to read it once, from its start to its end."""
+        return self.open()
 
     def head(self, count: int) -> bytes:
         raise NotImplementedError
@@ -198,8 +212,22 @@ class RemoteFile(File):
 
     def size(self) -> int | None:
         if not self.is_listed:
-            self._remember(retrying(lambda: self.filesystem.info(self.path)))
+            self._remember(self._look_up())
         return self._size
+
+    def _look_up(self) -> Mapping[str, Any]:
+        return self._request(lambda: self.filesystem.info(self.path))
+
+    def _request(self, action: Callable[[], T]) -> T:
+        """Retry a request. fsspec's stores on a network are asynchronous, and what else fails there may pass."""
+        try:
+            return retrying(action)
+        except FINAL_ERRORS:
+            raise
+        except Exception as error:
+            if self.filesystem.async_impl:
+                raise UnavailableError(first_line(error)) from error
+            raise
 
     def stamp(self) -> str:
         try:
@@ -213,19 +241,25 @@ class RemoteFile(File):
         return RemoteFile(self.location, self.filesystem, self.path)
 
     def range(self, start: int, end: int) -> bytes:
-        return retrying(lambda: self.filesystem.cat_file(self.path, start=start, end=end)) if end > start else b""
+        if end <= start:
+            return b""
+        return self._request(lambda: self.filesystem.cat_file(self.path, start=start, end=end))
 
     def read(self, limit: int) -> bytes:
         try:
-            size = self.size()
-            check_length(size or 0, limit)
-            data = self.head(limit + 1) if size is None else retrying(lambda: self.filesystem.cat_file(self.path))
-            check_length(len(data), limit)
-            return data
-        except BadImageError:
-            raise
+            length, data = self._fetch(limit)
         except Exception as error:
             raise BadImageError(unreadable(error)) from error
+        check_length(length, limit)
+        return data
+
+    def _fetch(self, limit: int) -> tuple[int, bytes]:
+        """The file's length and its bytes. If the length is over `limit`, neither need be complete."""
+        size = self.size()
+        if size is not None and size > limit:
+            return size, b""
+        data = self.head(limit + 1) if size is None else self._request(lambda: self.filesystem.cat_file(self.path))
+        return len(data), data
 
     def open(self) -> IO[bytes]:
         size = self.size()
@@ -235,8 +269,11 @@ class RemoteFile(File):
         size = self.size()
         if size is not None:
             return self.range(0, min(count, size))
-        with self.open() as file:
-            return file.read(count)
+        with self.open() as file:  # A stream of unknown length gives only what has arrived.
+            data = bytearray()
+            while len(data) < count and (more := file.read(count - len(data))):
+                data += more
+            return bytes(data)
 
     def exists(self) -> bool:
         return self._ask(self.filesystem.exists)
@@ -252,6 +289,84 @@ class RemoteFile(File):
             raise PatchlineError(
                 f"{self.location} cannot be reached ({first_line(error)}): check the URL and your credentials"
             ) from error
+
+
+class HttpFile(RemoteFile):
+    """A file or an index page on a web server. Making one is cheap, since a list can have millions."""
+
+    def __init__(self, location: str, details: Mapping[str, Any] | None = None) -> None:
+        super().__init__(location, None, location, details)
+        self._details: downloads.Details | MissingError | None = None
+        self._entries: set[str] | None = None
+        self._ranges: downloads.Ranges | None = None
+
+    @property
+    def entries(self) -> set[str]:
+        """The links of an index page."""
+        if self._entries is None:
+            self._entries = web_folders.entries(self.location)
+        return self._entries
+
+    def _found(self) -> downloads.Details:
+        """The answer to one request, which serves all questions about the file."""
+        if self._details is None:
+            try:
+                self._details = downloads.details(self.location)
+            except MissingError as error:
+                self._details = error
+        if isinstance(self._details, MissingError):
+            raise self._details
+        return self._details
+
+    def _in_ranges(self) -> downloads.Ranges:
+        self._ranges = self._ranges or downloads.Ranges(self.location)
+        return self._ranges
+
+    def _look_up(self) -> Mapping[str, Any]:
+        return {"size": self._found().size, "ETag": self._found().etag}
+
+    def _fetch(self, limit: int) -> tuple[int, bytes]:
+        return downloads.whole(self.location, limit)
+
+    def anew(self) -> File:
+        return HttpFile(self.location)
+
+    def range(self, start: int, end: int) -> bytes:
+        return self._in_ranges().read(start, end)
+
+    def open(self) -> IO[bytes]:
+        size = self._found().size
+        return _RetriedFile(self, self._in_ranges().size() if size is None else size)
+
+    def stream(self) -> IO[bytes]:
+        return io.BufferedReader(downloads.Download(self.location))
+
+    def head(self, count: int) -> bytes:
+        return downloads.head(self.location, count)
+
+    def exists(self) -> bool:
+        return self._ask(lambda path: bool(self._found()))
+
+    def is_folder(self) -> bool:
+        def is_page(path: str) -> bool:
+            media_type = self._found().media_type
+            has_extension = "." in split_query(path)[0].split("/", 3)[-1].rpartition("/")[2]
+            return media_type == "text/html" or not (media_type or has_extension)
+
+        return self._ask(lambda path: is_page(path) and bool(self.entries))
+
+    def _ask(self, question: Callable[[str], bool]) -> bool:
+        try:
+            return question(self.path)
+        except MissingError:
+            return False
+        except OSError as error:
+            raise_if_machine_fault(error)
+            raise UnreachableError(f"{self.location} cannot be read ({error}): check the URL and your access") from error
+
+
+class UnreachableError(PatchlineError):
+    """A server has neither given a file nor said that there is none."""
 
 
 class _RetriedFile(AbstractBufferedFile):
@@ -274,13 +389,20 @@ def within(root: str | None, path: str) -> str:
 
 def has_unknown_scheme(location: str) -> bool:
     """Whether a URL has a scheme that no package provides, such as a mistyped `htps://`."""
+    if is_http(location):
+        return False
     scheme = location.partition("://")[0]
     return is_url(location) and scheme not in fsspec.registry and scheme not in fsspec.available_protocols()
 
 
 def locate(location: str | os.PathLike[str]) -> File:
-    """Find the file that a path or URL names. Only `scheme://` goes to fsspec, which would misread local names."""
+    """Find the input that a path or URL names."""
     text = os.fspath(location)
+    return HttpFile(text) if is_http(text) and not downloads.is_left_to_fsspec() else locate_in_store(text)
+
+
+def locate_in_store(text: str) -> File:
+    """Find a local file, or one in an fsspec file system. Only `scheme://` goes there, which would misread others."""
     if not is_url(text):
         return LocalFile(text)
     try:

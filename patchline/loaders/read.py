@@ -4,13 +4,15 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
 
 from patchline.errors import BadImageError
 from patchline.io.files import is_remote, local_path
+from patchline.io.waiting import URL_TIMEOUT, url_timeout
 from patchline.loaders.chunk import HEADER, Chunk, Content, Route, StepPart
 from patchline.loaders.labels import Labels
 from patchline.loaders.probe import compiled
@@ -18,7 +20,7 @@ from patchline.loaders.sample import Reject, Sample, read_bytes
 from patchline.loaders.schedule.steps import Step
 from patchline.loaders.sources.tar_archive import Member
 
-REMOTE_READS = 32  # at a time
+REMOTE_READS = 192  # at a time, unless the user sets it. At 100 ms each, 1,000 images a second take over 100.
 _BLOCK_BYTES_PER_SAMPLE, _SMALLEST_BLOCK, _LARGEST_BLOCK = 2**20, 2**23, 2**26
 _FILLED_SHARE = 0.85  # of a block, which leaves room for files that are larger than the latest ones
 
@@ -44,7 +46,17 @@ class BlockPool:
 class Reader:
     """Makes chunks of at most `max_samples`, and of about a block's worth of bytes. Any thread may call it."""
 
-    def __init__(self, max_samples: int, max_file_bytes: int, labels: Labels | None, remote_threads: Executor) -> None:
+    def __init__(
+        self,
+        max_samples: int,
+        max_file_bytes: int,
+        labels: Labels | None,
+        remote_threads: Executor,
+        remote_reads: int = REMOTE_READS,
+        timeout: float = URL_TIMEOUT,
+    ) -> None:
+        self._remote_reads = remote_reads
+        self._timeout = timeout
         self._max_samples = max_samples
         self._max_file_bytes = max_file_bytes
         self._labels = labels
@@ -59,7 +71,7 @@ class Reader:
         """
         held: list[Step] = []
         try:
-            for step in steps:
+            for step in self._with_timeout(steps):
                 held.append(step)
                 count = sum(len(step.samples) for step in held)
                 if not join or not step.samples or count + len(step.samples) > self._fitting_samples:
@@ -69,6 +81,16 @@ class Reader:
             yield from self._cut(held)  # The steps before a source's error are still delivered.
             raise
         yield from self._cut(held)
+
+    def _with_timeout(self, steps: Iterable[Step]) -> Iterator[Step]:
+        """Making a step may download a shard."""
+        remaining = iter(steps)
+        while True:
+            with url_timeout(self._timeout):
+                step = next(remaining, None)
+            if step is None:
+                return
+            yield step
 
     def _cut(self, steps: list[Step]) -> Iterator[Chunk]:
         samples = [sample for step in steps for sample in step.samples]
@@ -107,24 +129,45 @@ class Reader:
 
     def _read_in_python(self, chunk: Chunk, rows: list[int]) -> int:
         """Read or reject `rows`, until they too fill a block. Returns how many of the chunk's rows are then done."""
+        if any(is_remote(getattr(chunk.samples[row], "image", None)) for row in rows):
+            with url_timeout(self._timeout):
+                return self._read_concurrently(chunk, rows)
         read_so_far = 0
-        at_once = REMOTE_READS if any(is_remote(getattr(chunk.samples[row], "image", None)) for row in rows) else 1
-        read_all = self._remote_threads.map if at_once > 1 else map
-        for first in range(0, len(rows), at_once):
+        for row in rows:
             if read_so_far > self._blocks.block_bytes:
-                return rows[first]
-            group = rows[first : first + at_once]
-            for row, content in zip(group, read_all(self._read_one, [chunk.samples[x] for x in group]), strict=True):
-                if isinstance(content, Reject):
-                    chunk.samples[row] = content
-                    chunk.headers["route"][row] = Route.REJECTED
-                    content = b""
-                chunk.contents[row] = content
-                read_so_far += len(content)
+                return row
+            read_so_far += _fill(chunk, row, self._read_one(chunk.samples[row]))
         return len(chunk.contents)
+
+    def _read_concurrently(self, chunk: Chunk, rows: list[int]) -> int:
+        """Start another read whenever one ends, so that a slow server holds up no other row of the chunk."""
+        waiting = deque(rows)
+        running: dict[Future[Content | Reject], int] = {}
+        ended: SimpleQueue[Future[Content | Reject]] = SimpleQueue()
+        read_so_far = 0
+        while True:
+            while waiting and len(running) < self._remote_reads and read_so_far <= self._blocks.block_bytes:
+                row = waiting.popleft()
+                future = self._remote_threads.submit(self._read_one, chunk.samples[row])
+                running[future] = row
+                future.add_done_callback(ended.put)
+            if not running:
+                return waiting[0] if waiting else len(chunk.contents)
+            future = ended.get()
+            read_so_far += _fill(chunk, running.pop(future), future.result())
 
     def _read_one(self, sample: Sample | Reject) -> Content | Reject:
         try:
             return read_bytes(sample, self._max_file_bytes) if isinstance(sample, Sample) else sample
         except BadImageError as error:
             return Reject(sample.id, str(error))
+
+
+def _fill(chunk: Chunk, row: int, content: Content | Reject) -> int:
+    """Put what reading gave into its row. Returns its length."""
+    if isinstance(content, Reject):
+        chunk.samples[row] = content
+        chunk.headers["route"][row] = Route.REJECTED
+        content = b""
+    chunk.contents[row] = content
+    return len(content)

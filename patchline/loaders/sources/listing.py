@@ -6,22 +6,30 @@ import itertools
 import os
 import re
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from fsspec.utils import glob_translate
 
 from patchline.errors import PatchlineError, first_line
-from patchline.io.files import File, LocalFile, RemoteFile, locate, retrying, unreadable, within
+from patchline.io import web_folders
+from patchline.io.files import File, HttpFile, LocalFile, RemoteFile, locate, retrying, unreadable, within
+from patchline.io.waiting import DaemonThreads
 from patchline.loaders.sample import Reject, as_id
 from patchline.loaders.sources.bulk import build_objects
+from patchline.text import split_query
+
+T = TypeVar("T")
 
 _GLOB = re.compile(r"[*?\[]")
 _PATTERN = re.compile(r"[*?\[{]")
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _DIGITS = re.compile(r"([0-9]+)")
 _NUMBER_WIDTH = 24
+_REMOTE_LOOKS = 32  # at a time
 _MAX_PATHS_TO_A_FOLDER = 1000
 _SEPARATOR = "\ud800"  # No file name decodes to this surrogate.
 
@@ -50,6 +58,7 @@ class Listing:
 
 
 def is_pattern(text: str) -> bool:
+    text = split_query(text)[0]
     return bool(_GLOB.search(text) or _BRACES.search(text))
 
 
@@ -61,20 +70,38 @@ def list_folder(path: str, folder: File) -> Listing:
 
 def list_pattern(pattern: str, root: str | None) -> Listing:
     """List the files that match a pattern. As after a shell's expansion, a matching folder brings all its files."""
+    pattern, query = split_query(pattern)
     pattern = pattern.replace(os.sep, "/")
     base = pattern[: _PATTERN.split(pattern, maxsplit=1)[0].rfind("/") + 1]
     listing = Listing(base)
-    for variant in _expand_braces(pattern[len(base) :].rstrip("/")):
-        file = locate(within(root, base + variant))
+
+    def look(variant: str) -> tuple[str, File | None]:
+        """Find the one file that a variant names. There is none if it is a folder or a glob."""
+        file = locate(within(root, base + variant + query))
         if _GLOB.search(variant) or file.is_folder():
-            listing.files.update(_glob(locate(within(root, base or ".")), variant, listing))
-        elif file.exists():
-            listing.files[variant] = file
-        else:
+            return variant, None
+        if not file.exists():
             raise PatchlineError(f"{base}{variant} does not exist, but is part of {pattern}: correct the pattern")
+        return variant, file
+
+    folder = locate(within(root, (base or ".") + query))
+    variants = _expand_braces(pattern[len(base) :].rstrip("/"))
+    for variant, file in look_at_many(look, variants) if isinstance(folder, HttpFile) else map(look, variants):
+        listing.files.update(_glob(folder, variant, listing) if file is None else {variant: file})
     if not listing.files:
         raise PatchlineError(f"{pattern} is not a path, and as a pattern matches no file: check the spelling")
     return listing
+
+
+def look_at_many(look: Callable[[Any], T], subjects: Iterable[Any]) -> Iterator[T]:
+    """`map` for a function that waits for a server. It runs only a little ahead, so an error ends it early."""
+    started: deque[Future[T]] = deque()
+    with DaemonThreads(_REMOTE_LOOKS, "patchline-remote") as threads:
+        for subject in subjects:
+            started.append(threads.submit(look, subject))
+            if len(started) > 2 * _REMOTE_LOOKS:
+                yield started.popleft().result()
+        yield from (future.result() for future in started)
 
 
 def _expand_braces(pattern: str) -> Iterator[str]:
@@ -112,6 +139,8 @@ def _walk(
     folder: File, listing: Listing, enter: Callable[[int, str], bool], fixed_depth: int = 0
 ) -> Iterator[tuple[str, File]]:
     """The files under a folder. Down to `fixed_depth`, a pattern wants other files at each depth."""
+    if isinstance(folder, HttpFile):
+        return _walk_pages(folder, listing, enter)
     if isinstance(folder, RemoteFile):
         return _walk_remote(folder, listing, enter)
     root = os.path.abspath(folder.location)
@@ -174,6 +203,25 @@ def _walk_local(root: str, enter: Callable[[int, str], bool], fixed_depth: int, 
         paths = [entry.path for entry in files]
         found.files.update(zip(names, build_objects(LocalFile, len(files), location=paths), strict=True))
     return found
+
+
+def _walk_pages(folder: HttpFile, listing: Listing, enter: Callable[[int, str], bool]) -> Iterator[tuple[str, File]]:
+    left_out = set()
+
+    def is_open(parents: list[str]) -> bool:
+        closed = next((depth for depth, parent in enumerate(parents) if not enter(depth, parent)), None)
+        if closed is not None:
+            left_out.add(tuple(parents[: closed + 1]))
+        return closed is None
+
+    try:
+        names = list(web_folders.walk(folder.location, folder.entries, is_open))
+    except OSError as error:
+        raise PatchlineError(f"{folder.location} cannot be listed ({first_line(error)}): check your access") from error
+    listing.skipped += len(left_out)
+    address, query = split_query(folder.location)
+    # An index page gives no sizes, and stored stamps depend on none being looked up.
+    return ((name, HttpFile(f"{address.rstrip('/')}/{name}{query}", {"size": None})) for name in names)
 
 
 def _walk_remote(folder: RemoteFile, listing: Listing, enter: Callable[[int, str], bool]) -> Iterator[tuple[str, File]]:

@@ -4,7 +4,7 @@ import posixpath
 
 from patchline.configs.job import SourceConfig
 from patchline.errors import PatchlineError
-from patchline.io.files import File, has_unknown_scheme, unreadable
+from patchline.io.files import File, UnreachableError, has_unknown_scheme, unreadable
 from patchline.loaders.probe.formats import has_image_extension
 from patchline.loaders.sample import Reject, Sample, as_id
 from patchline.loaders.sources import tables
@@ -58,7 +58,7 @@ def open_list(name: str, file: File, options: SourceConfig, id_prefix: str) -> L
 
 def _read(name: str, file: File, options: SourceConfig) -> tuple[tables.Rows, int]:
     try:
-        with file.open() as stream:
+        with file.stream() as stream:
             data = stream.read()
     except Exception as error:
         raise PatchlineError(f"{file.location}: {unreadable(error)}. Check the path and your access") from error
@@ -74,7 +74,12 @@ def _read(name: str, file: File, options: SourceConfig) -> tuple[tables.Rows, in
 
     def exists(written: str) -> bool:
         listed = listed_file(file, written)
-        return isinstance(listed, File) and listed.exists()
+        if not isinstance(listed, File) or (listed.remote and written.startswith("#")):
+            return False
+        try:
+            return listed.exists()
+        except UnreachableError:  # The line is kept, and reading it tells the user why.
+            return True
 
     rows = tables.read_delimited(file.location, text, names_paths, lambda cell: not file.remote and exists(cell))
     is_table = extension in ("csv", "tsv")
