@@ -1,13 +1,26 @@
 """The errors that patchline raises on purpose."""
 
+import re
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import pydantic
 
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"""(?<=\S)\?[^\s'"]+?(?=[:,.)]*(?:[\s'"]|$))""")  # It leaves the sentence's punctuation.
+
+
+def scrubbed(message: str) -> str:
+    """A message in which no URL has a password or a query, which may be a signature."""
+    before, scheme, after = _CREDENTIALS.sub("", message).partition("http")
+    return before + scheme + (_QUERY.sub("", after) if "://" in after else after)
+
 
 class PatchlineError(ValueError):
     """An input, setting or environment that patchline cannot work with. The message says what to change."""
+
+    def __init__(self, *parts: object) -> None:
+        super().__init__(*(scrubbed(part) if isinstance(part, str) else part for part in parts))
 
 
 class BadImageError(PatchlineError):

@@ -24,11 +24,6 @@ def split_query(location: str) -> tuple[str, str]:
     return location, ""
 
 
-def scrubbed(message: str) -> str:
-    """A message in which no URL has its secrets."""
-    return re.sub(_URL.pattern + r"[^\s'\"]*", lambda url: without_secrets(url[0]), message)
-
-
 def without_secrets(location: str) -> str:
     """A path or URL that may be stored and shown: no token or password, and no signed query."""
     if not is_url(location):

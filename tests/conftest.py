@@ -126,6 +126,17 @@ def s3_mock():
 
 
 @pytest.fixture
+def site(monkeypatch):
+    """A web server on the loopback address, with no pauses between a request's tries."""
+    from patchline.io import retries
+    from tests.web import serving
+
+    monkeypatch.setattr(retries, "_RETRY_PAUSES", (0, 0, 0))
+    with serving() as served:
+        yield served
+
+
+@pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
     """The command, in a folder of its own: its exit status, output and errors."""
     from patchline import cli

@@ -14,6 +14,8 @@ from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from patchline.configs.build import flatten
+from patchline.errors import scrubbed
+from patchline.io.files import UNAVAILABLE
 from patchline.pipelines.extract.extraction import Progress as ProgressCallback
 from patchline.pipelines.extract.report import Report
 from patchline.pipelines.store.reconcile import REJECTS
@@ -126,13 +128,15 @@ def show_report(report: Report) -> None:
         listed = ", ".join(f"{count:,} {cause}" for cause, count in list(causes(report.rejects).items())[:_SHOWN])
         say(f"Rejected {len(report.rejects):,} ({listed}); all are in {report.output.rstrip('/')}/{REJECTS}")
         for reject in report.rejects[:_SHOWN]:
-            say(f"  {reject.id}: {reject.reason}")
+            say(scrubbed(f"  {reject.id}: {reject.reason}"))
+        if any(reject.reason.startswith(UNAVAILABLE) for reject in report.rejects):
+            say("Run the same command again to retry those that were unavailable")
     for names, what, done, to_do in (
         (report.changed, "changed", "redone", "redoes them"),
         (report.removed, "removed", "dropped", "drops them"),
     ):
         if names:
-            shown = ", ".join(names[:_SHOWN]) + (", ..." if len(names) > _SHOWN else "")
+            shown = ", ".join(map(scrubbed, names[:_SHOWN])) + (", ..." if len(names) > _SHOWN else "")
             say(f"{len(names):,} {what} since ({shown}): {done if report.refreshed else f'--refresh {to_do}'}")
     if report.shrunk_batches:
         say("The GPU ran out of memory, so batches were split: a smaller loader.batch_size avoids that")
@@ -141,7 +145,7 @@ def show_report(report: Report) -> None:
         stage = "the encoder" if report.limited_by == "encoder" else report.limited_by
         say(f"Limited by {stage} ({share:.0%} of the time): {report.advice}")
     for failure in report.failed:
-        say(f"FAILED: {failure}")
+        say(scrubbed(f"FAILED: {failure}"))
     if not report.finished:
         again = "run the same command again" + (" with --refresh" if report.changed or report.removed else "")
         say(f"The output is not finished: if no other shard or run is at work on it, {again}")
@@ -166,7 +170,7 @@ def show_verdict(verdict: Verdict) -> None:
         figures = f"mean {result.mean_error:.4f}, largest {result.max_error:.0f}{cosine}"
         say(f"  {result.id}: {result.problem or figures}")
     for reject in verdict.rejects:
-        say(f"Rejected {reject.id}: {reject.reason}")
+        say(scrubbed(f"Rejected {reject.id}: {reject.reason}"))
     failed = sum(not result.passed for result in results)
     bar = f"pixel error <= {MAX_PIXEL_ERROR}" + (f" and cosine >= {MIN_COSINE}" if cosines else "")
     say(f"FAILED: {failed:,} of {len(results):,} miss {bar}" if failed else f"OK: every image has {bar}")

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validat
 
 from patchline.devices import DEVICE_NAME
 from patchline.io.model_files import DEFAULT_MODEL
+from patchline.io.waiting import URL_TIMEOUT
 
 Count = Annotated[int, Field(gt=0, strict=True)]
 Pooling = Literal["model", "cls", "mean", "tokens"]
@@ -113,6 +114,8 @@ class DecodeConfig(Section):
     max_image_pixels: Count = _about("A larger image is a reject.", MAX_IMAGE_PIXELS)
     max_file_bytes: Count = _about("A larger file is a reject.", MAX_FILE_BYTES)
     max_batch_pixels: Count = _about("How many pixels are decoded at a time, or held by a batch.", MAX_BATCH_PIXELS)
+    url_timeout: float = _about("Seconds for which a web server may be silent.", URL_TIMEOUT, gt=0, le=86400)
+    url_concurrency: Count | None = _about("How many images are fetched from URLs at once.", le=4096)
 
 
 class LoaderConfig(DecodeConfig):

@@ -11,11 +11,11 @@ from typing import IO, Any, TypeVar
 import fsspec
 from fsspec.spec import AbstractBufferedFile
 
-from patchline.errors import BadImageError, JobError, PatchlineError, first_line
+from patchline.errors import BadImageError, JobError, PatchlineError, first_line, scrubbed
 from patchline.io import downloads, web_folders
 from patchline.io.http import MissingError
 from patchline.io.retries import FINAL_ERRORS, UnavailableError, retrying
-from patchline.text import is_http, is_url, scrubbed, split_query
+from patchline.text import is_http, is_url, split_query
 
 T = TypeVar("T")
 
@@ -97,9 +97,10 @@ class File(Blob):
         """Open the file for reading and seeking."""
         raise NotImplementedError
 
-    def stream(self) -> IO[bytes]:
+    def stream(self) -> io.BufferedReader:
         """Open the file to read it once, from its start to its end."""
-        return self.open()
+        opened: Any = self.open()
+        return opened if isinstance(opened, io.BufferedReader) else io.BufferedReader(opened)
 
     def head(self, count: int) -> bytes:
         raise NotImplementedError
@@ -338,7 +339,7 @@ class HttpFile(RemoteFile):
         size = self._found().size
         return _RetriedFile(self, self._in_ranges().size() if size is None else size)
 
-    def stream(self) -> IO[bytes]:
+    def stream(self) -> io.BufferedReader:
         return io.BufferedReader(downloads.Download(self.location))
 
     def head(self, count: int) -> bytes:
@@ -362,7 +363,9 @@ class HttpFile(RemoteFile):
             return False
         except OSError as error:
             raise_if_machine_fault(error)
-            raise UnreachableError(f"{self.location} cannot be read ({error}): check the URL and your access") from error
+            raise UnreachableError(
+                f"{self.location} cannot be read ({error}): check the URL and your access"
+            ) from error
 
 
 class UnreachableError(PatchlineError):

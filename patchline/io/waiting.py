@@ -1,9 +1,12 @@
 """Threads that wait for a server, and that neither Ctrl-C nor the program's exit waits for in turn."""
 
+import atexit
 import contextlib
 import contextvars
+import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Executor, Future, InvalidStateError, wait
 from queue import SimpleQueue
@@ -69,6 +72,8 @@ class DaemonThreads(Executor):
         self._tasks: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
         self._unfinished: set[Future[Any]] = set()
         self._threads: list[threading.Thread] = []
+        if is_joined:
+            _joined_pools[self] = os.getpid()
 
     def submit(self, function: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
         future: Future[T] = Future()
@@ -110,6 +115,17 @@ class DaemonThreads(Executor):
         if not future.cancelled():
             _settle(future, call)
         self._unfinished.discard(future)
+
+
+_joined_pools: weakref.WeakKeyDictionary[DaemonThreads, int] = weakref.WeakKeyDictionary()  # with their processes
+
+
+@atexit.register
+def _join_pools() -> None:
+    """A thread that is still inside a C++ library when the interpreter ends would abort the process."""
+    for pool, process in list(_joined_pools.items()):
+        if process == os.getpid():
+            pool.shutdown()
 
 
 def interruptibly(call: Callable[[], T]) -> T:

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from patchline.configs.job import AugmentConfig, LoaderConfig
 from patchline.devices import default_threads
+from patchline.io.waiting import DaemonThreads
 from patchline.loaders.chunk import FinishedChunk, Times
 from patchline.loaders.collate import Collated, Collator
 from patchline.loaders.decode.backend import Backend
@@ -30,6 +31,7 @@ WAITS = ("reading", "cpu_decoding", "batching")  # what a consumer can wait for,
 _BUDGETED_SAMPLES = 256  # in a chunk, with a token budget and no batch size
 _JOINED_STEPS, _JOINED_SAMPLES, _JOINED_PIXELS = 8, 512, 2**25  # the limits of a chunk that holds several steps
 _READ_THREADS, _PROBE_THREADS, _DECODE_THREADS = 3, 3, 8
+_MIN_READS = 32  # The read stage holds at least this many samples, however short the chunks are.
 _DECODING_BATCHES = 6  # The chunks in the decode stage have at most this many times `max_batch_pixels` together.
 
 
@@ -65,11 +67,14 @@ class Engine:
         `join_steps` is faster, but lets a step wait for the next ones, which in a live stream it must not.
         """
         config, decoders, stream = self._config, self._backend.decoders(), self._backend.stream
-        remote_threads = ThreadPoolExecutor(REMOTE_READS, "patchline-remote")
+        remote_reads = config.url_concurrency or REMOTE_READS
+        remote_threads = DaemonThreads(remote_reads, "patchline-remote")
         side_threads = ThreadPoolExecutor(self._threads, "patchline-side")
         plan_views = ViewPlanner(self._geometries, self._augment, config.seed, epoch)
 
-        read = Reader(self._chunk_samples, config.max_file_bytes, labels, remote_threads)
+        read = Reader(
+            self._chunk_samples, config.max_file_bytes, labels, remote_threads, remote_reads, config.url_timeout
+        )
         probe = Prober(config, self._geometries, self._backend.name == "dali", self._threads if stream.cuda else 0)
         decode = functools.partial(decoders.finish, plan_views=plan_views, side_threads=side_threads)
 
@@ -81,7 +86,7 @@ class Engine:
 
         # Short chunks need more threads, to keep as many reads in flight and as many cores busy as long ones do.
         length = self._chunk_samples if join_steps else self._batch_size
-        read_threads = max(_READ_THREADS, math.ceil(REMOTE_READS / length))
+        read_threads = max(_READ_THREADS, math.ceil((config.url_concurrency or _MIN_READS) / length))
         stages = [
             Stage("read", read, read_threads, may_stall=True, executor=remote_threads),
             Stage("probe", probe, _PROBE_THREADS),

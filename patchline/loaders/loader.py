@@ -21,6 +21,7 @@ from patchline.configs.job import Backend as BackendName
 from patchline.configs.job_file import load_job
 from patchline.devices import resolve_device, resolve_ranks
 from patchline.errors import PatchlineError
+from patchline.io import waiting
 from patchline.loaders.decode.backend import Backend
 from patchline.loaders.decode.decoders import DaliOps
 from patchline.loaders.engine import WAITS, Engine, Pass
@@ -79,6 +80,8 @@ class Loader:
         max_image_pixels: A larger image is a reject.
         max_file_bytes: A larger file is a reject.
         max_batch_pixels: Bounds the pixels that are decoded together, and that an evaluation batch holds.
+        url_timeout: A request fails once its web server has been silent for this many seconds.
+        url_concurrency: How many images are fetched from URLs at once. By default up to 192.
 
     Raises:
         PatchlineError: For a source, processor or option that cannot be used.
@@ -116,6 +119,8 @@ class Loader:
         max_image_pixels: int = MAX_IMAGE_PIXELS,
         max_file_bytes: int = MAX_FILE_BYTES,
         max_batch_pixels: int = MAX_BATCH_PIXELS,
+        url_timeout: float = waiting.URL_TIMEOUT,
+        url_concurrency: int | None = None,
     ) -> None:
         batch_size = _BATCH_SIZE if batch_size is None and max_patches is None else batch_size
         batching = {"batch_size": batch_size, "max_patches": max_patches, "drop_last": drop_last, "labels": labels}
@@ -123,7 +128,7 @@ class Loader:
         decoding = {"backend": backend, "strict": strict, "threads": threads, "augment": augment}
         limits = {"image_pixels": max_image_pixels, "file_bytes": max_file_bytes, "batch_pixels": max_batch_pixels}
         options = (
-            {"weights": weights}
+            {"weights": weights, "url_timeout": url_timeout, "url_concurrency": url_concurrency}
             | batching
             | order
             | decoding
@@ -138,7 +143,8 @@ class Loader:
         # The latest exit handler runs first, and ours must stop the threads before DALI's, which is now imported.
         atexit.unregister(_close_open_passes)
         atexit.register(_close_open_passes)
-        self._source = open_source(source) if config.weights is None else open_mixture(source, config.weights)
+        with waiting.url_timeout(config.url_timeout):
+            self._source = open_source(source) if config.weights is None else open_mixture(source, config.weights)
         self.processor = processor if isinstance(processor, Processor) else load_processor(processor)
         if max_patches and self.processor.patches is None:
             raise PatchlineError(
@@ -164,7 +170,8 @@ class Loader:
     ) -> Self:
         """The loader of a job's YAML file. `settings` are dotted keys, and `options` are the constructor's."""
         job = load_job(path, settings or {})
-        source = open_configured(job.source.paths, job.source)
+        with waiting.url_timeout(job.loader.url_timeout):
+            source = open_configured(job.source.paths, job.source)
         processor = load_processor(job.model.name, revision=job.model.revision, **job.processor)
         from_file: dict[str, Any] = {"processor": processor, "device": job.run.device, **job.loader.model_dump()}
         return cls(source, **from_file | options)
@@ -246,7 +253,8 @@ class Loader:
 
     @functools.cached_property
     def _data_set(self) -> DataSet:
-        return DataSet.of(self._source, self._config.max_file_bytes)
+        with waiting.url_timeout(self._config.url_timeout):
+            return DataSet.of(self._source, self._config.max_file_bytes)
 
     def stats(self) -> dict[str, Any]:
         """Counts over all passes, and their time: spent by the consumer, or waiting for one of the stages."""
@@ -257,7 +265,8 @@ class Loader:
         return {**counts, "seconds": seconds, "limited_by": max(seconds, key=seconds.__getitem__)}
 
     def __len__(self) -> int:
-        length = self._order.length(self.epoch, *self._ranks())
+        with waiting.url_timeout(self._config.url_timeout):
+            length = self._order.length(self.epoch, *self._ranks())
         if length is None:
             raise TypeError(f"{self._source.name} is a stream whose number of batches is not known")
         return length

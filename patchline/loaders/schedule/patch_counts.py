@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from patchline.configs.job import LoaderConfig
 from patchline.errors import BadImageError
 from patchline.io.files import File, content_of, is_remote
+from patchline.io.waiting import url_timeout
 from patchline.loaders.probe.formats import sniff
 from patchline.loaders.probe.pillow_header import open_image
 from patchline.loaders.sample import Reject, Sample, read_bytes
@@ -35,12 +36,18 @@ class PatchCounts:
         items = iter(items)
         for item in items:
             if isinstance(item, Sample) and is_remote(item.image) and _key(item) not in self._known:
-                count = Stage("count", lambda item: [(item, self._count(item))], _REMOTE_READS)
+                count = Stage(
+                    "count", self._count_remote, self._config.url_concurrency or _REMOTE_READS, may_stall=True
+                )
                 stages = StagePipeline(itertools.chain([item], items), [count], threading.Event())
                 with contextlib.closing(stages):
                     yield from stages
                 return
             yield item, self._count(item)
+
+    def _count_remote(self, item: Sample | Reject) -> list[Counted]:
+        with url_timeout(self._config.url_timeout):
+            return [(item, self._count(item))]
 
     def _count(self, item: Sample | Reject) -> int:
         if isinstance(item, Reject):

@@ -9,13 +9,13 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-from patchline.errors import PatchlineError, first_line
+from patchline.errors import PatchlineError, first_line, scrubbed
 from patchline.io.files import File, locate, raise_if_machine_fault
 from patchline.loaders.sample import as_id
 from patchline.loaders.sources import tables
 from patchline.loaders.sources.base import plain_name
 from patchline.loaders.sources.listing import is_pattern, list_folder, list_pattern
-from patchline.text import decode_text, scrubbed, without_secrets
+from patchline.text import decode_text, without_secrets
 
 IdSpec = str | os.PathLike[str] | Iterable[str | int]
 

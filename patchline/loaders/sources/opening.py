@@ -4,25 +4,25 @@ import os
 import posixpath
 import warnings
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from patchline.configs.job import SourceConfig
 from patchline.errors import PatchlineError
-from patchline.io.files import File, has_unknown_scheme, locate, unreadable, within
+from patchline.io.files import File, HttpFile, UnreachableError, has_unknown_scheme, locate, unreadable, within
 from patchline.loaders.probe.formats import HEAD_BYTES, has_image_extension, is_named_as_image, sniff
 from patchline.loaders.sample import Reject, Sample, as_id
 from patchline.loaders.sources.base import Chained, Listed, Shard, Source, combine
 from patchline.loaders.sources.bulk import build_samples
 from patchline.loaders.sources.id_lists import IdSpec
-from patchline.loaders.sources.listing import Listing, is_pattern, list_folder, list_pattern
+from patchline.loaders.sources.listing import Listing, is_pattern, list_folder, list_pattern, look_at_many
 from patchline.loaders.sources.lists import open_list
 from patchline.loaders.sources.mixture import Mixture
 from patchline.loaders.sources.parquet import open_parquet
 from patchline.loaders.sources.selecting import read_selection, select
 from patchline.loaders.sources.streams import Entry, UserStream, as_item, path_as_id
 from patchline.loaders.sources.tar import TarShard
-from patchline.text import is_http, is_url, without_secrets
+from patchline.loaders.sources.url_lists import folders_among, is_dead
+from patchline.text import is_http, is_url, split_query, without_secrets
 
 SourceSpec = str | os.PathLike[str] | Iterable[Entry | Iterable[Entry]]
 
@@ -30,7 +30,6 @@ _TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _PARQUET = (".parquet",)
 _LISTS = (".csv", ".tsv", ".jsonl", ".ndjson", ".txt", ".lst")
 _CONTAINERS = _TARS + _PARQUET + _LISTS
-_REMOTE_PROBES = 32
 _OUR_FIRST_PLAN = "_plans/plan-000000.parquet"  # This file marks an output of ours, whose parts are not shards.
 
 
@@ -103,14 +102,18 @@ def _open(source: Any, options: SourceConfig) -> Source:
         return Chained(type(source).__name__, [UserStream(source)])
     if not source:
         raise PatchlineError("the source is an empty list: give at least one path")
-    if len(source) == 1 and isinstance(source[0], str | os.PathLike) and not _is_one_image(os.fspath(source[0])):
-        return _open_path(os.fspath(source[0]), options, alone=True)
+    if len(source) == 1 and isinstance(source[0], str | os.PathLike):
+        only = os.fspath(source[0])
+        if not (_is_one_image(only) or (_is_unnamed_url(only) and is_dead(only))):
+            return _open_path(only, options, alone=True)
+    unnamed = [entry for entry in source if isinstance(entry, str) and "://" in entry and _is_unnamed_url(entry)]
+    unnamed_images = set(unnamed) - (folders_among(unnamed) if len(source) > 1 else set())
 
     parts: list[Source] = []
     singles: list[Sample | Reject] = []
     for index, entry in enumerate(source):
         path = os.fspath(entry) if isinstance(entry, str | os.PathLike) else None
-        if path is not None and not (_is_one_image(path) or _is_dead_url(path)):
+        if path is not None and not (_is_one_image(path) or path in unnamed_images):
             parts += [Listed("the source", singles), _open_path(path, options, alone=False)]
             singles = []
         elif isinstance(entry, Source) and all(isinstance(part, Listed | Shard) for part in entry.parts):
@@ -131,12 +134,11 @@ def _is_one_image(path: str) -> bool:
     return has_image_extension(path) and not is_pattern(path)
 
 
-def _is_dead_url(path: str) -> bool:
-    """Whether a URL leads nowhere, and is named as neither a folder, a pattern nor a file of many images."""
-    name = without_secrets(path)
-    if _container_name(path) or is_pattern(name) or name.endswith("/"):
+def _is_unnamed_url(path: str) -> bool:
+    """Whether a web or mistyped URL is named as neither an image, a folder, a pattern nor a file of many images."""
+    if _is_one_image(path) or _container_name(path) or is_pattern(without_secrets(path)) or path.endswith("/"):
         return False
-    return has_unknown_scheme(path) or (is_http(path) and not locate(path).exists())
+    return is_http(path) or has_unknown_scheme(path)
 
 
 def _container_name(path: str) -> str | None:
@@ -148,12 +150,19 @@ def _open_path(path: str, options: SourceConfig, *, alone: bool) -> Source:
     """Open a path or URL. Unless it is `alone`, its ids start with the path as typed, which keeps sources apart."""
     path = os.path.expanduser(path) if path.startswith("~") and not os.path.lexists(path) else path
     file = locate(within(options.root, path))
-    if file.is_folder():
+    try:
+        is_folder = file.is_folder()
+        exists = is_folder or file.exists()
+    except UnreachableError:  # A bucket answers 403 for a name that it lacks, as it will for a pattern.
+        if not is_pattern(path):
+            raise
+        is_folder = exists = False
+    if is_folder:
         source = _from_listing(path, list_folder(path, file), options, alone, (_TARS, _PARQUET))
         source.folder = file
         source.id_prefix = _id_prefix(path, alone)
         return source
-    if not file.exists():
+    if not exists:
         if is_pattern(path):
             return _from_listing(path, list_pattern(path, options.root), options, alone, (_TARS, _PARQUET, _LISTS))
         raise PatchlineError(
@@ -162,9 +171,12 @@ def _open_path(path: str, options: SourceConfig, *, alone: bool) -> Source:
     if container := _container_name(path):
         name = posixpath.basename(path_as_id(container)) if alone else path_as_id(container)
         return combine(path, [_open_container(name, file, options)])
-    if alone and not has_image_extension(path) and _look_inside(file) in (False, None):
-        kinds = ", ".join(_CONTAINERS)
-        raise PatchlineError(f"{path} is not an image, and its name ends in none of {kinds}: unpack or convert it")
+    if alone and not has_image_extension(split_query(path)[0]):
+        if _look_inside(file) in (False, None):
+            kinds = ", ".join(_CONTAINERS)
+            raise PatchlineError(f"{path} is not an image, and its name ends in none of {kinds}: unpack or convert it")
+        if isinstance(file, HttpFile):
+            file.size()  # Outputs know such a file by its size and ETag, which count only once they are looked up.
     return Listed(path, [Sample(path_as_id(path), file)])
 
 
@@ -182,6 +194,8 @@ def _open_container(name: str, file: File, options: SourceConfig) -> Source:
 
 def _look_inside(file: File) -> bool | str | None:
     """Whether the file starts as an image does, or the reason why that cannot be told. None if it is not there."""
+    if isinstance(file, HttpFile) and split_query(file.location)[0].lower().endswith(_TARS + _PARQUET):
+        return False  # This saves each shard a request.
     try:
         return sniff(file.head(HEAD_BYTES)) is not None
     except FileNotFoundError:
@@ -214,8 +228,7 @@ def _from_listing(
     files = listing.files
     unsure = [name for name in names if not is_named_as_image(name)]
     if unsure and files[unsure[0]].remote:
-        with ThreadPoolExecutor(_REMOTE_PROBES) as pool:
-            verdicts = dict(zip(unsure, pool.map(_look_inside, map(files.__getitem__, unsure)), strict=True))
+        verdicts = dict(zip(unsure, look_at_many(_look_inside, map(files.__getitem__, unsure)), strict=True))
     else:
         verdicts = {name: _look_inside(files[name]) for name in unsure}
 

@@ -8,16 +8,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from patchline.configs.job import SourceConfig
-from patchline.errors import PatchlineError, first_line
-from patchline.io.files import File, raise_if_machine_fault
+from patchline.errors import PatchlineError, first_line, scrubbed
+from patchline.io.files import File, raise_if_machine_fault, unreadable
+from patchline.io.retries import UnavailableError
+from patchline.io.waiting import raise_if_stopped
 from patchline.loaders.probe.formats import sniff
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.base import Listed, Shard, Source, pick_column
 from patchline.loaders.sources.bulk import build_samples
 from patchline.loaders.sources.lists import PATH_COLUMNS, listed_file
 from patchline.loaders.sources.parquet_rows import RowReader, carried_values, plan_stretches, python_values
-from patchline.loaders.sources.read_ahead import BackgroundRead, Chunk, Chunks, Read, raise_if_stopped, read_ahead
-from patchline.text import scrubbed
+from patchline.loaders.sources.read_ahead import BackgroundRead, Chunk, Chunks, Read, read_ahead
 
 _MAX_CHUNK_ROWS = 4096
 _SMALL_VALUE_BYTES = 4096
@@ -31,6 +32,8 @@ def open_parquet(name: str, file: File, options: SourceConfig) -> Source:
             table = pq.ParquetFile(stream)
             schema = table.schema_arrow
             footer = table.metadata
+    except UnavailableError as error:
+        return Listed(name, [Reject(name, unreadable(error))])
     except Exception as error:
         raise_if_machine_fault(error)
         return Listed(
@@ -141,10 +144,12 @@ class ParquetShard(Shard):
                 raise
             except Exception as error:
                 raise_if_machine_fault(error)
-                if not is_retry:  # Small batches may still save the rows before the damage.
+                is_unavailable = isinstance(error, UnavailableError)
+                if not (is_retry or is_unavailable):  # Small batches may still save the rows before the damage.
                     is_retry = True
                     continue
                 reason = f"damaged: this part of the Parquet file is unreadable ({scrubbed(first_line(error))})"
+                reason = unreadable(error) if is_unavailable else reason
                 yield [Reject(f"{self.name}/{number}", reason) for number in range(done, end)], 0
             done = end
             is_retry = False

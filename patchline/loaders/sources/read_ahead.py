@@ -4,10 +4,11 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, wait
 from dataclasses import dataclass
 
 from patchline.devices import usable_cores
+from patchline.io.waiting import DaemonThreads
 from patchline.loaders.sample import Reject, Sample
 
 Chunk = list[Sample | Reject]
@@ -18,7 +19,6 @@ BUDGET_BYTES = 2**28  # for all reads that have started and are not yet consumed
 _MAX_READS = 12
 _MIN_THREADS, _MAX_THREADS = 3, 8
 _CANCEL_POLL_SECONDS = 0.05
-_this_thread = threading.local()
 
 
 @dataclass
@@ -32,17 +32,6 @@ class BackgroundRead:
 
 # A plain iterable is consumed in the caller's thread, when its turn comes.
 Read = BackgroundRead | Iterable[Sample | Reject]
-
-
-def stop_flag() -> bytearray:
-    """The byte that is set once this thread's read is no longer wanted. C code can watch it without the lock."""
-    return getattr(_this_thread, "stop", None) or bytearray(1)
-
-
-def raise_if_stopped() -> None:
-    """End a long step of a background read whose consumer has gone."""
-    if stop_flag()[0]:
-        raise CancelledError
 
 
 def read_ahead(reads: Iterable[Read], cancel: threading.Event | None = None) -> Generator[Sample | Reject, None, None]:
@@ -71,8 +60,7 @@ class _ReadPool:
         self._cancel = cancel
         self._started: deque[Read] = deque()
         self._next = next(reads, None)
-        self._stop = bytearray(1)
-        self._executor: ThreadPoolExecutor | None = None
+        self._executor: DaemonThreads | None = None
 
     def chunks(self) -> Iterator[Iterable[Sample | Reject]]:
         # The depth grows with each finished read, so that a look at the first few samples stays cheap.
@@ -87,11 +75,8 @@ class _ReadPool:
             yield items
 
     def close(self) -> None:
-        self._stop[0] = True
         if self._executor is not None:
-            # The garbage collector may close the generator in one of these very threads, which cannot join itself.
-            can_join = stop_flag() is not self._stop
-            self._executor.shutdown(wait=can_join, cancel_futures=True)
+            self._executor.shutdown()
         self._started.clear()
 
     def _start_reads(self, depth: int) -> None:
@@ -110,8 +95,8 @@ class _ReadPool:
             raise CancelledError
         if self._executor is None:
             threads = min(max(usable_cores(), _MIN_THREADS), _MAX_THREADS)
-            self._executor = ThreadPoolExecutor(threads, "patchline-source")
-        read.next_chunk = self._executor.submit(_next_chunk, read.chunks, self._stop)
+            self._executor = DaemonThreads(threads, "patchline-source", is_joined=True)
+        read.next_chunk = self._executor.submit(_next_chunk, read.chunks)
 
     def _take_chunk(self, read: BackgroundRead) -> tuple[Chunk, bool]:
         assert read.next_chunk is not None
@@ -124,9 +109,8 @@ class _ReadPool:
         return chunk, is_last
 
 
-def _next_chunk(chunks: Chunks, stop: bytearray) -> tuple[Chunk, bool]:
+def _next_chunk(chunks: Chunks) -> tuple[Chunk, bool]:
     """Make the next chunk in a background thread, and say whether it is the last."""
-    _this_thread.stop = stop
     try:
         return next(chunks), False
     except StopIteration as end:

@@ -11,9 +11,10 @@ import numpy as np
 
 from patchline.configs.job import MAX_FILE_BYTES
 from patchline.errors import BadImageError
+from patchline.io.waiting import raise_if_stopped
 from patchline.loaders.sample import Reject, Sample, as_id, read_bytes
 from patchline.loaders.sources.base import Listed, Shard, Source
-from patchline.loaders.sources.read_ahead import BackgroundRead, Chunk, Chunks, Read, raise_if_stopped
+from patchline.loaders.sources.read_ahead import BackgroundRead, Chunk, Chunks, Read
 from patchline.loaders.sources.streams import UserStream
 from patchline.loaders.sources.tar import TarShard
 

@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from patchline.errors import BadImageError, JobError, first_line
 from patchline.io.files import Blob, File, check_length, unreadable
-from patchline.loaders.sources.read_ahead import raise_if_stopped
+from patchline.io.waiting import raise_if_stopped
 from patchline.text import without_secrets
 
 _BAD_COMPRESSION = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile)
@@ -48,14 +48,14 @@ class Archive:
         self._remote = file.remote
         self._lock = threading.Lock()
         self._path = file.location
-        self.stream = file.open()
-        weakref.finalize(self, self.stream.close)
-        decompress = _COMPRESSIONS.get(file.head(3) if file.remote else self.read(0, 3))
+        original = file.stream()
+        self.stream: IO[bytes] = original
+        weakref.finalize(self, original.close)
+        decompress = _COMPRESSIONS.get(original.peek(3)[:3])
         if decompress or file.remote:
-            with self.stream as original:
-                original.seek(0)
+            with original:
                 try:
-                    self._copy(decompress(original).read1 if decompress else original.read)
+                    self._copy(decompress(original).read1 if decompress else original.read1)
                 except OSError as error:
                     raise JobError(
                         f"{without_secrets(file.location)} cannot be copied to a temporary file ({first_line(error)}): "

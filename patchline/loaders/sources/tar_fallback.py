@@ -4,9 +4,9 @@ import tarfile
 from collections import Counter, defaultdict
 from typing import IO, Any
 
+from patchline.io.waiting import raise_if_stopped
 from patchline.loaders.probe.formats import HEAD_BYTES, SHARD_EXTENSIONS, is_named_as_image, sniff
 from patchline.loaders.sample import as_id
-from patchline.loaders.sources.read_ahead import raise_if_stopped
 from patchline.loaders.sources.tar_archive import Archive
 from patchline.loaders.sources.tar_index import ImageColumns, ShardIndex
 

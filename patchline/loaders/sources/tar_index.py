@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from patchline.io.waiting import raise_if_stopped, stop_flag
 from patchline.loaders.probe import compiled, formats
-from patchline.loaders.sources.read_ahead import raise_if_stopped, stop_flag
 from patchline.loaders.sources.tar_archive import Archive
 
 MAX_SIDECAR_BYTES = 2**24

@@ -11,6 +11,7 @@ from typing import Any
 
 from patchline.configs.job import Job, SourceConfig
 from patchline.errors import PatchlineError
+from patchline.io.waiting import url_timeout
 from patchline.loaders.labels import Labels
 from patchline.loaders.sample import no_usable_image
 from patchline.loaders.sources import SourceSpec, open_configured
@@ -77,8 +78,9 @@ class Extraction:
             )
         self.folder = Folder(job.output.path or "")
         self.stored = check_output(self.folder)
-        self.source = open_configured(job.source.paths if source is None else source, job.source)
-        self.inputs = SourceInputs(self.source, _class_folders(job, self.source))
+        with url_timeout(job.loader.url_timeout):
+            self.source = open_configured(job.source.paths if source is None else source, job.source)
+            self.inputs = SourceInputs(self.source, _class_folders(job, self.source))
         if job.run.ray and self.inputs.is_stream:
             raise PatchlineError("a Python stream cannot be sent to Ray's workers: pass a list, or drop run.ray")
         self.job, self._model = pin_model(job)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from patchline.io.files import UNAVAILABLE
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.base import Listed, Shard, Source, check_unique, unique
 from patchline.loaders.sources.streams import with_storable_id
@@ -90,16 +91,21 @@ class SourceInputs:
         for name in shards:
             for start, stop in _ranges(self.shards[name], size):
                 difference.plan.append(Assignment(name, self._shard_stamps[name], next(numbers), True, start, stop))
-        for name in sorted(self.shards.keys() - shards) if refresh else ():
+        for name in sorted(self.shards.keys() - shards):
             for unit in ledger.shards[name]:
-                if unit.shard and not unit.is_pending and any(map(unit.live_rejects, unit.parts)):
+                rejects = (reject for part in unit.parts for reject in unit.live_rejects(part))
+                is_due = any(refresh or _may_pass(reject) for reject in rejects) and self._is_current(unit)
+                if unit.shard and not unit.is_pending and is_due:
                     difference.plan.append(unit.shard._replace(unit=next(numbers), retries=unit.number))
         return difference
 
     def _compare_images(self, ledger: Ledger, difference: SourceDiff, refresh: bool) -> list[tuple[str, int]]:
         """Record changed and removed images in `difference`. Returns the id and stamp of each image that is due."""
         unstored = {id_ for unit in ledger.units.values() if unit.is_pending for id_ in _unstored(unit)}
-        rejected = {reject.id for reject in ledger.rejects} if refresh else set()
+        # An input whose server was unavailable counts as not yet done.
+        unavailable = {reject.id for reject in ledger.rejects if _may_pass(reject)}
+        unstored |= unavailable
+        rejected = {reject.id for reject in ledger.rejects} if refresh else unavailable
         due = []
         for id_, stamp in zip(self.images, self._stamps, strict=True):
             owner = ledger.owners.get(id_)
@@ -158,7 +164,7 @@ class SourceInputs:
                     images = Listed("the source", [self.images[id_] for id_ in ids])
                     yield Task(self._target(unit, self._image_types), images)
                 continue
-            is_due = stream_again if unit.shard.name == STREAM else unit.is_pending
+            is_due = stream_again and not unit.is_retried if unit.shard.name == STREAM else unit.is_pending
             if is_due and not unit.is_dropped and self._is_current(unit):
                 shard = unit.shard
                 # A retry covers the same range as the units before it.
@@ -188,6 +194,10 @@ def _ranges(source: Source, size: int) -> list[tuple[int, int | None]]:
         return [(0, None)]
     positions = source.positions.tolist() if isinstance(source, ShardSubset) else range(whole.count)
     return list(itertools.pairwise([0, *positions[size::size], whole.count]))
+
+
+def _may_pass(reject: Reject) -> bool:
+    return reject.reason.startswith(UNAVAILABLE)
 
 
 def _unstored(unit: Unit) -> list[str]:

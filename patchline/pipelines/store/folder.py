@@ -4,7 +4,7 @@ import os
 
 from patchline.errors import JobError, PatchlineError, first_line
 from patchline.io.atomic import TEMPORARY, remove_stale_temporaries, write_atomically
-from patchline.io.files import File, LocalFile, RemoteFile, locate, retrying
+from patchline.io.files import File, LocalFile, RemoteFile, locate_in_store, retrying
 from patchline.text import without_secrets
 
 
@@ -15,7 +15,7 @@ class Folder:
         if not location:
             raise PatchlineError("the output is an empty path: name a folder")
         self.name = without_secrets(location)
-        self._root = locate(os.path.expanduser(location))
+        self._root = locate_in_store(os.path.expanduser(location))
         if isinstance(self._root, LocalFile):  # A worker has another working directory.
             self._root = LocalFile(os.path.abspath(self._root.location))
 

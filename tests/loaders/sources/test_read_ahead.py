@@ -10,11 +10,12 @@ import pytest
 
 import patchline
 from patchline import Sample
+from patchline.io.waiting import raise_if_stopped
 from patchline.loaders.probe import compiled
 from patchline.loaders.sources import parquet_rows
 from patchline.loaders.sources.counts import count_shards
 from patchline.loaders.sources.ranges import read_range
-from patchline.loaders.sources.read_ahead import BUDGET_BYTES, BackgroundRead, raise_if_stopped, read_ahead
+from patchline.loaders.sources.read_ahead import BUDGET_BYTES, BackgroundRead, read_ahead
 from patchline.loaders.sources.tar import TarShard
 from tests.helpers import tar_of, write_files
 

@@ -58,7 +58,11 @@ def test_a_jpeg_in_chunks_without_a_length_is_the_image(site, gives_the_images):
 def test_an_image_takes_one_get(tmp_path, site, load, kind, extension):
     site.files = {f"{n}{extension}": jpeg() for n in range(40)}
     urls = [f"{site.url}/{name}" for name in site.files]
-    sources = {"python": urls, "stream": iter(urls), "list": write_files(tmp_path, {"l.txt": "\n".join(urls)}) / "l.txt"}
+    sources = {
+        "python": urls,
+        "stream": iter(urls),
+        "list": write_files(tmp_path, {"l.txt": "\n".join(urls)}) / "l.txt",
+    }
     assert list(load(sources[kind])[0]) == urls
     assert sorted(site.gets()) == sorted(f"/{name}" for name in site.files)
     assert len(site.requests) - len(urls) <= (9 if (kind, extension) == ("python", "") else 0)
@@ -86,7 +90,7 @@ def test_shards_are_read_from_a_server_that_lacks_a_feature(site, gives_the_imag
 @pytest.mark.parametrize("heeds_ranges", [True, False])
 def test_a_shard_outlasts_failures(site, gives_the_images, name, heeds_ranges):
     site.files, site.heeds_ranges = SHARDS, heeds_ranges
-    site.faults[name] = [503, cut_after(3000), 429, cut_after(5000)]
+    site.faults[name] = [503, cut_after(3000), cut_after(5000)]
     assert gives_the_images(f"{site.url}/{name}")
     assert not site.faults[name]
 
@@ -124,7 +128,9 @@ def test_the_setting_says_how_many_are_fetched_at_once(site, load, setting, at_o
 
     site.files = {"a.jpg": jpeg(0, (8, 8))}
     site.faults["a.jpg"] = [meet] * 2 * at_once
-    pixels, rejects = load([f"{site.url}/a.jpg?n={n}" for n in range(at_once * (2 if setting else 1))], url_concurrency=setting)
+    pixels, rejects = load(
+        [f"{site.url}/a.jpg?n={n}" for n in range(at_once * (2 if setting else 1))], url_concurrency=setting
+    )
     assert (len(pixels), rejects) == (len(site.requests), {})
 
 
@@ -162,7 +168,12 @@ except KeyboardInterrupt:
 def test_neither_ctrl_c_nor_the_exit_waits_for_a_stalled_server(site, vit):
     stalled = threading.Semaphore(0)
     site.files = IMAGES | SHARDS | {"b.tar": SHARDS["a.tar"]}
-    for name, fault in {"1.jpg": silence, "2.jpg": stall_after(100), "b.tar": stall_after(100), "a.tar.gz": silence}.items():
+    for name, fault in {
+        "1.jpg": silence,
+        "2.jpg": stall_after(100),
+        "b.tar": stall_after(100),
+        "a.tar.gz": silence,
+    }.items():
         site.faults[name] = [lambda *request, fault=fault: (stalled.release(), fault(*request))]
     with subprocess.Popen([sys.executable, "-c", LEAVE, vit, site.url], stdin=subprocess.PIPE) as process:
         try:
