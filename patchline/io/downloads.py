@@ -6,7 +6,7 @@ import re
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from http import HTTPStatus
 from typing import IO, Any, NamedTuple
 
@@ -181,7 +181,7 @@ class Ranges:
     def __init__(self, url: str) -> None:
         self._url = url
         self._lock = threading.Lock()
-        self._copy: weakref.ref[_Copy] | None = None
+        self._copy: Callable[[], _Copy | None] = lambda: None  # a weak reference, once there is a copy
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Ranges, (self._url,)
@@ -194,7 +194,7 @@ class Ranges:
         return retrying(lambda: self._copied(None).size)
 
     def _read(self, start: int, end: int) -> bytes:
-        copy = self._copy and self._copy()
+        copy = self._copy()
         if copy is None:
             response = _get(self._url, start, end)
             if response.status != HTTPStatus.OK:
@@ -206,7 +206,7 @@ class Ranges:
 
     def _copied(self, response: BaseHTTPResponse | None) -> "_Copy":
         with self._lock:
-            copy = self._copy and self._copy()
+            copy = self._copy()
             if copy is None:
                 copy = _Copy(Download(self._url, response))
                 self._copy = weakref.ref(copy)

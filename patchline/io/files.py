@@ -346,7 +346,12 @@ class HttpFile(RemoteFile):
         return downloads.head(self.location, count)
 
     def exists(self) -> bool:
-        return self._ask(lambda path: bool(self._found()))
+        def is_there(path: str) -> bool:
+            media_type = self._found().media_type
+            # A server takes the wildcard in `photos/?.jpg` for a query, and answers with the folder's page.
+            return media_type != "text/html" or "?" not in split_query(path)[0]
+
+        return self._ask(is_there)
 
     def is_folder(self) -> bool:
         def is_page(path: str) -> bool:
@@ -354,7 +359,7 @@ class HttpFile(RemoteFile):
             has_extension = "." in split_query(path)[0].split("/", 3)[-1].rpartition("/")[2]
             return media_type == "text/html" or not (media_type or has_extension)
 
-        return self._ask(lambda path: is_page(path) and bool(self.entries))
+        return self.exists() and self._ask(lambda path: is_page(path) and bool(self.entries))
 
     def _ask(self, question: Callable[[str], bool]) -> bool:
         try:

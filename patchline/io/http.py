@@ -48,8 +48,8 @@ class _Verbatim(HTTPConnection):
         super().putrequest(method, unquote(url), skip_host, skip_accept_encoding)
 
 
-class _SecureVerbatim(_Verbatim, HTTPSConnection):
-    default_port = HTTPSConnection.default_port
+class _SecureVerbatim(HTTPSConnection, _Verbatim):
+    pass
 
 
 class _Pool(urllib3.HTTPConnectionPool):

@@ -109,7 +109,7 @@ def test_a_status_that_passes_is_retried_and_one_that_stays_is_named(site, load,
 @pytest.mark.parametrize("name", ["0.jpg", "a.tar", "a.parquet"])
 def test_a_url_that_never_answers_is_a_reject_after_the_timeout(site, load, name, fault):
     site.files = IMAGES | SHARDS
-    site.faults[name] = [fault] * 9
+    site.faults[name] = [fault] + [silence] * 9
     pixels, rejects = load([f"{site.url}/{name}", jpeg()], url_timeout=0.2)
     assert list(pixels) == ["1"]
     assert any(x.startswith("unavailable: the server was silent for 0.2 s") for x in rejects.values())
