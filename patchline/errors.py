@@ -1,8 +1,26 @@
 """The errors that patchline raises on purpose."""
 
+import re
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import pydantic
+
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"""(?<=\S)\?[^\s'"]+?(?=[:,.)]*(?:[\s'"]|$))""")  # It leaves the sentence's punctuation.
+
+
+def scrubbed(message: str) -> str:
+    """A message in which no URL has a password or a query, which may be a signature."""
+    before, scheme, after = _CREDENTIALS.sub("", message).partition("http")
+    return before + scheme + (_QUERY.sub("", after) if "://" in after else after)
+
 
 class PatchlineError(ValueError):
     """An input, setting or environment that patchline cannot work with. The message says what to change."""
+
+    def __init__(self, *parts: object) -> None:
+        super().__init__(*(scrubbed(part) if isinstance(part, str) else part for part in parts))
 
 
 class BadImageError(PatchlineError):
@@ -18,3 +36,9 @@ def first_line(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return str(error.strerror)
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def first_problem(error: "pydantic.ValidationError") -> tuple[str, str]:
+    """The dotted key of the first value that pydantic has refused, and its reason."""
+    problem = error.errors()[0]
+    return ".".join(map(str, problem["loc"])), problem["msg"]

@@ -9,7 +9,7 @@ import time
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -21,6 +21,7 @@ from patchline.configs.job import Backend as BackendName
 from patchline.configs.job_file import load_job
 from patchline.devices import resolve_device, resolve_ranks
 from patchline.errors import PatchlineError
+from patchline.io import waiting
 from patchline.loaders.decode.backend import Backend
 from patchline.loaders.decode.decoders import DaliOps
 from patchline.loaders.engine import WAITS, Engine, Pass
@@ -36,7 +37,7 @@ from patchline.loaders.schedule.state import (
     parse_state,
     without_loose_formats,
 )
-from patchline.loaders.sources import SourceSpec, open_configured, open_source
+from patchline.loaders.sources import SourceSpec, open_configured, open_mixture, open_source
 from patchline.loaders.stages import in_background
 from patchline.processors.load import load_processor
 from patchline.processors.plan import Processor
@@ -61,7 +62,8 @@ class Loader:
         processor: A Hub id, a model's folder, or the result of `load_processor`.
         batch_size: Images in a batch, on each rank. 64 by default, and only a cap with `max_patches`.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
-        labels: `folders` for class folders, or the name of a column of the source.
+        labels: `folders` for class folders, a column of the source, or a key within a column, as in `json.label`.
+        weights: Mixes a list of sources, each of which gives this share of the images.
         shuffle: Gives each epoch a new order.
         seed: Decides the order and the augmentation. Every rank needs the same.
         drop_last: Leaves out the last step unless it is full on every rank.
@@ -78,6 +80,8 @@ class Loader:
         max_image_pixels: A larger image is a reject.
         max_file_bytes: A larger file is a reject.
         max_batch_pixels: Bounds the pixels that are decoded together, and that an evaluation batch holds.
+        url_timeout: A request fails once its web server has been silent for this many seconds.
+        url_concurrency: How many images are fetched from URLs at once. By default up to 192.
 
     Raises:
         PatchlineError: For a source, processor or option that cannot be used.
@@ -98,6 +102,7 @@ class Loader:
         batch_size: int | None = None,
         device: str | torch.device = "auto",
         labels: str | None = None,
+        weights: Sequence[float] | None = None,
         shuffle: bool = False,
         seed: int = 0,
         drop_last: bool = False,
@@ -114,20 +119,32 @@ class Loader:
         max_image_pixels: int = MAX_IMAGE_PIXELS,
         max_file_bytes: int = MAX_FILE_BYTES,
         max_batch_pixels: int = MAX_BATCH_PIXELS,
+        url_timeout: float = waiting.URL_TIMEOUT,
+        url_concurrency: int | None = None,
     ) -> None:
         batch_size = _BATCH_SIZE if batch_size is None and max_patches is None else batch_size
         batching = {"batch_size": batch_size, "max_patches": max_patches, "drop_last": drop_last, "labels": labels}
         order = {"shuffle": shuffle, "seed": seed, "even_steps": even_steps, "shuffle_buffer": shuffle_buffer}
         decoding = {"backend": backend, "strict": strict, "threads": threads, "augment": augment}
         limits = {"image_pixels": max_image_pixels, "file_bytes": max_file_bytes, "batch_pixels": max_batch_pixels}
-        options = batching | order | decoding | {f"max_{name}": value for name, value in limits.items()}
+        options = (
+            {"weights": weights, "url_timeout": url_timeout, "url_concurrency": url_concurrency}
+            | batching
+            | order
+            | decoding
+            | {f"max_{name}": value for name, value in limits.items()}
+        )
         self._config = config = build_job({"loader": options}).loader
         self._ranks = functools.partial(resolve_ranks, rank, world_size)
         self._ranks()
         self.device = resolve_device(device)
         self._process = os.getpid()
         backend_in_use = Backend(config.backend, self.device)  # It starts in the background while the source is listed.
-        self._source = open_source(source)
+        # The latest exit handler runs first, and ours must stop the threads before DALI's, which is now imported.
+        atexit.unregister(_close_open_passes)
+        atexit.register(_close_open_passes)
+        with waiting.url_timeout(config.url_timeout):
+            self._source = open_source(source) if config.weights is None else open_mixture(source, config.weights)
         self.processor = processor if isinstance(processor, Processor) else load_processor(processor)
         if max_patches and self.processor.patches is None:
             raise PatchlineError(
@@ -153,7 +170,8 @@ class Loader:
     ) -> Self:
         """The loader of a job's YAML file. `settings` are dotted keys, and `options` are the constructor's."""
         job = load_job(path, settings or {})
-        source = open_configured(job.source.paths, job.source)
+        with waiting.url_timeout(job.loader.url_timeout):
+            source = open_configured(job.source.paths, job.source)
         processor = load_processor(job.model.name, revision=job.model.revision, **job.processor)
         from_file: dict[str, Any] = {"processor": processor, "device": job.run.device, **job.loader.model_dump()}
         return cls(source, **from_file | options)
@@ -200,7 +218,7 @@ class Loader:
             cuts=None if self._config.is_even else cuts,
             **position._asdict(),
         )
-        return state.model_dump(exclude=set() if state.cuts else {"cuts"})
+        return state.model_dump(exclude_defaults=True)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on where `state_dict` was called.
@@ -235,7 +253,8 @@ class Loader:
 
     @functools.cached_property
     def _data_set(self) -> DataSet:
-        return DataSet.of(self._source, self._config.max_file_bytes)
+        with waiting.url_timeout(self._config.url_timeout):
+            return DataSet.of(self._source, self._config.max_file_bytes)
 
     def stats(self) -> dict[str, Any]:
         """Counts over all passes, and their time: spent by the consumer, or waiting for one of the stages."""
@@ -246,7 +265,8 @@ class Loader:
         return {**counts, "seconds": seconds, "limited_by": max(seconds, key=seconds.__getitem__)}
 
     def __len__(self) -> int:
-        length = self._order.length(self.epoch, *self._ranks())
+        with waiting.url_timeout(self._config.url_timeout):
+            length = self._order.length(self.epoch, *self._ranks())
         if length is None:
             raise TypeError(f"{self._source.name} is a stream whose number of batches is not known")
         return length
@@ -255,9 +275,6 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Batch]:
-        # The latest exit handler runs first. Ours must stop the threads before DALI's shuts their pipelines down.
-        atexit.unregister(_close_open_passes)
-        atexit.register(_close_open_passes)
         _OPEN_PASSES.add(batches := self._one_pass())
         return batches
 
@@ -333,6 +350,8 @@ class Loader:
         for tensor in (batch.pixels, batch.labels):
             if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
                 tensor.record_stream(torch.cuda.current_stream(self.device))
+        if self._labels is not None and batch.labels is not None:
+            batch.labels = self._labels.like_earlier(batch.labels)
         return time.perf_counter()
 
     def _end_pass(self, run: Pass, completed: bool) -> None:

@@ -8,9 +8,11 @@ from collections.abc import Iterable, Iterator
 from patchline.configs.job import LoaderConfig
 from patchline.errors import BadImageError
 from patchline.io.files import File, content_of, is_remote
+from patchline.io.waiting import url_timeout
 from patchline.loaders.probe.formats import sniff
 from patchline.loaders.probe.pillow_header import open_image
 from patchline.loaders.sample import Reject, Sample, read_bytes
+from patchline.loaders.sources.mixture import MixedSample
 from patchline.loaders.stages import Stage, StagePipeline
 from patchline.processors.plan import Processor
 
@@ -33,25 +35,31 @@ class PatchCounts:
         """Each input with its count. From the first remote one on, headers are fetched many at a time."""
         items = iter(items)
         for item in items:
-            if isinstance(item, Sample) and is_remote(item.image) and item.id not in self._known:
-                count = Stage("count", lambda item: [(item, self._count(item))], _REMOTE_READS)
+            if isinstance(item, Sample) and is_remote(item.image) and _key(item) not in self._known:
+                count = Stage(
+                    "count", self._count_remote, self._config.url_concurrency or _REMOTE_READS, may_stall=True
+                )
                 stages = StagePipeline(itertools.chain([item], items), [count], threading.Event())
                 with contextlib.closing(stages):
                     yield from stages
                 return
             yield item, self._count(item)
 
+    def _count_remote(self, item: Sample | Reject) -> list[Counted]:
+        with url_timeout(self._config.url_timeout):
+            return [(item, self._count(item))]
+
     def _count(self, item: Sample | Reject) -> int:
         if isinstance(item, Reject):
             return 0
-        count = self._known.get(item.id)
+        count = self._known.get(_key(item))
         if count is None:
             try:
                 count = self._processor.patch_count(self._processor.geometry(*self._size(item)))
             except BadImageError:
                 return 0  # This is not remembered: a read that failed once must not set this rank apart for ever.
             if not self._is_live:
-                self._known[item.id] = count
+                self._known[_key(item)] = count
         return count if count <= (self._config.max_patches or 0) else 0
 
     def _size(self, sample: Sample) -> tuple[int, int]:
@@ -63,3 +71,7 @@ class PatchCounts:
                 if sniff(head) in ("JPEG", "PNG"):
                     return open_image(head).size[::-1]
         return open_image(read_bytes(sample, self._config.max_file_bytes)).size[::-1]
+
+
+def _key(sample: Sample) -> str:
+    return sample.image_key if isinstance(sample, MixedSample) else sample.id

@@ -8,16 +8,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from patchline.configs.job import SourceConfig
-from patchline.errors import PatchlineError, first_line
-from patchline.io.files import File, raise_if_machine_fault
+from patchline.errors import PatchlineError, first_line, scrubbed
+from patchline.io.files import File, raise_if_machine_fault, unreadable
+from patchline.io.retries import UnavailableError
+from patchline.io.waiting import raise_if_stopped
 from patchline.loaders.probe.formats import sniff
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.base import Listed, Shard, Source, pick_column
 from patchline.loaders.sources.bulk import build_samples
 from patchline.loaders.sources.lists import PATH_COLUMNS, listed_file
 from patchline.loaders.sources.parquet_rows import RowReader, carried_values, plan_stretches, python_values
-from patchline.loaders.sources.read_ahead import BackgroundRead, Chunk, Chunks, Read, raise_if_stopped, read_ahead
-from patchline.text import scrubbed
+from patchline.loaders.sources.read_ahead import BackgroundRead, Chunk, Chunks, Read, read_ahead
 
 _MAX_CHUNK_ROWS = 4096
 _SMALL_VALUE_BYTES = 4096
@@ -31,6 +32,8 @@ def open_parquet(name: str, file: File, options: SourceConfig) -> Source:
             table = pq.ParquetFile(stream)
             schema = table.schema_arrow
             footer = table.metadata
+    except UnavailableError as error:
+        return Listed(name, [Reject(name, unreadable(error))])
     except Exception as error:
         raise_if_machine_fault(error)
         return Listed(
@@ -87,6 +90,18 @@ class ParquetShard(Shard):
     def __iter__(self) -> Iterator[Sample | Reject]:
         return self.slice(0, None)
 
+    def ids(self) -> list[str]:
+        """Read only the column of ids. If that is damaged, the rows are read, which names the lost ones."""
+        stated: list[Any] = [None] * (self.count or 0)
+        if self._id is not None:
+            try:
+                with self.file.open() as stream:
+                    stated = pq.ParquetFile(stream).read([self._id])[0].to_pylist()
+            except (OSError, pa.ArrowException) as error:
+                raise_if_machine_fault(error)
+                return super().ids()
+        return [f"{self.name}/{row}" if id_ in (None, "") else str(id_) for row, id_ in enumerate(stated)]
+
     def slice(self, start: int, stop: int | None) -> Iterator[Sample | Reject]:
         return read_ahead(self._reads(RowReader(self.file, is_one_of_many=stop is not None), start, stop))
 
@@ -129,10 +144,12 @@ class ParquetShard(Shard):
                 raise
             except Exception as error:
                 raise_if_machine_fault(error)
-                if not is_retry:  # Small batches may still save the rows before the damage.
+                is_unavailable = isinstance(error, UnavailableError)
+                if not (is_retry or is_unavailable):  # Small batches may still save the rows before the damage.
                     is_retry = True
                     continue
                 reason = f"damaged: this part of the Parquet file is unreadable ({scrubbed(first_line(error))})"
+                reason = unreadable(error) if is_unavailable else reason
                 yield [Reject(f"{self.name}/{number}", reason) for number in range(done, end)], 0
             done = end
             is_retry = False
