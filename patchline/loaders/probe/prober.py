@@ -16,7 +16,8 @@ from patchline.loaders.probe.pillow_header import open_image
 _SMALLEST_SIDE_FOR_DALI = 64  # The GPU decoder gets the colours of tiny JPEGs wrong, and they cost the CPU little.
 _HOST_COPIES = 4  # A pixel that Pillow decodes counts this many times, since it passes through the host's memory too.
 _LARGE_PIXELS = 2**22
-_THREADS_PER_HARDWARE_DECODER = 44  # On an H200, about so many threads of the hybrid decoder equal the hardware one.
+_THREADS_PER_HARDWARE_DECODER = 24  # On an H100, about so many threads of the hybrid decoder equal the hardware one.
+_FEEDING_THREADS = 3  # So many are kept busy by reading and parsing large photos for the hardware decoder.
 
 
 def flaw_reason(header: np.void) -> str:
@@ -31,11 +32,12 @@ def flaw_reason(header: np.void) -> str:
 class Prober:
     """Call it with a chunk that has been read, from any thread. It decodes nothing."""
 
-    def __init__(self, config: LoaderConfig, geometries: GeometryTable, use_dali: bool, hybrid_threads: int) -> None:
-        """`hybrid_threads` is how many threads can help the hardware decoder with large photos."""
+    def __init__(self, config: LoaderConfig, geometries: GeometryTable, use_dali: bool, gpu_threads: int) -> None:
+        """`gpu_threads` is how many threads work for a GPU's decoders, and 0 without a GPU."""
         self._config = config
         self._geometries = geometries
         self._use_dali = use_dali
+        hybrid_threads = max(gpu_threads - _FEEDING_THREADS, 0)
         self._hybrid_share = hybrid_threads / (hybrid_threads + _THREADS_PER_HARDWARE_DECODER)
 
     def __call__(self, chunk: Chunk) -> Iterator[Chunk]:

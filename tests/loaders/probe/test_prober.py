@@ -20,8 +20,8 @@ from tests.loaders.chunks import chunk_of
 def probe(vit):
     geometries = GeometryTable(patchline.load_processor(vit), None)
 
-    def chunks(files, use_dali=True, hybrid_threads=0, **config):
-        return list(Prober(LoaderConfig(**config), geometries, use_dali, hybrid_threads)(chunk_of(files)))
+    def chunks(files, use_dali=True, gpu_threads=0, **config):
+        return list(Prober(LoaderConfig(**config), geometries, use_dali, gpu_threads)(chunk_of(files)))
 
     return chunks
 
@@ -54,16 +54,15 @@ def test_routes(probe):
     assert routes(probe(files, use_dali=False)) == [Route.PILLOW] * 5 + [Route.REJECTED]
 
 
-@pytest.mark.parametrize("threads", [0, 4, 64])
-def test_the_hybrid_decoder_takes_its_share_of_large_photos_by_the_file_alone(probe, threads):
+@pytest.mark.parametrize(("threads", "share"), [(0, 0), (2, 0), (4, 0.04), (16, 0.35), (64, 0.72)])
+def test_the_hybrid_decoder_takes_its_share_of_large_photos_by_the_file_alone(probe, threads, share):
     small = jpeg()
     at = small.index(b"\xff\xc0") + 5
     large = [small[:at] + b"\x08\x00" * 2 + small[at + 4 :] + bytes(n) for n in range(200)]  # 2048 x 2048
-    chosen = routes(probe(large, hybrid_threads=threads))
-    share = threads / (threads + prober._THREADS_PER_HARDWARE_DECODER)
+    chosen = routes(probe(large, gpu_threads=threads))
     assert chosen.count(Route.HYBRID) / len(large) == pytest.approx(share, abs=0.02)
-    assert routes(probe(large[::-3], hybrid_threads=threads)) == chosen[::-3]
-    assert set(routes(probe([small + bytes(n) for n in range(200)], hybrid_threads=threads))) == {Route.SUBSAMPLED}
+    assert routes(probe(large[::-3], gpu_threads=threads)) == chosen[::-3]
+    assert set(routes(probe([small + bytes(n) for n in range(200)], gpu_threads=threads))) == {Route.SUBSAMPLED}
 
 
 def test_chunks_are_cut_by_the_pixels_that_decoding_takes(probe):
