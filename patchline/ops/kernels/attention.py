@@ -22,6 +22,8 @@ _SMALL_TILES = {64: (128, 64, 4, 3), 128: (64, 32, 4, 3), 256: (32, 32, 4, 2), 5
 # Scores up to this need no running maximum: e^50, times a million keys with values of 10^10, still fits in float32,
 # and bfloat16 has the same range.
 _SAFE_SCORE = 50
+# A vision transformer's 196, 197 or 257 tokens end just past a whole block of keys, so the rest goes in short blocks.
+_TAIL_KEYS = 16
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def _accumulate(
 def _attention_kernel(
     qkv: tl.tensor, tiles: tl.tensor_descriptor, bounds: tl.tensor, out: tl.tensor, blocks: tl.tensor,
     SCALE: tl.constexpr, BOUNDED: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
-    RADIUS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+    RADIUS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, MASKED_KEYS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     WIDTH: tl.constexpr = (Q_HEADS + 2 * KV_HEADS) * DIM
     first = tl.program_id(0) % blocks * QUERIES
@@ -106,8 +108,8 @@ def _attention_kernel(
     else:
         low, high = tl.maximum(first - RADIUS, 0), tl.minimum(first + QUERIES + RADIUS, length)
     # Masked loads: not even a NaN in the next sequence can reach this one.
-    for at in tl.range(low, high, KEYS, num_stages=1):
-        key = at + tl.arange(0, KEYS)
+    for at in tl.range(low, high, MASKED_KEYS, num_stages=1):
+        key = at + tl.arange(0, MASKED_KEYS)
         rows, present = qkv + key[:, None] * WIDTH + column, (key[:, None] < high) & (column < DIM)
         k = tl.load(rows + k_column, mask=present, other=0.0)
         v = tl.load(rows + v_column, mask=present, other=0.0)
@@ -135,9 +137,11 @@ def launch(qkv: Tensor, q_heads: int, sequences: Sequences, scale: float, radius
         tiles = TensorDescriptor.from_tensor(qkv.view(tokens, -1), [keys, columns])
     out = qkv.new_empty(tokens, q_heads, dim)
     blocks = cdiv(max(sequences.lengths), queries)
+    masked_keys = _TAIL_KEYS if radius is None else keys
     _attention_kernel[(blocks * q_heads * len(sequences.lengths),)](
         qkv, tiles, sequences.bounds, out, blocks, scale / math.log(2), bounded and qkv.dtype != torch.float16,
-        q_heads, (heads - q_heads) // 2, dim, radius, queries, keys, columns, num_warps=warps, num_stages=stages,
+        q_heads, (heads - q_heads) // 2, dim, radius, queries, keys, masked_keys, columns,
+        num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return out
 
