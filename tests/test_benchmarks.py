@@ -14,6 +14,7 @@ from tests.helpers import SAMPLES
         ("embed PHOTOS --no-compile", "ratios"),
         *((f"{name} PHOTOS", "ratios") for name in ("siglip", "loader", "training")),
         ("sources PHOTOS --rows tar parquet web_mix --cores 1", "ratios"),
+        ("urls PHOTOS", "ratio_to_target"),
         ("bad_files PHOTOS", "cpu_decoded"),
         ("endurance PHOTOS", "seconds_to_first_embedding"),
         ("kernels", "qk_norm"),
