@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 from http.client import responses
 from typing import Any
-from urllib.parse import quote, unquote, unquote_to_bytes, urljoin, urlsplit
+from urllib.parse import SplitResult, quote, unquote, unquote_to_bytes, urljoin, urlsplit
 
 import urllib3
 from urllib3 import BaseHTTPResponse
@@ -26,6 +26,7 @@ from patchline.io.waiting import current_timeout, raise_if_stopped
 from patchline.text import is_http
 
 _HEADERS = {"User-Agent": "patchline", "Accept": "*/*", "Accept-Encoding": "identity"}
+_NO_RETRIES = urllib3.Retry(False)  # `retrying` also covers the body, and stops when its reader has gone.
 _MAX_REDIRECTS = 10
 _MAX_RETRY_AFTER_SECONDS = 60
 _SERVING_SECONDS = 5.0  # A host that has answered another request this recently is working through a queue.
@@ -69,17 +70,20 @@ def _tls_context() -> ssl.SSLContext:
 _tls_lock = threading.Lock()
 
 
-def _pools(scheme: str) -> urllib3.PoolManager:
-    """This thread's open connections. A forked child must not use those of its parent."""
-    key = f"{scheme} {os.getpid()}"
-    pools = vars(_this_thread).get(key)
-    if pools is None:
-        pools = vars(_this_thread)[key] = urllib3.PoolManager(_HOSTS_PER_THREAD, retries=False)
-        pools.pool_classes_by_scheme = {"http": _Pool, "https": _SecurePool}
-        if scheme == "https":
-            with _tls_lock:
-                pools.connection_pool_kw["ssl_context"] = _tls_context()
-    return pools
+def _pool(scheme: str, host: str) -> urllib3.HTTPConnectionPool:
+    """This thread's connection to a host. Each thread keeps only its latest, and a forked child makes its own."""
+    if getattr(_this_thread, "process", None) != os.getpid():
+        _this_thread.process = os.getpid()
+        _this_thread.pool = functools.lru_cache(_HOSTS_PER_THREAD)(_new_pool)
+    return _this_thread.pool(scheme, host)
+
+
+def _new_pool(scheme: str, host: str) -> urllib3.HTTPConnectionPool:
+    address = urllib3.util.parse_url(f"{scheme}://{host if host.isascii() else host.encode('idna').decode()}")
+    if scheme == "http":
+        return _Pool(address.host or "", address.port)
+    with _tls_lock:
+        return _SecurePool(address.host or "", address.port, ssl_context=_tls_context())
 
 
 def send(method: str, url: str, headers: Mapping[str, str], accepted: tuple[int, ...] = ()) -> BaseHTTPResponse:
@@ -96,31 +100,37 @@ def send(method: str, url: str, headers: Mapping[str, str], accepted: tuple[int,
             credentials, _, host = parts.netloc.rpartition("@")
             if credentials:
                 headers["Authorization"] = f"Basic {base64.b64encode(unquote_to_bytes(credentials)).decode()}"
-            target = _LONE_PERCENT_SIGN.sub("%25", parts.path) + (f"?{parts.query}" if parts.query else "")
-            target = _NOT_ALLOWED_IN_URL.sub(lambda found: quote(found[0], errors="surrogateescape"), target)
-            response = _pools(parts.scheme).urlopen(
+            response = _pool(parts.scheme, host).urlopen(
                 method,
-                f"{parts.scheme}://{host if host.isascii() else host.encode('idna').decode()}{quote(target, '/?')}",
+                quote(_target(parts), "/?"),  # `_Verbatim` undoes this.
                 headers=headers,
+                retries=_NO_RETRIES,
                 redirect=False,
-                preload_content=False,
+                assert_same_host=False,
                 timeout=current_timeout(),
+                preload_content=False,
             )
-            location = response.get_redirect_location()
             if response.status < HTTPStatus.MULTIPLE_CHOICES or response.status in accepted:
                 if host in _last_served:
                     _last_served[host] = time.monotonic()
                 return response
             discard(response)
+            location = response.get_redirect_location()
             if not location:
                 raise _status_error(response, host)
             # Headers are decoded as Latin-1, and a server that puts other letters into a URL means UTF-8.
             url = urljoin(url, location.encode("latin-1").decode(errors="surrogateescape"))
             if not is_http(url):
                 raise RefusedError("it redirects to a URL that is not HTTP")
-            if urlsplit(url)[:2] != parts[:2]:
+            if urlsplit(url)[:2] != parts[:2]:  # Credentials stay with the host that they were given for.
                 headers = {name: text for name, text in headers.items() if name in _HEADERS or name == "Range"}
     raise RefusedError(f"it redirects more than {_MAX_REDIRECTS} times")
+
+
+def _target(url: SplitResult) -> str:
+    """The path and the query as they were written, with only that escaped which no request may hold."""
+    target = _LONE_PERCENT_SIGN.sub("%25", url.path or "/") + (f"?{url.query}" if url.query else "")
+    return _NOT_ALLOWED_IN_URL.sub(lambda found: quote(found[0], errors="surrogateescape"), target)
 
 
 def body(response: BaseHTTPResponse) -> Iterator[bytes]:
@@ -159,7 +169,7 @@ def _status_error(response: BaseHTTPResponse, host: str) -> OSError:
         return RefusedError(answer)
     seconds = 0.0
     with contextlib.suppress(urllib3.exceptions.InvalidHeader, ValueError):
-        seconds = urllib3.Retry().get_retry_after(response) or 0.0
+        seconds = _NO_RETRIES.get_retry_after(response) or 0.0
     if seconds > _MAX_RETRY_AFTER_SECONDS:
         return UnavailableError(f"{answer}, and asks for a pause of {seconds:,.0f} s", tries=1)
     if status == HTTPStatus.TOO_MANY_REQUESTS:

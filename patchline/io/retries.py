@@ -6,8 +6,6 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import TypeVar
 
-import tenacity
-
 from patchline.errors import PatchlineError
 from patchline.io.waiting import interruptibly, pause
 
@@ -51,19 +49,20 @@ FINAL_ERRORS = (
 
 def retrying(action: Callable[[], T]) -> T:
     """Call `action`, and again after each pause while it fails for a cause that may pass."""
-    policy = tenacity.Retrying(retry=_may_pass, wait=_next_pause, sleep=pause)
-    return interruptibly(lambda: policy(action))
+    return interruptibly(lambda: _until_done(action))
 
 
-def _may_pass(state: tenacity.RetryCallState) -> bool:
-    error = state.outcome and state.outcome.exception()
-    if not isinstance(error, Exception) or isinstance(error, FINAL_ERRORS):
-        return False
-    return state.attempt_number < (getattr(error, "tries", None) or len(_RETRY_PAUSES) + 1)
-
-
-def _next_pause(state: tenacity.RetryCallState) -> float:
-    error = state.outcome and state.outcome.exception()
-    backoff = _RETRY_PAUSES[min(state.attempt_number, len(_RETRY_PAUSES)) - 1]
-    asked = error.retry_after if isinstance(error, UnavailableError) else 0.0
-    return max(backoff, asked) * (1 + _JITTER * _random.random())
+def _until_done(action: Callable[[], T]) -> T:
+    failures = 0
+    while True:
+        try:
+            return action()
+        except FINAL_ERRORS:
+            raise
+        except Exception as error:
+            failures += 1
+            tries, asked = (error.tries, error.retry_after) if isinstance(error, UnavailableError) else (None, 0.0)
+            if failures >= (tries or len(_RETRY_PAUSES) + 1):
+                raise
+        backoff = _RETRY_PAUSES[min(failures, len(_RETRY_PAUSES)) - 1]
+        pause(max(backoff, asked) * (1 + _JITTER * _random.random()))
