@@ -7,13 +7,14 @@ if TYPE_CHECKING:
     import pydantic
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY = re.compile(r"""(?<=\S)\?[^\s'"]+?(?=[:,.)]*(?:[\s'"]|$))""")  # It leaves the sentence's punctuation.
+# A query has a value or is a long token, unlike the wildcard in `shard-?.tar`. The sentence's punctuation is left.
+_QUERY = re.compile(r"""\?(?=[^\s'"]{0,200}=|[\w%-]{16})[^\s'"]*[^\s'":,.)]""")
 
 
 def scrubbed(message: str) -> str:
-    """A message in which no URL has a password or a query, which may be a signature."""
-    before, scheme, after = _CREDENTIALS.sub("", message).partition("http")
-    return before + scheme + (_QUERY.sub("", after) if "://" in after else after)
+    """Take the passwords out of a message's URLs, and their queries too, which may be signatures."""
+    before, mark, after = _CREDENTIALS.sub("", message).partition("://")
+    return before + mark + _QUERY.sub("?...", after)
 
 
 class PatchlineError(ValueError):

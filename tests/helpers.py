@@ -5,6 +5,8 @@ import random
 import tarfile
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 from PIL import Image
 
@@ -52,6 +54,12 @@ def tar_of(files):
             data, info = content.encode() if isinstance(content, str) else content, tarfile.TarInfo(name)
             info.size = len(data)
             archive.addfile(info, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def parquet_of(images):
+    buffer = io.BytesIO()
+    pq.write_table(pa.table({"image": list(images)}), buffer, row_group_size=2)
     return buffer.getvalue()
 
 

@@ -12,6 +12,7 @@ from patchline.configs.job import Job, json_schema
 from patchline.configs.job_file import load_job
 from patchline.errors import PatchlineError
 from patchline.io.model_files import DEFAULT_MODEL
+from patchline.io.waiting import url_timeout
 from patchline.pipelines.extract.extraction import run_job
 from patchline.pipelines.tools.info import check_parts, describe_job, describe_model, describe_output, is_output
 from patchline.pipelines.tools.page import check_page_path, write_page
@@ -58,7 +59,8 @@ def _switches(refresh: bool, shard: str | None) -> dict[str, Any]:
 
 def _extract(job: Job, dry_run: bool, as_json: bool) -> None:
     if dry_run:
-        (display.show_json if as_json else display.show_facts)(describe_job(job))
+        with url_timeout(job.loader.url_timeout):
+            (display.show_json if as_json else display.show_facts)(describe_job(job))
         return
     with display.progress_bar() as progress:
         report = run_job(job, None, progress)
@@ -142,7 +144,7 @@ def verify_command(
 ) -> None:
     """Compare a sample of your images with transformers. Exits with 1 past the tolerance."""
     job = build_job({"source": sources, "model": model, "run.device": device}, _settings(assignments))
-    with display.progress_bar() as progress:
+    with url_timeout(job.loader.url_timeout), display.progress_bar() as progress:
         verdict = verify(job, samples, progress)
     display.show_verdict(verdict)
     if not all(comparison.passed for comparison in verdict.comparisons):

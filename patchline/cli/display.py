@@ -138,6 +138,8 @@ def show_report(report: Report) -> None:
         if names:
             shown = ", ".join(map(scrubbed, names[:_SHOWN])) + (", ..." if len(names) > _SHOWN else "")
             say(f"{len(names):,} {what} since ({shown}): {done if report.refreshed else f'--refresh {to_do}'}")
+    if report.changed and not report.refreshed:
+        say("If they were only copied or touched, one run with --set run.moved=true keeps their rows")
     if report.shrunk_batches:
         say("The GPU ran out of memory, so batches were split: a smaller loader.batch_size avoids that")
     if report.limited_by:
@@ -168,7 +170,7 @@ def show_verdict(verdict: Verdict) -> None:
     for result in results[:_SHOWN]:
         cosine = "" if result.cosine is None else f", cosine {result.cosine:.6f}"
         figures = f"mean {result.mean_error:.4f}, largest {result.max_error:.0f}{cosine}"
-        say(f"  {result.id}: {result.problem or figures}")
+        say(scrubbed(f"  {result.id}: {result.problem or figures}"))
     for reject in verdict.rejects:
         say(scrubbed(f"Rejected {reject.id}: {reject.reason}"))
     failed = sum(not result.passed for result in results)

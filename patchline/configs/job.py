@@ -166,6 +166,7 @@ class RunConfig(Section):
     device: str = _about("auto, cpu, cuda or cuda:N.", "auto")
     refresh: bool = _about("Redoes changed inputs and rejects, and drops the rows of removed inputs.", False)
     max_drop: float = _about("The share of the rows that a refresh may drop for want of their inputs.", 0.5, ge=0, le=1)
+    moved: bool = _about("The source was only moved or copied, so inputs that seem changed keep their rows.", False)
     shard: str | None = _about("I/N, with I from 0, or auto under torchrun or SLURM: this process's share.")
     ray: str | None = _about("local for all GPUs of this machine; auto or HOST:PORT for a running cluster.")
     workers: Count | None = _about("How many Ray workers. By default one for each GPU.")

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from patchline.configs.job import Job, SourceConfig
-from patchline.errors import PatchlineError
+from patchline.errors import PatchlineError, scrubbed
 from patchline.io.waiting import url_timeout
 from patchline.loaders.labels import Labels
 from patchline.loaders.sample import no_usable_image
@@ -46,9 +46,10 @@ _ATTEMPTS = 3
 
 def run_job(job: Job, source: SourceSpec | None, progress: Progress | None) -> Report:
     """Run a job. `source` is a Python source, or None to read `job.source.paths`."""
-    extraction = Extraction(job, source)
-    with exit_on_sigterm(), contextlib.closing(extraction):
-        return extraction.run(progress or (lambda done, total: None))
+    with url_timeout(job.loader.url_timeout):
+        extraction = Extraction(job, source)
+        with exit_on_sigterm(), contextlib.closing(extraction):
+            return extraction.run(progress or (lambda done, total: None))
 
 
 def _class_folders(job: Job, source: Source) -> list[str]:
@@ -78,9 +79,8 @@ class Extraction:
             )
         self.folder = Folder(job.output.path or "")
         self.stored = check_output(self.folder)
-        with url_timeout(job.loader.url_timeout):
-            self.source = open_configured(job.source.paths if source is None else source, job.source)
-            self.inputs = SourceInputs(self.source, _class_folders(job, self.source))
+        self.source = open_configured(job.source.paths if source is None else source, job.source)
+        self.inputs = SourceInputs(self.source, _class_folders(job, self.source))
         if job.run.ray and self.inputs.is_stream:
             raise PatchlineError("a Python stream cannot be sent to Ray's workers: pass a list, or drop run.ray")
         self.job, self._model = pin_model(job)
@@ -95,6 +95,8 @@ class Extraction:
         if self.job.run.refresh and self.stored is not None:
             clear_damage(self.folder, no_rows(self.job.features, self.stored["dim"]))
         ledger = Ledger(self.folder)
+        if self.job.run.moved:
+            self._renew_stamps(ledger)
         difference, own_units = self._plan(ledger)
         try:
             if self.inputs.classes:
@@ -171,6 +173,18 @@ class Extraction:
             self._start_workers()
         if self.stored is not None or not write_manifest(self.folder, self._description(), replace=False):
             check_same_features(self.folder, require_manifest(self.folder), self._description())
+
+    def _renew_stamps(self, ledger: Ledger) -> None:
+        """Store the stamps of a source that was only moved or copied, so that later runs see no change either."""
+        while rows := self.inputs.renewed_stamps(ledger):
+            warnings.warn(
+                f"run.moved keeps the rows of all inputs that seem changed, such as {scrubbed(rows[0].name)}. "
+                "Leave it out of later runs, or they will miss real changes",
+                stacklevel=1,
+            )
+            mark_unfinished(self.folder)
+            ledger.add_plan(rows)
+            ledger.reload()
 
     def _plan(self, ledger: Ledger) -> tuple[SourceDiff, set[int | None]]:
         """Store a plan for the inputs that the output lacks, and retry if another run stores one first.

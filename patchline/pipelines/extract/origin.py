@@ -21,7 +21,7 @@ _COMPARED_BYTES = 2**20
 def check_same_source(job: Job, stored: SourceConfig, inputs: SourceInputs, ledger: Ledger, diff: SourceDiff) -> None:
     """Refuse a source in a new place in which most of the ids that the output knows stand for other files."""
     there, here = _locations(stored), _locations(job.source)
-    if not (there and here and diff.changed) or not set(there).isdisjoint(here):
+    if job.run.moved or not (there and here and diff.changed) or not set(there).isdisjoint(here):
         return
     in_both = len(inputs.images.keys() & ledger.owners.keys()) + len(inputs.shards.keys() & ledger.shards.keys())
     may_replace_all = job.run.refresh and job.run.max_drop == 1
@@ -32,7 +32,8 @@ def check_same_source(job: Job, stored: SourceConfig, inputs: SourceInputs, ledg
         f"{ledger.folder.name} holds the features of {old}, and {new} has other files under the same ids, such as "
         f"{diff.changed[0]}. To hold both, give the sources as `{old} {new}` with `--refresh --set run.max_drop=1`, "
         "which embeds everything anew under ids that start with their source. With those options and only the new "
-        "source, it replaces the old one. Or choose another output"
+        "source, it replaces the old one. If these are the same files, moved or copied without their times, "
+        "run once with --set run.moved=true. Or choose another output"
     )
 
 

@@ -143,6 +143,18 @@ class SourceInputs:
         difference.only_retries &= not due
         return due
 
+    def renewed_stamps(self, ledger: Ledger) -> list[Assignment]:
+        """Make the rows of a plan that takes each input that seems changed for the one that the output knows."""
+        rows = []
+        for id_, stamp in zip(self.images, self._stamps, strict=True):
+            owner = ledger.owners.get(id_)
+            if owner is not None and owner.images[id_] != stamp and isinstance(self.images[id_], Sample):
+                rows.append(Assignment(id_, stamp, owner.number))
+        for name, stamp in self._shard_stamps.items():
+            planned = (unit.shard for unit in ledger.shards.get(name, ()) if unit.shard)
+            rows += (row._replace(stamp=stamp) for row in planned if row.stamp != stamp)
+        return rows
+
     def _is_current(self, unit: Unit) -> bool:
         """Return whether a unit's shard is unchanged since it was planned."""
         return unit.shard is not None and self._shard_stamps.get(unit.shard.name) == unit.shard.stamp

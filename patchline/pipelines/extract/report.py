@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from patchline.loaders.sample import Reject
 
 _ADVICE = {
-    "reading": "put the files on a local disk, or pack them into tar shards",
+    "reading": "put the files on a local disk, pack them into tar shards, or for URLs raise loader.url_concurrency",
     "decoding": "give it more cores (loader.threads), or store the images as JPEGs no larger than they need to be",
     "encoder": "use more GPUs (run.ray=local), fewer tokens or a smaller model",
     "writing": "write to a faster disk, or store less (features.dtype=float16, features.dim)",

@@ -137,12 +137,15 @@ class Ledger:
             self._plans += 1
 
     def _apply(self, rows: Iterator[tuple]) -> None:
-        """Update the units with the rows of one plan."""
+        """Update the units with a plan's rows. One that leaves an input in its unit only renews the input's stamp."""
         for row in itertools.starmap(Assignment, rows):
+            if row.is_shard and row.unit in self.units:
+                self.units[row.unit].shard = row
+                continue
             if row.unit is not None and row.unit not in self.units:
                 self.units[row.unit] = Unit(row.unit, row if row.is_shard else None)
             if not row.is_shard:
-                if (earlier := self.owners.pop(row.name, None)) is not None:
+                if (earlier := self.owners.pop(row.name, None)) is not None and earlier.number != row.unit:
                     earlier.lost.add(row.name)
                     del earlier.images[row.name]
                 if row.unit is not None:

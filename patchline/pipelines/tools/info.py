@@ -7,6 +7,7 @@ from typing import Any
 from patchline.configs.build import flatten
 from patchline.configs.job import DecodeConfig, Job
 from patchline.encoders.load import describe_route, feature_shape
+from patchline.errors import scrubbed
 from patchline.io.model_files import ModelFiles
 from patchline.loaders.sample import Reject
 from patchline.loaders.sources.counts import count_shards
@@ -96,7 +97,7 @@ def describe_job(job: Job) -> dict[str, Any]:
         del for_training["labels"]
     return describe_model(job) | {
         "features": f"{job.features.pooling}, {dim} x {job.features.dtype}",
-        "source": extraction.source.name,
+        "source": scrubbed(extraction.source.name),
         "images": images,
         "images_are_estimated": len(sample) < len(uncounted),
         "output": extraction.folder.name,

@@ -1,7 +1,6 @@
 """Every kind of source over HTTP, against a server on the loopback address."""
 
 import gzip
-import io
 import subprocess
 import sys
 import threading
@@ -13,16 +12,10 @@ import torch
 
 import patchline
 from patchline import PatchlineError, Sample
-from tests.helpers import jpeg, load_all, reasons, tar_of, write_files
+from tests.helpers import jpeg, load_all, parquet_of, reasons, tar_of, write_files
 from tests.web import cut_after, silence, stall_after
 
 IMAGES = {f"{n}.jpg": jpeg(n) for n in range(6)}
-
-
-def parquet_of(images):
-    buffer = io.BytesIO()
-    pq.write_table(pa.table({"image": list(images)}), buffer, row_group_size=2)
-    return buffer.getvalue()
 
 
 SHARDS = {"a.tar": tar_of(IMAGES), "a.tar.gz": gzip.compress(tar_of(IMAGES)), "a.parquet": parquet_of(IMAGES.values())}

@@ -1,5 +1,7 @@
 """A second source for one output, and a source that has moved."""
 
+import contextlib
+import json
 import os
 import re
 import shlex
@@ -11,7 +13,7 @@ import pytest
 import patchline
 from patchline import PatchlineError
 from tests.helpers import jpeg, tar_of, write_files
-from tests.outputs import embed, photos, snapshot, stored
+from tests.outputs import assert_same, embed, photos, snapshot, stored
 
 
 @pytest.fixture(autouse=True)
@@ -80,3 +82,39 @@ def test_a_copy_that_lost_its_times_counts_as_changed(tiny_vit, pack):
     for path in write_files(Path("there"), files).iterdir():
         os.utime(path, (1, 1))
     assert embed("there", "out", tiny_vit).changed == list(files)
+
+
+def stop_at_3(done, total):
+    if done >= 3:
+        raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_a_copy_whose_original_is_gone_resumes_as_the_refusal_says(run, tiny_vit, pack, is_finished):
+    files = pack(photos(8, bad_every=8))
+    embed(write_files(Path("here"), files), "expected", tiny_vit)
+    with contextlib.suppress(KeyboardInterrupt):
+        embed("here", "out", tiny_vit, progress=None if is_finished else stop_at_3)
+    left = 7 - len(stored("out")[0])
+    assert bool(left) != is_finished
+    shutil.rmtree("here")
+    for path in write_files(Path("there"), files).iterdir():
+        os.utime(path, (1, 1))
+
+    command = ("embed", "there", "-o", "out", "--model", tiny_vit, "--set", "loader.backend=pillow", "--json")
+    if is_finished:
+        code, _, error = run(*command)
+        assert (code, "--set run.moved=true" in error) == (2, True)
+    before = snapshot("out")
+    assert (run(*command, "--set", "run.moved=true", "--dry-run")[0], snapshot("out")) == (0, before)
+    with pytest.warns(UserWarning, match="Leave it out of later runs"):
+        code, summary, _ = run(*command, "--set", "run.moved=true")
+    assert (code, json.loads(summary)["written"], json.loads(summary)["changed"]) == (0, left, [])
+    report = embed("there", "out", tiny_vit, refresh=True)
+    assert (report.written, report.changed, report.finished) == (0, [], True)
+    assert_same("out", "expected")
+
+    edited = pack(photos(8, bad_every=8) | {"002.jpg": jpeg(20)})
+    name = next(name for name in files if files[name] != edited[name])
+    write_files(Path("there"), {name: edited[name]})
+    assert embed("there", "out", tiny_vit).changed == [name]
