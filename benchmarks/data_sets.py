@@ -7,6 +7,7 @@ import json
 import math
 import os
 import tarfile
+import zipfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -115,6 +116,39 @@ def write_parquet_shards(folder: Path, images: Sequence[EncodedImage], count: in
         pq.write_table(pa.table({"image": rows, "label": range(len(rows))}), path, row_group_size=100)
 
     return _write_shards(folder, "parquet", write, images, count)
+
+
+def write_zip(folder: Path, images: Sequence[EncodedImage], count: int, method: int = zipfile.ZIP_DEFLATED) -> Path:
+    """Zip files of images alone. `zip -r` and the file managers deflate JPEGs too, although that saves little."""
+
+    def write(path: Path, samples: list[EncodedImage]) -> None:
+        with zipfile.ZipFile(path, "w", method) as archive:
+            for index, (extension, content) in enumerate(samples):
+                archive.writestr(f"photos/{index:07d}.{extension}", content)
+
+    return _write_shards(folder, "zip", write, images, count)
+
+
+write_stored_zip = functools.partial(write_zip, method=zipfile.ZIP_STORED)
+
+
+def write_dataset(folder: Path, images: Sequence[EncodedImage], count: int) -> Path:
+    """What `save_to_disk` of `datasets` writes for an image column and a label, in record batches of 100."""
+    features = {"image": {"_type": "Image"}, "label": {"dtype": "int64", "_type": "Value"}}
+
+    def write(path: Path, samples: list[EncodedImage]) -> None:
+        rows = [{"bytes": content, "path": f"{n}.{kind}"} for n, (kind, content) in enumerate(samples)]
+        about = {"huggingface": json.dumps({"info": {"features": features}})}
+        table = pa.table({"image": rows, "label": range(len(rows))}, metadata=about)
+        with pa.ipc.new_stream(path, table.schema) as stream:
+            stream.write_table(table, max_chunksize=100)
+
+    files = [{"filename": path.name} for path in sorted(_write_shards(folder, "arrow", write, images, count).iterdir())]
+    formats = {"_format_columns": None, "_format_kwargs": {}, "_format_type": None, "_output_all_columns": False}
+    state = {"_data_files": files, "_fingerprint": "benchmark", "_split": None} | formats
+    (folder / "state.json").write_text(json.dumps(state))
+    (folder / "dataset_info.json").write_text(json.dumps({"features": features}))
+    return folder
 
 
 def _write_shards(

@@ -28,6 +28,9 @@ def without_secrets(location: str) -> str:
     """A path or URL that may be stored and shown: no token or password, and no signed query."""
     if not is_url(location):
         return location
+    if location.startswith("zip://") and "::" in location:
+        member, _, archive = location.partition("::")
+        return f"{member}::{without_secrets(archive)}"
     location = re.sub(r"(?<=://)[^/]*@", "", location)
     return location.partition("?")[0] if location.startswith("http") else location
 

@@ -3,6 +3,8 @@ import io
 import json
 import random
 import tarfile
+import warnings
+import zipfile
 from pathlib import Path
 
 import pyarrow as pa
@@ -61,6 +63,21 @@ def parquet_of(images):
     buffer = io.BytesIO()
     pq.write_table(pa.table({"image": list(images)}), buffer, row_group_size=2)
     return buffer.getvalue()
+
+
+def zip_of(files, method=zipfile.ZIP_DEFLATED):
+    """`files` is a dict, or pairs in which a name may repeat."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", method) as archive, warnings.catch_warnings(action="ignore"):
+        for name, content in files.items() if isinstance(files, dict) else files:
+            archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+def assert_same_pixels(actual, expected):
+    """Compare two dicts from `load_all` in their order, whatever their ids."""
+    assert len(actual) == len(expected) > 0
+    assert all(map(torch.equal, actual.values(), expected.values()))
 
 
 def processor_folder(folder, family=None, **settings):

@@ -21,6 +21,7 @@ class Route(enum.IntEnum):
     SUBSAMPLED = 2  # DALI's hardware decoder, with libjpeg's chroma upsampling: 4:2:0 and 4:2:2
     HYBRID = 3  # DALI's decoder that undoes the Huffman code on the CPU and does the rest on the GPU
     REJECTED = 4
+    IN_MEMORY = 5  # none: the sample's image is `Pixels`
 
 
 class Flaw(enum.IntEnum):

@@ -38,12 +38,16 @@ class Labels:
             self._inspect_column(sources)
         self._kind: torch.dtype | type | None = None  # that of the latest batch
 
+    @property
+    def folder_ids(self) -> list[str]:
+        """The class folders of a single source, as they are spelled at the start of its ids."""
+        return [self._id_prefixes[0] + name for name in self.classes or ()]
+
     def of(self, id_: str, metadata: Mapping[str, Any]) -> Any:
         """An image's label, or None if it has none."""
         if self.classes is not None:
-            if self._is_mixture:
-                id_ = id_.removeprefix(self._id_prefixes[metadata[SOURCE_INDEX]])
-            folder, slash, _ = id_.partition("/")
+            prefix = self._id_prefixes[metadata[SOURCE_INDEX] if self._is_mixture else 0]
+            folder, slash, _ = id_.removeprefix(prefix).partition("/")
             return self._indices.get(folder) if slash else None
         value = metadata.get(self._name)
         if value is None:
@@ -152,9 +156,9 @@ def _class_folders(source: Source) -> set[str]:
             f"labels is 'folders', but {source.name} is not one folder of images: "
             "pass the folder that holds the class folders, or name a column"
         )
-    paths = (item.id.removeprefix(source.id_prefix) for item in source.items)
-    names = {path.partition("/")[0] for path in paths if "/" in path} - {"."}
-    if isinstance(source.folder, LocalFile):
+    paths = (item.id.removeprefix(source.id_prefix) for item in source.items if item.id.startswith(source.id_prefix))
+    names = {path.partition("/")[0] for path in paths if "/" in path} - {"."} | source.subfolders
+    if isinstance(source.folder, LocalFile) and source.folder.is_folder():
         with os.scandir(source.folder.location) as entries:
             names |= {as_id(entry.name) for entry in entries if os.path.isdir(entry) and entry.name[0] != "."}
     if not names:

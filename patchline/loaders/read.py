@@ -15,10 +15,11 @@ from patchline.io.files import is_remote, local_path
 from patchline.io.waiting import URL_TIMEOUT, url_timeout
 from patchline.loaders.chunk import HEADER, Chunk, Content, Route, StepPart
 from patchline.loaders.labels import Labels
+from patchline.loaders.pixels import Pixels
 from patchline.loaders.probe import compiled
 from patchline.loaders.sample import Reject, Sample, read_bytes
 from patchline.loaders.schedule.steps import Step
-from patchline.loaders.sources.tar_archive import Member
+from patchline.loaders.sources.members import Member
 
 REMOTE_READS = 192  # at a time, unless the user sets it. At 100 ms each, 1,000 images a second take over 100.
 _BLOCK_BYTES_PER_SAMPLE, _SMALLEST_BLOCK, _LARGEST_BLOCK = 2**20, 2**23, 2**26
@@ -118,7 +119,9 @@ class Reader:
     def _read_without_gil(self, samples: list[Sample | Reject]) -> tuple[list[Any], list[int]]:
         """The contents of as many samples as fit a block, and the rows among them that are still to be read."""
         contents: list[Any] = [getattr(sample, "image", None) for sample in samples]
-        locations = [None if type(x) is bytes else x.range if type(x) is Member else local_path(x) for x in contents]
+        locations = [
+            None if type(x) is bytes else x.range if isinstance(x, Member) else local_path(x) for x in contents
+        ]
         limit = self._max_file_bytes
         if compiled.extension is None or not any(locations):
             return contents, [row for row, x in enumerate(contents) if type(x) is not bytes or len(x) > limit]
@@ -157,6 +160,8 @@ class Reader:
             read_so_far += _fill(chunk, running.pop(future), future.result())
 
     def _read_one(self, sample: Sample | Reject) -> Content | Reject:
+        if isinstance(sample, Sample) and isinstance(sample.image, Pixels):
+            return b""
         try:
             return read_bytes(sample, self._max_file_bytes) if isinstance(sample, Sample) else sample
         except BadImageError as error:

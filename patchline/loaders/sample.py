@@ -1,13 +1,12 @@
 """The source protocol: a source is an iterable of `Sample`, with a `Reject` for whatever it cannot deliver."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from patchline.errors import JobError, PatchlineError
-from patchline.io.files import Blob, check_length, content_of
+from patchline.io.files import check_length, content_of
 
 _SURROGATE_OF_NO_BYTE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 
@@ -18,7 +17,7 @@ class Sample:
 
     Args:
         id: A text that is unique within the source.
-        image: The encoded image: its bytes, its path or its URL.
+        image: A path, a URL, encoded bytes, a binary file object, a PIL image, or a uint8 array or tensor.
         metadata: Columns to carry along to the batch or the output.
 
     Example:
@@ -27,7 +26,7 @@ class Sample:
     """
 
     id: str
-    image: bytes | str | os.PathLike[str] | Blob = field(repr=False)
+    image: Any = field(repr=False)  # Once a source has checked it, this is bytes, a path, a URL or a `Blob`.
     metadata: Mapping[str, Any] = field(default_factory=dict)
 
 

@@ -14,6 +14,7 @@ from patchline.loaders.chunk import Chunk, FinishedChunk, Route, Times
 from patchline.loaders.decode.cpu.decoder import PillowDecoder
 from patchline.loaders.decode.dali.driver import NvjpegHandle
 from patchline.loaders.decode.decoded import Decoded
+from patchline.loaders.decode.in_memory import gather_pixels
 from patchline.loaders.side_stream import SideStream
 from patchline.loaders.views import ViewPlanner, Views
 from patchline.ops._resize_views import resize_views
@@ -81,6 +82,7 @@ class Decoders:
         """Pillow and DALI work side by side. What DALI refuses then goes to Pillow, which decodes or rejects it."""
         with self._pillow.decoding(chunk, chunk.rows_on(Route.PILLOW), side_threads) as wait_for_pillow:
             decoded, refused = self._dali.decode(chunk, side_threads) if self._dali else ([], np.empty(0, np.int64))
+            decoded += gather_pixels(chunk, self._stream.device, self._processor.whitens_transparency, side_threads)
             by_pillow = wait_for_pillow()
         pillow_done = time.perf_counter() if by_pillow else 0.0
         if len(refused):

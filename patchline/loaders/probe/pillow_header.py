@@ -4,7 +4,7 @@ import contextlib
 import io
 from collections.abc import Iterator
 
-from PIL import Image, ImageFile
+from PIL import ExifTags, Image, ImageFile
 
 from patchline.errors import BadImageError, first_line
 from patchline.loaders.probe.formats import sniff, why_not_an_image
@@ -25,6 +25,16 @@ def blame_the_file(format_name: str | None) -> Iterator[None]:
     except Exception as error:
         cause = "truncated" if "truncated" in str(error).lower() else "damaged"
         raise BadImageError(f"{cause}: this {format_name} does not decode ({first_line(error)})") from error
+
+
+def orientation_of(tags: Image.Exif) -> int:
+    """EXIF's orientation, from 1 to 8."""
+    orientation = tags.get(ExifTags.Base.Orientation, 1)
+    return int(orientation) if orientation in range(1, 9) else 1
+
+
+def is_deep_grey(file: Image.Image) -> bool:
+    return file.mode.startswith("I;16") or (file.mode, file.format) == ("I", "PPM")
 
 
 class _StrictStream(io.BytesIO):

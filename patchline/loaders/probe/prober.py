@@ -10,6 +10,7 @@ from patchline.configs.job import LoaderConfig
 from patchline.errors import BadImageError
 from patchline.loaders.chunk import Chunk, Flaw, Route
 from patchline.loaders.geometry_table import GeometryTable
+from patchline.loaders.pixels import Pixels
 from patchline.loaders.probe import compiled
 from patchline.loaders.probe.pillow_header import open_image
 
@@ -57,6 +58,9 @@ class Prober:
             compiled.extension.probe_files(chunk.contents, headers)
             headers["route"][rejected] = Route.REJECTED
         for row in np.flatnonzero((headers["size"].prod(1) == 0) & (headers["route"] != Route.REJECTED)).tolist():
+            if isinstance(image := getattr(chunk.samples[row], "image", None), Pixels):
+                headers[row] = Route.IN_MEMORY, image.size, image.orientation, Flaw.SOUND, 0
+                continue
             try:
                 if headers["flaw"][row]:
                     raise BadImageError(flaw_reason(headers[row]))
@@ -83,7 +87,7 @@ class Prober:
     def _choose_routes(self, chunk: Chunk) -> None:
         routes, sizes = chunk.headers["route"], chunk.headers["size"]
         is_for_pillow = sizes.min(1) < _SMALLEST_SIDE_FOR_DALI if self._use_dali else True
-        routes[is_for_pillow & (routes != Route.REJECTED)] = Route.PILLOW
+        routes[is_for_pillow & (routes <= Route.HYBRID)] = Route.PILLOW
         # Large photos saturate the hardware decoder, so the hybrid one takes a share. A hash of the file's length picks
         # them: the two round differently, and an image's pixels must not depend on its batch.
         is_for_hardware = (routes == Route.FULL_CHROMA) | (routes == Route.SUBSAMPLED)
@@ -96,7 +100,8 @@ class Prober:
         costs, rows = np.zeros(len(chunk.samples), np.int64), chunk.live_rows()
         sizes = chunk.headers["size"][rows]
         canvases = self._geometries.look_up(sizes)["canvas"]
-        decoded = sizes.prod(1) * np.where(chunk.headers["route"][rows] == Route.PILLOW, _HOST_COPIES, 1)
+        routes = chunk.headers["route"][rows]
+        decoded = sizes.prod(1) * np.where((routes == Route.PILLOW) | (routes == Route.IN_MEMORY), _HOST_COPIES, 1)
         costs[rows] = np.maximum(decoded, np.maximum(sizes[:, 0], canvases[:, 0]) * canvases[:, 1])
         return costs
 

@@ -9,6 +9,7 @@ from patchline.configs.job import LoaderConfig
 from patchline.errors import BadImageError
 from patchline.io.files import File, content_of, is_remote
 from patchline.io.waiting import url_timeout
+from patchline.loaders.pixels import Pixels
 from patchline.loaders.probe.formats import sniff
 from patchline.loaders.probe.pillow_header import open_image
 from patchline.loaders.sample import Reject, Sample, read_bytes
@@ -65,6 +66,8 @@ class PatchCounts:
     def _size(self, sample: Sample) -> tuple[int, int]:
         """The stored height and width. The start of a JPEG or PNG file usually has them."""
         blob = content_of(sample.image)
+        if isinstance(blob, Pixels):
+            return blob.size
         if isinstance(blob, File):
             with contextlib.suppress(Exception):  # Reading all of the file then decides.
                 head = blob.head(_HEAD_BYTES)

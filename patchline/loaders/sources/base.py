@@ -1,6 +1,7 @@
 """The base classes of sources, and the rule that a source's ids are unique."""
 
 import itertools
+import posixpath
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -23,7 +24,10 @@ class Source:
         self.count = count
         self.skipped = 0
         self.column_types: dict[str, Any] = {}  # Arrow types, where the source has them
-        self.folder: File | None = None  # set if the source is all of one folder
+        self.folder: File | None = (
+            None  # set if the source is all of one folder, or of an archive that is listed as one
+        )
+        self.subfolders: set[str] = set()  # those of such an archive, which may have no images
         self.id_prefix = ""  # what its ids have before their paths within that folder
         self.members: Sequence[Source] = ()  # set if it joins a list of sources, which weights may mix instead
         self.broken_links: list[str] = []  # ids of dangling links, which may be folders on an unmounted disk
@@ -134,6 +138,13 @@ def combine(name: str, parts: Sequence[Source], skipped: int = 0) -> Source:
         whole = Listed(name, [item for part in listed for item in part.items], skipped + sum(p.skipped for p in listed))
     whole.broken_links = [link for part in parts for link in part.broken_links]
     return whole
+
+
+def shared_folder(paths: Iterable[str]) -> str:
+    """The deepest folder that holds all the paths, with its slash. It is empty if there is none."""
+    folders = {posixpath.dirname(path) for path in paths}
+    levels = zip(*(folder.split("/") for folder in folders), strict=False)
+    return "".join(f"{names[0]}/" for names in itertools.takewhile(lambda x: x[0] and len(set(x)) == 1, levels))
 
 
 def check_unique(name: str, ids: Sequence[str]) -> None:

@@ -23,6 +23,6 @@ def build_objects(kind: type[T], count: int, **columns: list[Any]) -> list[T]:
     return objects
 
 
-def build_samples(ids: list[str], images: list[Any], metadata: list[dict[str, Any]]) -> list[Sample | Reject]:
+def build_samples(ids: list[str], images: list[Any], metadata: list[Any]) -> list[Sample | Reject]:
     """Make a `Sample` of each row. The caller may then replace some of them by rejects."""
     return [*build_objects(Sample, len(ids), id=ids, image=images, metadata=metadata)]

@@ -20,7 +20,7 @@ from patchline.loaders.sources.tar import TarShard
 
 S = TypeVar("S", bound=Shard)
 
-_RULES = 1  # Raise this when the rules for what is an input change.
+_RULES = 2  # Raise this when the rules for what is an input change.
 
 
 def count_shards(parts: Sequence[Source], rank: int = 0, world_size: int = 1, stop: Event | None = None) -> None:

@@ -13,23 +13,29 @@ from patchline.loaders.probe.formats import HEAD_BYTES, has_image_extension, is_
 from patchline.loaders.sample import Reject, Sample, as_id
 from patchline.loaders.sources.base import Chained, Listed, Shard, Source, combine
 from patchline.loaders.sources.bulk import build_samples
+from patchline.loaders.sources.frames import is_frame, open_frame
+from patchline.loaders.sources.hf_datasets import is_dataset, is_saved_dataset, open_dataset, open_saved_dataset
 from patchline.loaders.sources.id_lists import IdSpec
+from patchline.loaders.sources.in_memory import is_in_memory, is_stack
 from patchline.loaders.sources.listing import Listing, is_pattern, list_folder, list_pattern, look_at_many
 from patchline.loaders.sources.lists import open_list
 from patchline.loaders.sources.mixture import Mixture
 from patchline.loaders.sources.parquet import open_parquet
 from patchline.loaders.sources.selecting import read_selection, select
-from patchline.loaders.sources.streams import Entry, UserStream, as_item, path_as_id
-from patchline.loaders.sources.tar import TarShard
+from patchline.loaders.sources.streams import UserStream, as_item, path_as_id
+from patchline.loaders.sources.tar import TARS, TarShard
+from patchline.loaders.sources.tar_of_tars import with_random_access
 from patchline.loaders.sources.url_lists import folders_among, is_dead
+from patchline.loaders.sources.zip import ZIP_PATTERN, open_zip
 from patchline.text import is_http, is_url, split_query, without_secrets
 
-SourceSpec = str | os.PathLike[str] | Iterable[Entry | Iterable[Entry]]
+SourceSpec = str | os.PathLike[str] | Iterable[Any]
 
-_TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+_ZIPS = (".zip",)
 _PARQUET = (".parquet",)
 _LISTS = (".csv", ".tsv", ".jsonl", ".ndjson", ".txt", ".lst")
-_CONTAINERS = _TARS + _PARQUET + _LISTS
+_SHARDS = TARS + _PARQUET + _ZIPS
+_CONTAINERS = _SHARDS + _LISTS
 _OUR_FIRST_PLAN = "_plans/plan-000000.parquet"  # This file marks an output of ours, whose parts are not shards.
 
 
@@ -44,8 +50,9 @@ def open_source(
     """List a source's images. `Loader` and `embed` do this themselves; call it for a subset, or to name columns.
 
     Args:
-        source: A folder, a glob or brace pattern, a tar or Parquet shard, a list file or an image, by path or URL; a
-            list of those; or any iterable of paths, encoded images and `Sample`s.
+        source: A folder, a glob or brace pattern, a tar, zip or Parquet file, a list file or an image, by path or URL;
+            a list of those; a `datasets` data set, a data frame or an Arrow table; or any iterable of paths, encoded
+            images, file objects, PIL images, uint8 arrays or tensors, and `Sample`s.
         image_column: The column of a table that holds the images or their paths. By default it is found by its type
             or its name.
         id_column: The column of a table that holds the ids. By default it is `id`, if there is one. With
@@ -96,8 +103,17 @@ def _open(source: Any, options: SourceConfig) -> Source:
         return source
     if isinstance(source, str | os.PathLike):
         return _open_path(os.fspath(source), options, alone=True)
-    if isinstance(source, bytes | bytearray) or not isinstance(source, Iterable):
-        raise PatchlineError(f"a source is a path, a URL or an iterable of them, not a {type(source).__name__}")
+    if is_dataset(source):
+        return open_dataset(source, options)
+    if is_frame(source):
+        return open_frame(source, options)
+    if is_stack(source):
+        source = list(source)
+    if not isinstance(source, Iterable) or (is_in_memory(source) and getattr(source, "ndim", 0) != 1):
+        raise PatchlineError(
+            f"a source is a path, a URL, a table or an iterable of images, not a {type(source).__name__}. "
+            "Give one image as [image], and a stack of grey ones as list(stack)"
+        )
     if not isinstance(source, list | tuple):
         return Chained(type(source).__name__, [UserStream(source)])
     if not source:
@@ -113,6 +129,7 @@ def _open(source: Any, options: SourceConfig) -> Source:
     singles: list[Sample | Reject] = []
     for index, entry in enumerate(source):
         path = os.fspath(entry) if isinstance(entry, str | os.PathLike) else None
+        entry = _open(entry, options) if path is None and (is_frame(entry) or is_dataset(entry)) else entry
         if path is not None and not (_is_one_image(path) or path in unnamed_images):
             parts += [Listed("the source", singles), _open_path(path, options, alone=False)]
             singles = []
@@ -149,6 +166,8 @@ def _container_name(path: str) -> str | None:
 def _open_path(path: str, options: SourceConfig, *, alone: bool) -> Source:
     """Open a path or URL. Unless it is `alone`, its ids start with the path as typed, which keeps sources apart."""
     path = os.path.expanduser(path) if path.startswith("~") and not os.path.lexists(path) else path
+    if chained := ZIP_PATTERN.fullmatch(path):
+        return _open_zip_pattern(chained["folder"], chained["pattern"], chained["archive"], options, alone)
     file = locate(within(options.root, path))
     try:
         is_folder = file.is_folder()
@@ -158,19 +177,28 @@ def _open_path(path: str, options: SourceConfig, *, alone: bool) -> Source:
             raise
         is_folder = exists = False
     if is_folder:
-        source = _from_listing(path, list_folder(path, file), options, alone, (_TARS, _PARQUET))
+        listing = list_folder(path, file)
+        if is_saved_dataset(listing):
+            return open_saved_dataset(path, listing, options, _id_prefix(path, alone))
+        source = _from_listing(path, listing, options, alone, (TARS, _PARQUET, _ZIPS))
         source.folder = file
         source.id_prefix = _id_prefix(path, alone)
         return source
     if not exists:
         if is_pattern(path):
-            return _from_listing(path, list_pattern(path, options.root), options, alone, (_TARS, _PARQUET, _LISTS))
+            return _from_listing(
+                path, list_pattern(path, options.root), options, alone, (TARS, _PARQUET, _LISTS, _ZIPS)
+            )
         raise PatchlineError(
             f"{file.location or repr(path)} does not exist: give a folder, a glob, a shard or a list of images"
         )
     if container := _container_name(path):
         name = posixpath.basename(path_as_id(container)) if alone else path_as_id(container)
-        return combine(path, [_open_container(name, file, options)])
+        part = _open_container(name, file, options)
+        part = with_random_access(part) if isinstance(part, TarShard) else part
+        if alone and part.count == 0 and name.lower().endswith(_ZIPS):
+            raise PatchlineError(f"{name} holds no images ({part.skipped} other entries): unpack what holds them")
+        return combine(path, [part]) if part.folder is None else part
     if alone and not has_image_extension(split_query(path)[0]):
         if _look_inside(file) in (False, None):
             kinds = ", ".join(_CONTAINERS)
@@ -180,13 +208,24 @@ def _open_path(path: str, options: SourceConfig, *, alone: bool) -> Source:
     return Listed(path, [Sample(path_as_id(path), file)])
 
 
+def _open_zip_pattern(folder: str, pattern: str, archive: str, options: SourceConfig, alone: bool) -> Source:
+    """Ids are those that fsspec's URL of the pattern's fixed folder gives."""
+    file = locate(within(options.root, os.path.expanduser(archive)))
+    name = without_secrets(archive)
+    if not file.exists():
+        raise PatchlineError(f"{without_secrets(file.location)} does not exist: give the zip file after the ::")
+    return open_zip(name, file, _id_prefix(f"zip://{folder.rstrip('/')}::{name}", alone), folder, pattern)
+
+
 def _id_prefix(folder: str, alone: bool) -> str:
     return "" if alone or path_as_id(folder) == "." else path_as_id(folder).rstrip("/") + "/"
 
 
 def _open_container(name: str, file: File, options: SourceConfig) -> Source:
-    if name.lower().endswith(_TARS):
+    if name.lower().endswith(TARS):
         return TarShard(name, file)
+    if name.lower().endswith(_ZIPS):
+        return open_zip(name, file, f"{name}/")
     if name.lower().endswith(_PARQUET):
         return open_parquet(name, file, options)
     return open_list(name, file, options, posixpath.dirname(name))
@@ -194,7 +233,7 @@ def _open_container(name: str, file: File, options: SourceConfig) -> Source:
 
 def _look_inside(file: File) -> bool | str | None:
     """Whether the file starts as an image does, or the reason why that cannot be told. None if it is not there."""
-    if isinstance(file, HttpFile) and split_query(file.location)[0].lower().endswith(_TARS + _PARQUET):
+    if isinstance(file, HttpFile) and split_query(file.location)[0].lower().endswith(_SHARDS):
         return False  # This saves each shard a request.
     try:
         return sniff(file.head(HEAD_BYTES)) is not None
@@ -206,10 +245,10 @@ def _look_inside(file: File) -> bool | str | None:
 
 def _warn_of_unread_shards(path: str, listing: Listing, names: Sequence[str]) -> None:
     """Warn of shards beside loose images. By convention, `metadata.parquet` only describes those images."""
-    shards = [x for x in names if x.lower().endswith(_TARS + _PARQUET) and posixpath.basename(x) != "metadata.parquet"]
+    shards = [x for x in names if x.lower().endswith(_SHARDS) and posixpath.basename(x) != "metadata.parquet"]
     if shards:
-        first = next((name for name in shards if name.lower().endswith(_TARS)), shards[0])
-        extension = next(first[-len(x) :] for x in _TARS + _PARQUET if first.lower().endswith(x))
+        first = next((name for name in shards if name.lower().endswith(TARS)), shards[0])
+        extension = next(first[-len(x) :] for x in _SHARDS if first.lower().endswith(x))
         pattern = posixpath.join(without_secrets(listing.base), f"**/*{extension}")
         shown = ", ".join(map(as_id, shards[:3])) + (f" and {len(shards) - 3:,} more" if len(shards) > 3 else "")
         warnings.warn(

@@ -5,19 +5,25 @@ import itertools
 import os
 import posixpath
 from collections.abc import Iterable, Iterator, Sized
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
-from patchline.errors import PatchlineError
+import numpy as np
+import torch
+from PIL import Image
+
+from patchline.errors import BadImageError, PatchlineError
 from patchline.io.files import Blob, within
 from patchline.loaders.sample import Reject, Sample, as_id
 from patchline.loaders.sources.base import Source
+from patchline.loaders.sources.in_memory import from_memory, is_in_memory
 from patchline.loaders.sources.snapshot import snapshot_sample
 from patchline.text import is_url
 
-Entry = str | os.PathLike[str] | bytes | Sample | Reject
+Entry = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | np.ndarray | torch.Tensor | Sample | Reject
 Item = TypeVar("Item", bound=Sample | Reject)
 
 _HEAD_ENTRIES = 256
+_IMAGE_KINDS = "a path, encoded bytes, a URL, a file object, a PIL image, an array or a tensor"
 
 
 class UserStream(Source):
@@ -46,7 +52,7 @@ class UserStream(Source):
         head: list[Sample | Reject] = []
         self.head = head
         for index, entry in enumerate(self._entries):
-            item = as_item(entry, index)
+            item = as_item(entry, index, copy=True)
             if isinstance(entry, Sample) and isinstance(item, Sample):
                 item = snapshot_sample(item)
             if index < _HEAD_ENTRIES:
@@ -54,27 +60,32 @@ class UserStream(Source):
             yield item
 
 
-def as_item(entry: Entry, index: int, root: str | None = None) -> Sample | Reject:
-    """Check an entry, and make a sample of a path or of encoded bytes."""
+def as_item(entry: Any, index: int, root: str | None = None, *, copy: bool = False) -> Sample | Reject:
+    """Check an entry, and make a sample of a path or an image. With `copy`, its owner may then overwrite its pixels."""
     if isinstance(entry, str | os.PathLike):
         return Sample(path_as_id(os.fspath(entry)), within(root, os.path.expanduser(entry)))
-    if isinstance(entry, bytes | bytearray | memoryview):
-        return Sample(str(index), bytes(entry))
     if isinstance(entry, Reject) and isinstance(entry.id, str):
         return entry
-    if isinstance(entry, Sample) and isinstance(entry.id, str):
-        if isinstance(entry.image, bytearray | memoryview):
-            entry = _with(entry, "image", bytes(entry.image))
-        if not isinstance(entry.image, bytes | str | os.PathLike | Blob):
-            raise PatchlineError(
-                f"entry {index} of the source, {entry.id!r:.80}, has a {type(entry.image).__name__} as its image, "
-                "but that must be a path, encoded bytes or a URL"
-            )
-        return _with(entry, "metadata", {}) if entry.metadata is None else entry
-    raise PatchlineError(
-        f"entry {index} of the source is {entry!r:.80}, but must be a path, encoded bytes, "
-        "or a patchline.Sample with a text id and one of those as its image"
-    )
+    if is_in_memory(entry):
+        entry = Sample(str(index), entry)
+    if not (isinstance(entry, Sample) and isinstance(entry.id, str)):
+        raise PatchlineError(
+            f"entry {index} of the source is {entry!r:.80}, but must be {_IMAGE_KINDS}, "
+            "or a patchline.Sample with a text id and one of those as its image"
+        )
+    if entry.metadata is None:
+        entry = _with(entry, "metadata", {})
+    if isinstance(entry.image, bytes | str | os.PathLike | Blob):
+        return entry
+    if not is_in_memory(entry.image):
+        raise PatchlineError(
+            f"entry {index} of the source, {entry.id!r:.80}, has a {type(entry.image).__name__} as its image, "
+            f"but that must be {_IMAGE_KINDS}"
+        )
+    try:
+        return _with(entry, "image", from_memory(entry.image, copy=copy))
+    except BadImageError as error:
+        return Reject(entry.id, str(error))
 
 
 def with_storable_id(item: Sample | Reject) -> Sample | Reject:

@@ -2,23 +2,48 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from patchline.errors import BadImageError, PatchlineError
 from patchline.io.files import unreadable
+from patchline.io.waiting import raise_if_stopped
 from patchline.loaders.probe import compiled
+from patchline.loaders.probe.formats import SHARD_EXTENSIONS
 from patchline.loaders.sample import Reject, Sample
+from patchline.loaders.sources import sidecars
 from patchline.loaders.sources.base import Shard, filled
 from patchline.loaders.sources.bulk import build_objects, build_samples
+from patchline.loaders.sources.listing import look_at_many
 from patchline.loaders.sources.read_ahead import BUDGET_BYTES, BackgroundRead, Chunk, Chunks, Read
-from patchline.loaders.sources.tar_archive import NO_DESCRIPTOR, Archive, Member
+from patchline.loaders.sources.tar_archive import NO_DESCRIPTOR, Archive, TarMember
 from patchline.loaders.sources.tar_fallback import index_with_tarfile
-from patchline.loaders.sources.tar_index import MAX_SIDECAR_BYTES, ImageColumns, ShardIndex, index_with_extension
+from patchline.loaders.sources.tar_index import ImageColumns, ShardIndex, index_with_extension
 
+TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+_TAR_EXTENSIONS = frozenset(ending.rpartition(".")[2] for ending in TARS)
 _CHUNK_ITEMS = 1024
 
 
+class _InnerTar(NamedTuple):
+    """A member of a tar of tars."""
+
+    id: str
+    start: int
+    end: int
+
+    @property
+    def folder(self) -> str:
+        """What its images' ids start with, as if it had been unpacked into a folder of its name."""
+        return self.id[: -len(".tar")]
+
+
 class TarShard(Shard):
-    """A tar file of images. An image's id is `shard name/member name`, and damage costs only what it covers."""
+    """A tar file of images. An image's id is `shard name/member name`, and damage costs only what it covers.
+
+    If it has more tars than images, as ImageNet's has, the images of those follow its own.
+    """
+
+    inner_folders: tuple[str, ...] = ()  # one for each inner tar, once it has been read
 
     @property
     def is_read_in_place(self) -> bool:
@@ -33,7 +58,9 @@ class TarShard(Shard):
             raise PatchlineError(f"{self.name} cannot be counted ({unreadable(error)}): check your access") from error
         if archive.lost_connection:
             raise PatchlineError(f"{self.name} cannot be counted ({archive.cut_short_by}): try again")
-        return index.images + len(self._damage(archive, index))
+        if inner_tars := self._inner_tars(archive, index):
+            return sum(map(len, self._contents(archive, index, inner_tars)))
+        return index.images + len(_damage(self.name, index, archive.size, archive.cut_short_by))
 
     def __iter__(self) -> Iterator[Sample | Reject]:
         """Read the whole shard in the calling thread."""
@@ -51,62 +78,113 @@ class TarShard(Shard):
 
     def _open(self) -> tuple[Archive, ShardIndex]:
         archive = Archive(self.file)
-        return archive, index_with_tarfile(archive) if compiled.extension is None else index_with_extension(archive)
+        return archive, _index(archive, 0, archive.size)
 
     def _read(self) -> Iterator[Chunk]:
         try:
             archive, index = self._open()
+            inner_tars = self._inner_tars(archive, index)
         except Exception as error:
             yield [Reject(self.name, unreadable(error))]
             return
-        self.skipped = index.skipped
-        try:
-            yield from self._images(archive, index)
-        finally:
-            archive.release()
-        yield self._damage(archive, index)
-
-    def _images(self, archive: Archive, index: ShardIndex) -> Iterator[Chunk]:
+        self.inner_folders = tuple(inner.folder for inner in inner_tars if inner.id.lower().endswith(".tar"))
         done = 0
         seen: set[str] = set()
-        while done < index.images:
-            columns = index.read_images(done, f"{self.name}/")
-            items = _samples(archive, columns)
-            new = set(columns.ids) - seen
-            if len(new) < len(items):
-                _reject_repeats(items, new.copy(), done)
-            seen |= new
-            done += len(items)
-            yield items
+        try:
+            for items in self._contents(archive, index, inner_tars):
+                new = {item.id for item in items} - seen
+                if len(new) < len(items):
+                    _reject_repeats(items, new.copy(), done)
+                seen |= new
+                done += len(items)
+                yield items
+        finally:
+            archive.release()
 
-    def _damage(self, archive: Archive, index: ShardIndex) -> Chunk:
-        """A reject for each stretch of the shard whose members are lost."""
-        lost = [
-            (at, f"damaged: the shard has no valid header at byte {at}, and members there are lost")
-            for at in index.damage
+    def _inner_tars(self, archive: Archive, index: ShardIndex) -> list[_InnerTar]:
+        if index.skipped <= index.images:
+            return []
+        batches = _columns(_index(archive, 0, archive.size, _TAR_EXTENSIONS), self.name)
+        members = (member for columns in batches for member in zip(columns.ids, columns.ranges, strict=True))
+        found = [
+            _InnerTar(id_, start, min(start + size, archive.size))
+            for id_, (_, start, size) in members
+            if id_.lower().endswith(TARS)
         ]
-        if archive.cut_short_by or index.ends_in_members:
-            cause = archive.cut_short_by or "truncated: the shard has no end marker"
-            lost.append((archive.size, f"{cause}, so any members after byte {archive.size} are lost"))
-        return [Reject(f"{self.name}@{at}", reason) for at, reason in lost]
+        return found if len(found) > index.images else []
+
+    def _contents(self, archive: Archive, index: ShardIndex, inner_tars: list[_InnerTar]) -> Iterator[Chunk]:
+        self.skipped = index.skipped - len(inner_tars)
+        yield from (_samples(archive, columns) for columns in _columns(index, self.name))
+
+        def index_inner(inner: _InnerTar) -> ShardIndex | OSError | None:
+            try:
+                return _index(archive, inner.start, inner.end) if inner.id.lower().endswith(".tar") else None
+            except OSError as error:
+                return error
+
+        # Each header costs a seek of the disk, so threads help. `tarfile` cannot share a file among them.
+        each = look_at_many if inner_tars and compiled.extension is not None else map
+        for inner, inner_index in zip(inner_tars, each(index_inner, inner_tars), strict=True):
+            raise_if_stopped()
+            if isinstance(inner_index, ShardIndex):
+                self.skipped += inner_index.skipped
+                yield from _inner_contents(archive, inner, inner_index)
+            elif inner_index is None:
+                yield [Reject(inner.id, "unsupported: a compressed tar within a tar. Unpack the outer one")]
+            else:
+                yield [Reject(f"{inner.folder}/", unreadable(inner_index))]
+        yield _damage(self.name, index, archive.size, archive.cut_short_by)
+
+
+def _index(archive: Archive, start: int, end: int, extensions: frozenset[str] = SHARD_EXTENSIONS) -> ShardIndex:
+    index = index_with_tarfile if compiled.extension is None else index_with_extension
+    return index(archive, start, end, extensions)
+
+
+def _columns(index: ShardIndex, name: str) -> Iterator[ImageColumns]:
+    done = 0
+    while done < index.images:
+        yield (columns := index.read_images(done, f"{name}/"))
+        done += len(columns.ids)
+
+
+def _inner_contents(archive: Archive, inner: _InnerTar, index: ShardIndex) -> Iterator[Chunk]:
+    for columns in _columns(index, inner.folder):
+        yield [
+            item if 0 <= size <= inner.end - offset else Reject(item.id, "truncated: the tar ends inside this member")
+            for item, (_, offset, size) in zip(_samples(archive, columns), columns.ranges, strict=True)
+        ]
+    yield _damage(inner.id, index, inner.end, None)
+
+
+def _damage(name: str, index: ShardIndex, end: int, cut_short_by: str | None) -> Chunk:
+    """A reject for each stretch of a tar whose members are lost."""
+    lost = [
+        (at, f"damaged: the shard has no valid header at byte {at}, and members there are lost") for at in index.damage
+    ]
+    if cut_short_by or index.ends_in_members:
+        cause = cut_short_by or "truncated: the shard has no end marker"
+        lost.append((end, f"{cause}, so any members after byte {end} are lost"))
+    return [Reject(f"{name}@{at}", reason) for at, reason in lost]
 
 
 def _samples(archive: Archive, columns: ImageColumns) -> Chunk:
     ids, ranges, metadata, unread = columns
     if not archive.stays_open:
         ranges = [(NO_DESCRIPTOR, offset, size) for _, offset, size in ranges]
-    members = build_objects(Member, len(ids), archive=[archive] * len(ids), range=ranges)
+    members = build_objects(TarMember, len(ids), archive=[archive] * len(ids), range=ranges)
     items = build_samples(ids, members, metadata)
     for row in unread:
         extents = metadata[row].copy()
         metadata[row].clear()
         try:
-            metadata[row].update({extension: _sidecar(archive, extension, *at) for extension, at in extents.items()})
+            metadata[row].update(sidecars.read({key: TarMember(archive, *at) for key, at in extents.items()}))
         except BadImageError as error:
             items[row] = Reject(ids[row], str(error))
-    for sidecars in metadata:
-        if "cls" in sidecars:
-            sidecars["cls"] = _class_label(sidecars["cls"])
+    for texts in metadata:
+        if isinstance(texts.get("cls"), str):
+            texts["cls"] = sidecars.class_label(texts["cls"])
     return items
 
 
@@ -118,16 +196,3 @@ def _reject_repeats(items: Chunk, new_ids: set[str], first: int) -> None:
         else:
             reason = "duplicate: an earlier member of the shard has this name. Rename one of them to read both"
             items[row] = Reject(f"{item.id}#{first + row}", reason)
-
-
-def _sidecar(archive: Archive, extension: str, offset: int, size: int) -> str:
-    if size > MAX_SIDECAR_BYTES:
-        raise BadImageError(f"too large: its .{extension} sidecar has over {MAX_SIDECAR_BYTES:,} bytes")
-    content = Member(archive, offset, size).read(MAX_SIDECAR_BYTES)
-    return content.decode("utf-8", "backslashreplace").removeprefix("\ufeff")
-
-
-def _class_label(text: str) -> int | str:
-    """A `.cls` sidecar holds a class's number, which must fit 64 bits, or its name."""
-    text = text.strip()
-    return int(text) if text.removeprefix("-").isdecimal() and len(text) < 19 else text

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from patchline.errors import BadImageError, JobError, first_line
-from patchline.io.files import Blob, File, check_length, unreadable
+from patchline.io.files import File, check_length, unreadable
 from patchline.io.waiting import raise_if_stopped
+from patchline.loaders.sources.members import Member
 from patchline.text import without_secrets
 
 _BAD_COMPRESSION = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile)
@@ -111,20 +112,17 @@ def _discard(copy: IO[bytes]) -> None:
         copy.close()
 
 
-class Member(Blob):
+class TarMember(Member):
     """A file inside a tar archive.
 
-    Attributes:
-        range: The archive's descriptor, and the member's offset and size. The descriptor is open while the member is
-            kept, or else is `NO_DESCRIPTOR`, and then only `read` gives the bytes. A damaged header can state a size
-            that is negative or reaches past the end of the file.
+    Its `range` starts with the archive's descriptor, which is open while the member is kept, or else with
+    `NO_DESCRIPTOR`. A damaged header can state a size that is negative or reaches past the end of the file.
     """
 
-    __slots__ = ("archive", "range")
+    __slots__ = ()
 
     def __init__(self, archive: Archive, offset: int, size: int) -> None:
-        self.archive = archive
-        self.range = (archive.descriptor, offset, size)
+        super().__init__(archive, (archive.descriptor, offset, size))
 
     def read(self, limit: int) -> bytes:
         _, offset, size = self.range

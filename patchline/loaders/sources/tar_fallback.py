@@ -1,12 +1,13 @@
 """Index a tar shard with the standard library's `tarfile`, where the compiled extension is missing."""
 
 import tarfile
-from collections import Counter, defaultdict
+from collections import Counter
 from typing import IO, Any
 
 from patchline.io.waiting import raise_if_stopped
-from patchline.loaders.probe.formats import HEAD_BYTES, SHARD_EXTENSIONS, is_named_as_image, sniff
+from patchline.loaders.probe.formats import HEAD_BYTES, is_named_as_image, sniff
 from patchline.loaders.sample import as_id
+from patchline.loaders.sources import sidecars
 from patchline.loaders.sources.tar_archive import Archive
 from patchline.loaders.sources.tar_index import ImageColumns, ShardIndex
 
@@ -15,58 +16,42 @@ _MAX_HEADER_BYTES = 2**20
 _MAX_HEADER_PIECES = 128
 _LARGEST_SIZE = 2**54
 
-_SIDECAR_EXTENSIONS = ("cls", "txt", "json")
 _CHUNK_IMAGES = 64
 _Extent = tuple[int, int]  # an offset and a size
 
 
-def index_with_tarfile(archive: Archive) -> ShardIndex:
-    members, damage, ends_in_members = _list_members(archive)
-    sidecars: dict[str, dict[str, _Extent]] = defaultdict(dict)  # by the name before the extension, then the extension
-    first_sidecars: dict[str, dict[str, _Extent]] = defaultdict(dict)
-    images = []
-    for name, (offset, size) in members:
-        key, _, extension = name.rpartition(".")
-        if extension.lower() in _SIDECAR_EXTENSIONS:
-            sidecars[key][extension.lower()] = (offset, size)
-            first_sidecars[key].setdefault(extension.lower(), (offset, size))
-        elif is_named_as_image(name, SHARD_EXTENSIONS) or (
-            size > 0 and sniff(archive.read(offset, min(size, HEAD_BYTES)))
-        ):
-            images.append((name, (archive.descriptor, offset, size)))
+def index_with_tarfile(archive: Archive, start: int, end: int, extensions: frozenset[str]) -> ShardIndex:
+    members, damage, ends_in_members = _list_members(archive, start, end)
+    last_sidecars = sidecars.group(members, keep_first=False)
+    first_sidecars = sidecars.group(members, keep_first=True)
+    images = [
+        (name, (archive.descriptor, offset, size))
+        for name, (offset, size) in members
+        if not sidecars.is_sidecar(name)
+        and (is_named_as_image(name, extensions) or (size > 0 and sniff(archive.read(offset, min(size, HEAD_BYTES)))))
+    ]
     # A later sidecar replaces an earlier one, unless the image comes again too, and the later one is the repeat's.
     times = Counter(name for name, _ in images)
 
     def read_images(first: int, id_prefix: str) -> ImageColumns:
         names, ranges = zip(*images[first : first + _CHUNK_IMAGES], strict=True)
         ids = [id_prefix + as_id(name) for name in names]
-        metadata = [_sidecars_of(name, first_sidecars if times[name] > 1 else sidecars) for name in names]
+        metadata = [sidecars.of_image(name, first_sidecars if times[name] > 1 else last_sidecars) for name in names]
         return ImageColumns(ids, list(ranges), metadata, unread=list(range(len(ids))))
 
-    skipped = len(members) - len(images) - sum(map(len, sidecars.values()))
+    skipped = len(members) - len(images) - sum(map(len, last_sidecars.values()))
     return ShardIndex(len(images), skipped, damage, ends_in_members, read_images)
 
 
-def _sidecars_of(name: str, sidecars: dict[str, dict[str, _Extent]]) -> dict[str, _Extent]:
-    """`a.left.jpg` takes `a.left.jpg.txt`, or else `a.left.txt`, or else `a.txt`."""
-    chosen: dict[str, _Extent] = {}
-    folder, slash, key = name.rpartition("/")
-    while key:
-        for extension, extent in sidecars.get(folder + slash + key, {}).items():
-            chosen.setdefault(extension, extent)
-        key = key.rpartition(".")[0]
-    return chosen
-
-
-def _list_members(archive: Archive) -> tuple[list[tuple[str, _Extent]], list[int], bool]:
+def _list_members(archive: Archive, start: int, end: int) -> tuple[list[tuple[str, _Extent]], list[int], bool]:
     """List the regular members and hard links. After an invalid header, search on block by block."""
     members: list[tuple[str, _Extent]] = []
     by_name: dict[str, _Extent] = {}
     damage = []
     in_damage = False
     ends_in_members = True
-    at = 0
-    while at < archive.size:
+    at = start
+    while at < end:
         raise_if_stopped()
         info, next_at = _read_header(archive, at)
         ends_in_members = info is not None

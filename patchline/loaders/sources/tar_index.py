@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 from patchline.io.waiting import raise_if_stopped, stop_flag
 from patchline.loaders.probe import compiled, formats
+from patchline.loaders.sources.sidecars import MAX_SIDECAR_BYTES
 from patchline.loaders.sources.tar_archive import Archive
-
-MAX_SIDECAR_BYTES = 2**24
 
 
 class ImageColumns(NamedTuple):
@@ -27,11 +26,10 @@ class ShardIndex(NamedTuple):
     read_images: Callable[[int, str], ImageColumns]  # takes the first image's number and the prefix of the ids
 
 
-def index_with_extension(archive: Archive) -> ShardIndex:
-    """Index a shard in C, with the interpreter lock released."""
-    extensions = " ".join(formats.SHARD_EXTENSIONS)
+def index_with_extension(archive: Archive, start: int, end: int, extensions: frozenset[str]) -> ShardIndex:
+    """Index the tar in this range of the archive, with the interpreter lock released. `extensions` name its images."""
     index, images, skipped, damage, ends_in_members = compiled.extension.index_shard(
-        archive.descriptor, archive.size, extensions, formats.sniff, formats.HEAD_BYTES, stop_flag()
+        archive.descriptor, start, end, " ".join(extensions), formats.sniff, formats.HEAD_BYTES, stop_flag()
     )
     raise_if_stopped()
 

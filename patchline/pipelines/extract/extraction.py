@@ -57,7 +57,7 @@ def _class_folders(job: Job, source: Source) -> list[str]:
     if job.loader.labels != "folders":
         return []
     try:
-        return Labels("folders", source).classes or []
+        return Labels("folders", source).folder_ids
     except PatchlineError as error:
         warnings.warn(f"no labels are written: {error}", stacklevel=1)
         return []

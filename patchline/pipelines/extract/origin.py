@@ -4,12 +4,13 @@ import os
 import shlex
 from collections.abc import Sequence
 
-from patchline.configs.job import Job, SourceConfig
+from patchline.configs.job import MAX_FILE_BYTES, Job, SourceConfig
 from patchline.errors import PatchlineError
 from patchline.io.files import File, content_of, within
 from patchline.loaders.sample import Sample
 from patchline.loaders.sources import open_configured
 from patchline.loaders.sources.base import Shard
+from patchline.loaders.sources.members import Member
 from patchline.pipelines.extract.planning import SourceDiff, SourceInputs
 from patchline.pipelines.store.ledger import Ledger
 from patchline.text import is_url, without_secrets
@@ -62,7 +63,9 @@ def _are_copies(stored: SourceConfig, inputs: SourceInputs, names: Sequence[str]
 
 
 def _fingerprint(inputs: SourceInputs, name: str) -> tuple[int | None, bytes] | None:
-    """Read the size and the first bytes of an image's or a shard's file. Returns None if it has no file."""
+    """Read the size and the first bytes of an input's file, or all of a member. Returns None if it is neither."""
     item = inputs.images.get(name, inputs.shards.get(name))
     file = item.file if isinstance(item, Shard) else content_of(item.image) if isinstance(item, Sample) else None
+    if isinstance(file, Member):
+        return None, file.read(MAX_FILE_BYTES)
     return (file.size(), file.head(_COMPARED_BYTES)) if isinstance(file, File) else None

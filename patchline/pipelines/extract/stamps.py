@@ -4,8 +4,10 @@ import hashlib
 import os
 
 from patchline.io.files import Blob, File, LocalFile, RemoteFile
+from patchline.loaders.pixels import Pixels
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.base import Shard, Source
+from patchline.loaders.sources.members import Member
 from patchline.loaders.sources.subsets import ShardSubset
 from patchline.text import is_url, without_secrets
 
@@ -17,12 +19,14 @@ def image_stamp(item: Sample | Reject) -> int:
     image = item.image
     if isinstance(image, bytes):
         mark = hashlib.blake2b(image).hexdigest()
+    elif isinstance(image, Pixels):
+        mark = hashlib.blake2b(image.read(0)).hexdigest()
     elif isinstance(image, RemoteFile) and not image.is_listed:
         mark = without_secrets(image.location)
     elif isinstance(image, str) and is_url(image):
         mark = without_secrets(image)
     elif isinstance(image, Blob):
-        mark = image.stamp() if isinstance(image, File) else ""
+        mark = image.stamp() if isinstance(image, File | Member) else ""
     else:
         mark = LocalFile(os.fspath(image)).stamp()
     columns = {name: str(value) for name, value in item.metadata.items()}  # One new row can change a CSV column's type.

@@ -18,9 +18,14 @@ LABEL = "label"
 
 
 def with_labels(table: Any, classes: Sequence[str]) -> Any:
-    """Give each row that has no label its class folder. An image in none of `classes` keeps a null."""
-    folders = pc.struct_field(pc.extract_regex(table["id"], "^(?P<folder>[^/]*)/"), "folder")
-    labels = pc.if_else(pc.is_in(folders, pa.array(classes, pa.string())), folders, None)
+    """Give each row that has no label its class folder. An image in none of `classes` keeps a null.
+
+    The classes are spelled as at the start of an id, which in an archive has further folders before them.
+    """
+    pattern = f"^(?P<folder>(?:[^/]*/){{{classes[0].count('/')}}}(?P<name>[^/]*))/"
+    found = pc.extract_regex(table["id"], pattern)
+    is_class = pc.is_in(pc.struct_field(found, "folder"), pa.array(classes, pa.string()))
+    labels = pc.if_else(is_class, pc.struct_field(found, "name"), None)
     if LABEL not in table.column_names:
         return table.append_column(LABEL, labels)
     stored = conform(table, pa.schema({LABEL: pa.string()}))[LABEL]

@@ -15,8 +15,8 @@ from patchline.encoders.base import Encoder, PatchTokens
 from patchline.encoders.models.embedding_gemma import EmbeddingGemma2
 from patchline.errors import PatchlineError, first_line
 from patchline.io.model_files import ModelFiles
-from patchline.loaders.decode.cpu.pillow import is_deep_grey, to_rgb
-from patchline.loaders.probe.pillow_header import open_image
+from patchline.loaders.decode.cpu.pillow import to_rgb
+from patchline.loaders.probe.pillow_header import is_deep_grey, open_image
 from patchline.ops import InputNorm
 from patchline.processors.read import read_settings
 

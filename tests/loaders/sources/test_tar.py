@@ -14,7 +14,7 @@ from patchline.errors import BadImageError
 from patchline.io.files import LocalFile
 from patchline.loaders.probe import compiled
 from patchline.loaders.sources.tar import TarShard
-from patchline.loaders.sources.tar_archive import Archive, Member
+from patchline.loaders.sources.tar_archive import Archive, TarMember
 from tests.helpers import jpeg, tar_of, write_files
 
 FORMATS = {"ustar": tarfile.USTAR_FORMAT, "gnu": tarfile.GNU_FORMAT, "pax": tarfile.PAX_FORMAT}
@@ -213,7 +213,7 @@ def test_a_member_that_is_too_long_or_has_been_cut_off_is_rejected(tmp_path):
 def test_an_absurd_size_is_rejected(tmp_path, size):
     archive = Archive(LocalFile(str(write_files(tmp_path, {"a.tar": written(["a.jpg"])}) / "a.tar")))
     with pytest.raises(BadImageError, match="truncated"):
-        Member(archive, 512, size).read(10**6)
+        TarMember(archive, 512, size).read(10**6)
 
 
 def test_the_garbage_collector_does_not_see_samples(tmp_path):

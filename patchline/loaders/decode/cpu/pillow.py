@@ -7,7 +7,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from patchline.loaders.decode.cpu import png, webp
-from patchline.loaders.probe.pillow_header import blame_the_file, open_image
+from patchline.loaders.probe.pillow_header import blame_the_file, is_deep_grey, open_image, orientation_of
 
 
 class StoredImage(NamedTuple):
@@ -27,8 +27,7 @@ def decode(data: bytes, whiten: bool) -> StoredImage:
             pixels = np.asarray(to_rgb(file, whiten))
         # PNG's own `getexif` would decode the file again, in case metadata follows the pixels.
         tags = Image.Image.getexif(file) if file.format == "PNG" else file.getexif()
-        orientation = tags.get(ExifTags.Base.Orientation, 1)
-        return StoredImage(pixels, int(orientation) if orientation in range(1, 9) else 1)
+        return StoredImage(pixels, orientation_of(tags))
 
 
 def to_rgb(file: Image.Image, whiten: bool = False) -> Image.Image:
@@ -37,15 +36,12 @@ def to_rgb(file: Image.Image, whiten: bool = False) -> Image.Image:
     if is_deep_grey(file):
         return _scaled_to_8_bits(file).convert("RGB")
     if isinstance(file.info.get("transparency"), bytes):
+        file = file.copy()  # It may be a user's image.
         del file.info["transparency"]  # Converting would drop a palette's alpha values too, but with a warning.
     image = file if file.mode == "RGB" else file.convert("RGB")
     if whiten and image.info.get("transparency") is not None:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
     return image
-
-
-def is_deep_grey(file: Image.Image) -> bool:
-    return file.mode.startswith("I;16") or (file.mode, file.format) == ("I", "PPM")
 
 
 def _scaled_to_8_bits(file: Image.Image) -> Image.Image:

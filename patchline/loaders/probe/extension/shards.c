@@ -27,7 +27,7 @@ typedef struct {
 
 typedef struct {
     int descriptor;
-    int64_t file_size;
+    int64_t start, file_size;
     Listing listing;
     Buffer images; /* of Image */
     Buffer heads;
@@ -136,7 +136,7 @@ static bool add_candidate(Index *index, TarFile *file, const Member *member, con
 
 /* Everything that needs no interpreter lock. Returns an errno, or 0. */
 static int build_index(Index *index, const char *extensions, int head_bytes, const volatile char *stop) {
-    TarFile file = {.descriptor = index->descriptor, .size = index->file_size};
+    TarFile file = {.descriptor = index->descriptor, .start = index->start, .size = index->file_size};
     SidecarGroups all = {0};
     tar_list(&file, &index->listing, stop);
     const Member *members = (Member *)index->listing.members.data;
@@ -221,16 +221,18 @@ static PyObject *damage_list(const Buffer *damage) {
 
 static PyObject *index_shard(PyObject *module, PyObject *arguments) {
     int descriptor, error = 0;
-    long long size;
+    long long start, size;
     const char *extensions;
     unsigned short head_bytes;
     PyObject *sniff, *result = NULL;
     Py_buffer stop;
-    if (!PyArg_ParseTuple(arguments, "iLsOHw*", &descriptor, &size, &extensions, &sniff, &head_bytes, &stop)) return NULL;
+    if (!PyArg_ParseTuple(arguments, "iLLsOHw*", &descriptor, &start, &size, &extensions, &sniff, &head_bytes, &stop))
+        return NULL;
     Index *index = calloc(1, sizeof *index);
     PyObject *capsule = index ? PyCapsule_New(index, CAPSULE_NAME, free_index) : PyErr_NoMemory();
     if (capsule) {
         index->descriptor = descriptor;
+        index->start = start;
         index->file_size = size;
         Py_BEGIN_ALLOW_THREADS
         error = build_index(index, extensions, head_bytes, stop.len ? stop.buf : "");
@@ -350,9 +352,9 @@ PyObject *build_objects(PyObject *module, PyObject *arguments);
 
 PyMethodDef shard_functions[] = {
     {"index_shard", index_shard, METH_VARARGS,
-     "index_shard(descriptor, size, extensions, sniff, head_bytes, stop)\n"
+     "index_shard(descriptor, start, end, extensions, sniff, head_bytes, stop)\n"
      "-> (index, images, skipped, damage, ends_in_members)\n\n"
-     "Index a plain tar file. The result is incomplete if the first byte of `stop` was set meanwhile."},
+     "Index the plain tar file in that range of a file. The result is incomplete if `stop[0]` was set meanwhile."},
     {"read_images", read_images, METH_VARARGS,
      "read_images(index, first, id_prefix, sidecar_limit) -> (ids, ranges, metadata, unread)\n\n"
      "Give a chunk of images in columns. In the rows `unread`, each sidecar has (offset, size) in place of its text."},

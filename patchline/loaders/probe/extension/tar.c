@@ -349,7 +349,7 @@ void tar_list(TarFile *file, Listing *listing, const volatile char *stop) {
     LinkTargets targets = {0};
     bool has_memory = scratch, in_damage = false;
     listing->ends_in_members = true;
-    for (int64_t at = 0; at < file->size && has_memory && !file->error && !*stop;) {
+    for (int64_t at = file->start; at < file->size && has_memory && !file->error && !*stop;) {
         Entry entry;
         listing->ends_in_members = read_entry(file, scratch, at, &entry);
         if (listing->ends_in_members) {

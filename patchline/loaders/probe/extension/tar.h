@@ -15,7 +15,8 @@ typedef struct {
 typedef struct {
     int descriptor;
     int error; /* the errno of the first failed read or allocation */
-    int64_t size, window_at, window_size;
+    int64_t start, size; /* The tar file lies from `start` up to `size`. One within another does not start at 0. */
+    int64_t window_at, window_size;
     char window[WINDOW_BYTES];
 } TarFile;
 
