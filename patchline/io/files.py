@@ -5,6 +5,7 @@ import io
 import os
 import posixpath
 import stat
+import zipfile
 from collections.abc import Callable, Mapping
 from typing import IO, Any, TypeVar
 
@@ -415,6 +416,9 @@ def locate_in_store(text: str) -> File:
         return LocalFile(text)
     try:
         filesystem, path = fsspec.core.url_to_fs(text)
+    except (OSError, zipfile.BadZipFile) as error:  # A chained URL opens its archive at once.
+        raise_if_machine_fault(error)
+        raise PatchlineError(f"{scrubbed(text)} cannot be opened ({first_line(error)}): check its archive") from error
     except (ImportError, ValueError) as error:
         raise PatchlineError(
             f"{text} cannot be opened ({first_line(error)}): check the scheme, and install its fsspec package"

@@ -57,8 +57,7 @@ class Loader:
     """Iterates over a source as uint8 batches on a device. Each iteration is this rank's share of one epoch.
 
     Args:
-        source: A folder, glob, shard or list file, or its URL; a list of those, of image paths or of encoded bytes;
-            or any iterable of `Sample`.
+        source: Whatever `open_source` takes: folders, globs, archives, tables, images in memory or `Sample`s.
         processor: A Hub id, a model's folder, or the result of `load_processor`.
         batch_size: Images in a batch, on each rank. 64 by default, and only a cap with `max_patches`.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.

@@ -11,6 +11,7 @@ import pyarrow as pa
 from patchline.configs.job import SourceConfig
 from patchline.errors import PatchlineError, first_line
 from patchline.io.files import File, LocalFile, raise_if_machine_fault
+from patchline.loaders.probe.formats import is_named_as_image
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.base import Chained, Listed, Source
 from patchline.loaders.sources.frames import MappedFile, is_instance, open_table, pick_image_and_id, row_as_item
@@ -38,25 +39,22 @@ def open_dataset(dataset: Any, options: SourceConfig) -> Source:
             f"{name} has a transform, which reading its stored images would leave out: "
             "give dataset.with_format(None), or a generator of what the transform makes"
         )
-    _check_modes(name, dataset.data.schema)
     # Nothing public tells which rows `select`, `shuffle` and `filter` have chosen, short of copying or slicing each.
     indices = dataset._indices
     rows = None if indices is None else indices.column(0).to_numpy().astype("int64")
-    return open_table(name, dataset.data.table, options, rows=rows)
+    return _checked(open_table(name, dataset.data.table, options, rows=rows), dataset.data.schema)
 
 
-def _check_modes(name: str, schema: Any) -> None:
+def _checked(source: Listed, schema: Any) -> Listed:
+    """Refuse an image column that `datasets` would convert as it decodes, such as to grey."""
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    for column in ("image", "img", *(features if len(_image_features(features)) == 1 else ())):
-        if _image_features(features).get(column, {}).get("mode") not in _KEPT_MODES:
+    for column, feature in features.items():
+        if column not in source.column_types and isinstance(feature, dict) and feature.get("mode") not in _KEPT_MODES:
             raise PatchlineError(
-                f"{name} converts {column!r} to the mode {features[column]['mode']}, which reading its stored images "
+                f"{source.name} converts {column!r} to the mode {feature['mode']}, which reading its stored images "
                 "would leave out: cast the column to datasets.Image(), or give a generator of the converted images"
             )
-
-
-def _image_features(features: dict[str, Any]) -> dict[str, Any]:
-    return {key: x for key, x in features.items() if isinstance(x, dict) and x.get("_type") == "Image"}
+    return source
 
 
 class _StreamedRows:
@@ -87,8 +85,10 @@ class _StreamedRows:
 
 
 def is_saved_dataset(listing: Listing) -> bool:
-    """Whether `save_to_disk` has written this folder."""
-    return _SPLITS in listing.files or (_STATE in listing.files and any(x.endswith(".arrow") for x in listing.files))
+    """Whether `save_to_disk` has written this folder. One with loose images is a folder of those."""
+    names = listing.files
+    is_marked = _SPLITS in names or (_STATE in names and any(name.endswith(".arrow") for name in names))
+    return is_marked and not any(map(is_named_as_image, names))
 
 
 def open_saved_dataset(path: str, listing: Listing, options: SourceConfig, id_prefix: str) -> Listed:
@@ -112,8 +112,7 @@ def open_saved_dataset(path: str, listing: Listing, options: SourceConfig, id_pr
         raise_if_machine_fault(error)
         # Leaving the file out would give the later rows other numbers, and so other ids.
         raise PatchlineError(f"{path}: {name} is unreadable ({first_line(error)}). Copy or save it again") from error
-    _check_modes(path, table.schema)
-    return open_table(path, table, options, id_prefix=id_prefix, files=files)
+    return _checked(open_table(path, table, options, id_prefix=id_prefix, files=files), table.schema)
 
 
 def _mapped(file: File) -> MappedFile:

@@ -1,5 +1,6 @@
 """The objects in which a program holds one image, as what the read stage takes: encoded bytes, or `Pixels`."""
 
+import io
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,12 @@ def is_in_memory(value: Any) -> bool:
 def is_stack(value: Any) -> bool:
     """Whether a value is one array of several images. With three axes, it might be a single one."""
     return isinstance(value, np.ndarray | torch.Tensor) and value.ndim == 4
+
+
+def is_single_image(value: Any) -> bool:
+    """Whether an iterable would give the bytes, lines or rows of one image, and not images."""
+    is_array = isinstance(value, np.ndarray | torch.Tensor) and value.ndim != 1
+    return is_array or isinstance(value, bytes | bytearray | io.RawIOBase | io.BufferedIOBase)
 
 
 def from_memory(value: Any, *, copy: bool) -> bytes | Pixels:

@@ -85,7 +85,7 @@ def list_pattern(pattern: str, root: str | None) -> Listing:
         return variant, file
 
     folder = locate(within(root, (base or ".") + query))
-    variants = _expand_braces(pattern[len(base) :].rstrip("/"))
+    variants = expand_braces(pattern[len(base) :].rstrip("/"))
     for variant, file in look_at_many(look, variants) if isinstance(folder, HttpFile) else map(look, variants):
         listing.files.update(_glob(folder, variant, listing) if file is None else {variant: file})
     if not listing.files:
@@ -104,7 +104,7 @@ def look_at_many(look: Callable[[Any], T], subjects: Iterable[Any]) -> Iterator[
         yield from (future.result() for future in started)
 
 
-def _expand_braces(pattern: str) -> Iterator[str]:
+def expand_braces(pattern: str) -> Iterator[str]:
     match = _BRACES.search(pattern)
     if match is None:
         yield pattern
@@ -115,7 +115,7 @@ def _expand_braces(pattern: str) -> Iterator[str]:
     else:
         options = (str(number).zfill(len(first)) for number in range(int(first), int(last) + 1))
     for option in options:
-        yield from _expand_braces(pattern[: match.start()] + option + pattern[match.end() :])
+        yield from expand_braces(pattern[: match.start()] + option + pattern[match.end() :])
 
 
 def _glob(base: File, pattern: str, listing: Listing) -> Iterator[tuple[str, File]]:

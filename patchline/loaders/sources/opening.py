@@ -16,7 +16,7 @@ from patchline.loaders.sources.bulk import build_samples
 from patchline.loaders.sources.frames import is_frame, open_frame
 from patchline.loaders.sources.hf_datasets import is_dataset, is_saved_dataset, open_dataset, open_saved_dataset
 from patchline.loaders.sources.id_lists import IdSpec
-from patchline.loaders.sources.in_memory import is_in_memory, is_stack
+from patchline.loaders.sources.in_memory import is_single_image, is_stack
 from patchline.loaders.sources.listing import Listing, is_pattern, list_folder, list_pattern, look_at_many
 from patchline.loaders.sources.lists import open_list
 from patchline.loaders.sources.mixture import Mixture
@@ -26,7 +26,7 @@ from patchline.loaders.sources.streams import UserStream, as_item, path_as_id
 from patchline.loaders.sources.tar import TARS, TarShard
 from patchline.loaders.sources.tar_of_tars import with_random_access
 from patchline.loaders.sources.url_lists import folders_among, is_dead
-from patchline.loaders.sources.zip import ZIP_PATTERN, open_zip
+from patchline.loaders.sources.zip import open_zip, split_zip_pattern
 from patchline.text import is_http, is_url, split_query, without_secrets
 
 SourceSpec = str | os.PathLike[str] | Iterable[Any]
@@ -109,7 +109,7 @@ def _open(source: Any, options: SourceConfig) -> Source:
         return open_frame(source, options)
     if is_stack(source):
         source = list(source)
-    if not isinstance(source, Iterable) or (is_in_memory(source) and getattr(source, "ndim", 0) != 1):
+    if not isinstance(source, Iterable) or is_single_image(source):
         raise PatchlineError(
             f"a source is a path, a URL, a table or an iterable of images, not a {type(source).__name__}. "
             "Give one image as [image], and a stack of grey ones as list(stack)"
@@ -160,14 +160,16 @@ def _is_unnamed_url(path: str) -> bool:
 
 def _container_name(path: str) -> str | None:
     """The name that a shard or list has in ids, or None if it is neither. A query after its extension is left out."""
+    if path.startswith("zip://") and without_secrets(path).lower().endswith(_ZIPS):  # It names a member of one.
+        return None
     return next((name for name in (path, without_secrets(path)) if name.lower().endswith(_CONTAINERS)), None)
 
 
 def _open_path(path: str, options: SourceConfig, *, alone: bool) -> Source:
     """Open a path or URL. Unless it is `alone`, its ids start with the path as typed, which keeps sources apart."""
     path = os.path.expanduser(path) if path.startswith("~") and not os.path.lexists(path) else path
-    if chained := ZIP_PATTERN.fullmatch(path):
-        return _open_zip_pattern(chained["folder"], chained["pattern"], chained["archive"], options, alone)
+    if chained := split_zip_pattern(path):
+        return _open_zip_pattern(*chained, options, alone)
     file = locate(within(options.root, path))
     try:
         is_folder = file.is_folder()

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import os
 import posixpath
 from collections.abc import Iterable, Iterator, Sized
@@ -13,6 +14,7 @@ from PIL import Image
 
 from patchline.errors import BadImageError, PatchlineError
 from patchline.io.files import Blob, within
+from patchline.loaders.pixels import Pixels
 from patchline.loaders.sample import Reject, Sample, as_id
 from patchline.loaders.sources.base import Source
 from patchline.loaders.sources.in_memory import from_memory, is_in_memory
@@ -22,7 +24,7 @@ from patchline.text import is_url
 Entry = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | np.ndarray | torch.Tensor | Sample | Reject
 Item = TypeVar("Item", bound=Sample | Reject)
 
-_HEAD_ENTRIES = 256
+_HEAD_ENTRIES, _HEAD_PIXELS = 256, 2**26
 _IMAGE_KINDS = "a path, encoded bytes, a URL, a file object, a PIL image, an array or a tensor"
 
 
@@ -55,9 +57,16 @@ class UserStream(Source):
             item = as_item(entry, index, copy=True)
             if isinstance(entry, Sample) and isinstance(item, Sample):
                 item = snapshot_sample(item)
-            if index < _HEAD_ENTRIES:
-                head.append(item)
+            add_to_head(head, item)
             yield item
+
+
+def add_to_head(head: list[Sample | Reject], item: Sample | Reject) -> None:
+    """Keep an item if it is among a stream's first. Fewer are kept of large images that are already decoded."""
+    if len(head) < _HEAD_ENTRIES:
+        image = getattr(item, "image", None)
+        if not isinstance(image, Pixels) or len(head) * math.prod(image.size) <= _HEAD_PIXELS:
+            head.append(item)
 
 
 def as_item(entry: Any, index: int, root: str | None = None, *, copy: bool = False) -> Sample | Reject:
@@ -66,7 +75,7 @@ def as_item(entry: Any, index: int, root: str | None = None, *, copy: bool = Fal
         return Sample(path_as_id(os.fspath(entry)), within(root, os.path.expanduser(entry)))
     if isinstance(entry, Reject) and isinstance(entry.id, str):
         return entry
-    if is_in_memory(entry):
+    if not isinstance(entry, Sample) and is_in_memory(entry):
         entry = Sample(str(index), entry)
     if not (isinstance(entry, Sample) and isinstance(entry.id, str)):
         raise PatchlineError(

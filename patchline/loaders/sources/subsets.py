@@ -15,12 +15,11 @@ from patchline.io.waiting import raise_if_stopped
 from patchline.loaders.sample import Reject, Sample, as_id, read_bytes
 from patchline.loaders.sources.base import Listed, Shard, Source
 from patchline.loaders.sources.read_ahead import BackgroundRead, Chunk, Chunks, Read
-from patchline.loaders.sources.streams import UserStream
+from patchline.loaders.sources.streams import UserStream, add_to_head
 from patchline.loaders.sources.tar import TarShard
 
 _CHANGED = "unreadable: the shard has changed since its ids were read, or cannot be reached"
 _SPARSE_SHARE = 0.25
-_HEAD_ENTRIES = 256
 
 
 @dataclass(frozen=True)
@@ -167,7 +166,6 @@ class StreamSubset(UserStream):
             if id_ in self.selection.named:
                 met.add(id_)
             if self.selection.keeps(id_):
-                if len(head) < _HEAD_ENTRIES:
-                    head.append(item)
+                add_to_head(head, item)
                 yield item
         self._check(met, id_)

@@ -10,23 +10,31 @@ from typing import Any
 from fsspec.utils import glob_translate
 
 from patchline.errors import BadImageError, PatchlineError, first_line
-from patchline.io.files import File, LocalFile, unreadable
+from patchline.io.files import File, LocalFile, locate, unreadable
 from patchline.loaders.probe.formats import is_named_as_image
 from patchline.loaders.sample import Reject, Sample, as_id
 from patchline.loaders.sources import sidecars
 from patchline.loaders.sources.base import Listed, shared_folder
 from patchline.loaders.sources.bulk import build_objects, build_samples
-from patchline.loaders.sources.listing import Listing, look_at_many
+from patchline.loaders.sources.listing import Listing, expand_braces, is_pattern, look_at_many
 from patchline.loaders.sources.zip_member import ENCRYPTED, OVERLAPPING, RemoteZipMember, ZipMember
 
-# fsspec's `zip://folder/*.jpg::archive`. Without a wildcard, such a URL is fsspec's to open.
-ZIP_PATTERN = re.compile(r"zip:///*(?P<folder>(?:[^*?\[:]*/)?)(?P<pattern>[^/:]*[*?\[].*?)::(?P<archive>.+)")
+_CHAINED_URL = re.compile(r"zip:///*(?P<folder>(?:[^*?\[{:]*/)?)(?P<pattern>.*?)::(?P<archive>.+)")
 _IS_ENCRYPTED, _HAS_UTF8_NAME = 0x1, 0x800  # flags
 # A zip often has one of these for each image, and looking inside a remote one would cost a request.
 _TEXTS = (".txt", ".json", ".cls", ".xml", ".csv")
 _MAX_SIDECARS_BYTES = 2**30  # of one zip file together, since they are held in memory
 
 _Entries = list[tuple[str, ZipMember]]
+
+
+def split_zip_pattern(path: str) -> tuple[str, str, str] | None:
+    """The parts of `zip://folder/*.jpg::archive`. None for any other path, such as one that names a member."""
+    match = _CHAINED_URL.fullmatch(path)
+    if match is None or not is_pattern(match["pattern"]):
+        return None
+    is_name = not {"*", "?"} & set(match["pattern"]) and locate(path).exists()  # such as `photo[1].jpg`
+    return None if is_name else (match["folder"], match["pattern"], match["archive"])
 
 
 def open_zip(name: str, file: File, id_prefix: str, folder: str = "", pattern: str = "") -> Listed:
@@ -36,11 +44,10 @@ def open_zip(name: str, file: File, id_prefix: str, folder: str = "", pattern: s
     """
     try:
         entries = _read_directory(file if file.remote else LocalFile(os.path.abspath(file.location)))
-    except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
-        reason = f"damaged: the zip file's directory is unreadable ({first_line(error)}), as if it were cut short"
-        return Listed(name, [Reject(id_prefix or "./", reason)])
-    except OSError as error:
-        return Listed(name, [Reject(id_prefix or "./", unreadable(error))])
+    except PatchlineError:
+        raise
+    except (OSError, zipfile.BadZipFile, NotImplementedError, ValueError) as error:
+        return Listed(name, [Reject(id_prefix or "./", _why_unlisted(error))])
     within = [(path.removeprefix(folder), member) for path, member in entries if path.startswith(folder)]
     chosen = _matching(pattern, within) if pattern else within
     if pattern and not chosen:
@@ -86,6 +93,13 @@ def _read_directory(file: File) -> _Entries:
     return list(zip(map(_member_name, infos), members, strict=True))
 
 
+def _why_unlisted(error: Exception) -> str:
+    for cause in (error, error.__context__):  # zipfile reports a failed read as a bad file.
+        if isinstance(cause, OSError):
+            return unreadable(cause)
+    return f"damaged: the zip file's directory is unreadable ({first_line(error)}), as if it were cut short"
+
+
 def _member_name(info: zipfile.ZipInfo) -> str:
     """Linux and macOS write names in UTF-8 without always saying so, and some Windows programs write backslashes."""
     name = info.orig_filename
@@ -98,7 +112,8 @@ def _matching(pattern: str, entries: _Entries) -> _Entries:
     """The entries that match a pattern, or are in a folder that does."""
     if any("**" in part and part != "**" for part in pattern.split("/")):
         raise PatchlineError(f"pattern {pattern}: ** must stand alone between slashes, as in zip://**/*.jpg::a.zip")
-    wanted = re.compile(f"{glob_translate(pattern)}|{glob_translate(pattern.rstrip('/') + '/**')}")
+    globs = (glob + inside for glob in expand_braces(pattern.rstrip("/")) for inside in ("", "/**"))
+    wanted = re.compile("|".join(map(glob_translate, globs)))
     return [(path, member) for path, member in entries if wanted.match(path)]
 
 

@@ -72,9 +72,8 @@ class SourceInputs:
         self.is_stream = STREAM in self.shards
         self._stamps = [image_stamp(item) for item in listed]
         self._shard_stamps = {name: shard_stamp(part) for name, part in self.shards.items()}
-        self._image_types = column_types([item.metadata for item in listed if isinstance(item, Sample)])
-        if isinstance(source, Listed):
-            self._image_types |= source.column_types
+        rows = [item.metadata for item in listed if isinstance(item, Sample)]
+        self._image_types = column_types(rows, source.column_types if isinstance(source, Listed) else {})
         self._shared_types = common_types([self._image_types, *(part.column_types for part in streams)])
         # Inputs within a folder or shard that could not be opened may still exist, so they never count as removed.
         self._unopened = {item.id.removeprefix("./") for item in listed if isinstance(item, Reject)}

@@ -21,13 +21,14 @@ class ColumnTypes(NamedTuple):
     shared: Mapping[str, Any]  # those that hold the whole source, so that every part has them from the start
 
 
-def column_types(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Find a type for each column that holds all of `rows`."""
+def column_types(rows: Sequence[Mapping[str, Any]], known: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Find a type for each column that holds all of `rows`. The values of a column in `known` are not read."""
+    known = known or {}
     found = []
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         chunk = rows[start : start + _ROWS_AT_ONCE]
         names = dict.fromkeys(name for row in chunk for name in row if isinstance(name, str))
-        found.append({name: _array([row.get(name) for row in chunk], None).type for name in names})
+        found.append({x: known[x] if x in known else _array([row.get(x) for row in chunk], None).type for x in names})
     return common_types(found)
 
 

@@ -170,6 +170,19 @@ def test_a_stack_is_a_list_and_a_single_image_is_no_source(vit):
     assert [item.id for item in patchline.open_source(np.array(["a.jpg", "b.jpg"]))] == ["a.jpg", "b.jpg"]
 
 
+def test_a_source_or_sample_with_a_method_named_read_is_no_file():
+    class Row(Sample):
+        read = print
+
+    class Reader:
+        read = print
+
+        def __iter__(self):
+            yield Row("a", b"image")
+
+    assert [(item.id, item.image) for item in patchline.open_source(Reader())] == [("a", b"image")]
+
+
 def test_a_token_budget_counts_pixels_as_it_does_files(tmp_path):
     images = [picture(n, (60 + 40 * n, 90)) for n in range(6)]
     model = processor_folder(tmp_path, "Qwen2VL")

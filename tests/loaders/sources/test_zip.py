@@ -177,8 +177,10 @@ def test_a_cut_zip_is_one_reject_among_the_zips_of_a_folder(tmp_path):
 
 def test_a_pattern_within_a_zip(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    written(tmp_path, zip_of(FILES | {"top.jpg": jpeg()}))
+    written(tmp_path, zip_of(FILES | {"c[1].bmp": jpeg(), "top.jpg": jpeg()}))
     assert ids("zip://*.jpg::x.zip") == ["top.jpg"]
+    assert ids("zip://*/*.{png,JPG}::x.zip") == ["a/1.png", "b/2.JPG"]
+    assert ids("zip://c[1].bmp::x.zip") == ["zip://c[1].bmp::x.zip"]
     assert ids("zip://**/*.jpg::x.zip") == ["b/10.jpg", "top.jpg"]
     assert ids("zip://b/*::x.zip") == ids("zip://b::x.zip") == ["2.JPG", "10.jpg"]
     assert ids(["zip://[a]::x.zip", "zip://b/?.*::x.zip"]) == [
@@ -190,6 +192,7 @@ def test_a_pattern_within_a_zip(tmp_path, monkeypatch):
         "zip://*.gif::x.zip": r"matches nothing in x\.zip, whose members are like 'top\.jpg'",
         "zip://**.jpg::x.zip": "must stand alone",
         "zip://*.jpg::y.zip": r"y\.zip does not exist",
+        "zip://b::y.zip": "cannot be opened",
     }.items():
         with pytest.raises(PatchlineError, match=problem):
             patchline.open_source(pattern)
@@ -215,6 +218,16 @@ def test_over_http(site, vit, heeds_ranges):
     assert site.sent < (200_000 if heeds_ranges else 4 * 10**6)
     assert ids(f"zip://b/*.jpg::{site.url}/x.zip?sig=1") == ["10.jpg"]
     assert without_secrets(f"zip://?.jpg::{site.url}/x.zip?sig=1") == f"zip://?.jpg::{site.url}/x.zip"
+
+
+def test_a_server_that_fails_is_no_damage_of_the_zip(site):
+    site.files |= {"x.zip": zip_of(FILES), "tiny.zip": b"PK"}
+    source = patchline.open_source(f"{site.url}/x.zip")
+    site.faults["x.zip"] = [403] * 9
+    with pytest.raises(BadImageError, match="403"):
+        next(iter(source)).image.read(10**6)
+    [refused], [tiny] = (patchline.open_source(f"{site.url}/{name}") for name in site.files)
+    assert ("403" in refused.reason, tiny.reason.partition(":")[0]) == (True, "damaged")
 
 
 def test_in_an_fsspec_store(tmp_path, vit):
