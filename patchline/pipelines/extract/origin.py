@@ -4,12 +4,13 @@ import os
 import shlex
 from collections.abc import Sequence
 
-from patchline.configs.job import Job, SourceConfig
+from patchline.configs.job import MAX_FILE_BYTES, Job, SourceConfig
 from patchline.errors import PatchlineError
 from patchline.io.files import File, content_of, within
 from patchline.loaders.sample import Sample
 from patchline.loaders.sources import open_configured
 from patchline.loaders.sources.base import Shard
+from patchline.loaders.sources.members import Member
 from patchline.pipelines.extract.planning import SourceDiff, SourceInputs
 from patchline.pipelines.store.ledger import Ledger
 from patchline.text import is_url, without_secrets
@@ -21,7 +22,7 @@ _COMPARED_BYTES = 2**20
 def check_same_source(job: Job, stored: SourceConfig, inputs: SourceInputs, ledger: Ledger, diff: SourceDiff) -> None:
     """Refuse a source in a new place in which most of the ids that the output knows stand for other files."""
     there, here = _locations(stored), _locations(job.source)
-    if not (there and here and diff.changed) or not set(there).isdisjoint(here):
+    if job.run.moved or not (there and here and diff.changed) or not set(there).isdisjoint(here):
         return
     in_both = len(inputs.images.keys() & ledger.owners.keys()) + len(inputs.shards.keys() & ledger.shards.keys())
     may_replace_all = job.run.refresh and job.run.max_drop == 1
@@ -32,7 +33,8 @@ def check_same_source(job: Job, stored: SourceConfig, inputs: SourceInputs, ledg
         f"{ledger.folder.name} holds the features of {old}, and {new} has other files under the same ids, such as "
         f"{diff.changed[0]}. To hold both, give the sources as `{old} {new}` with `--refresh --set run.max_drop=1`, "
         "which embeds everything anew under ids that start with their source. With those options and only the new "
-        "source, it replaces the old one. Or choose another output"
+        "source, it replaces the old one. If these are the same files, moved or copied without their times, "
+        "run once with --set run.moved=true. Or choose another output"
     )
 
 
@@ -61,7 +63,9 @@ def _are_copies(stored: SourceConfig, inputs: SourceInputs, names: Sequence[str]
 
 
 def _fingerprint(inputs: SourceInputs, name: str) -> tuple[int | None, bytes] | None:
-    """Read the size and the first bytes of an image's or a shard's file. Returns None if it has no file."""
+    """Read the size and the first bytes of an input's file, or all of a member. Returns None if it is neither."""
     item = inputs.images.get(name, inputs.shards.get(name))
     file = item.file if isinstance(item, Shard) else content_of(item.image) if isinstance(item, Sample) else None
+    if isinstance(file, Member):
+        return None, file.read(MAX_FILE_BYTES)
     return (file.size(), file.head(_COMPARED_BYTES)) if isinstance(file, File) else None

@@ -72,7 +72,8 @@ class SourceInputs:
         self.is_stream = STREAM in self.shards
         self._stamps = [image_stamp(item) for item in listed]
         self._shard_stamps = {name: shard_stamp(part) for name, part in self.shards.items()}
-        self._image_types = column_types([item.metadata for item in listed if isinstance(item, Sample)])
+        rows = [item.metadata for item in listed if isinstance(item, Sample)]
+        self._image_types = column_types(rows, source.column_types if isinstance(source, Listed) else {})
         self._shared_types = common_types([self._image_types, *(part.column_types for part in streams)])
         # Inputs within a folder or shard that could not be opened may still exist, so they never count as removed.
         self._unopened = {item.id.removeprefix("./") for item in listed if isinstance(item, Reject)}
@@ -142,6 +143,18 @@ class SourceInputs:
         due = [name for name in self.shards if name in dropped or name not in ledger.shards]
         difference.only_retries &= not due
         return due
+
+    def renewed_stamps(self, ledger: Ledger) -> list[Assignment]:
+        """Make the rows of a plan that takes each input that seems changed for the one that the output knows."""
+        rows = []
+        for id_, stamp in zip(self.images, self._stamps, strict=True):
+            owner = ledger.owners.get(id_)
+            if owner is not None and owner.images[id_] != stamp and isinstance(self.images[id_], Sample):
+                rows.append(Assignment(id_, stamp, owner.number))
+        for name, stamp in self._shard_stamps.items():
+            planned = (unit.shard for unit in ledger.shards.get(name, ()) if unit.shard)
+            rows += (row._replace(stamp=stamp) for row in planned if row.stamp != stamp)
+        return rows
 
     def _is_current(self, unit: Unit) -> bool:
         """Return whether a unit's shard is unchanged since it was planned."""
