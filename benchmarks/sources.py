@@ -46,21 +46,27 @@ class Row:
     write: Callable[[Path, Sequence[EncodedImage], int], Path] = write_folder
     share: float = 1.0
     shuffle: bool = False
-    dali_shares: tuple[float, ...] = (_DEFAULT_SHARE, _HIGH_SHARE)  # none where DALI's rate is that on `tar`
+    dali_shares: tuple[float, ...] = (_DEFAULT_SHARE, _HIGH_SHARE)
+    like: str | None = None  # where DALI has no reader, the row of the same images that this one is compared with
     data_loader_batch_size: int = 0  # 0 where DataLoader has no reader
 
     def make(self, photos: Path, folder: Path, count: int) -> Path:
+        if folder.exists():
+            return folder
         images = data_sets.encoded(photos, self.encode) if self.encode else data_sets.web_mix(photos)
-        return folder if folder.exists() else self.write(folder, images, max(int(count * self.share), 4))
+        return self.write(folder, images, max(int(count * self.share), 4))
 
 
 _NO_HARDWARE = {"share": 0.25, "dali_shares": (_DEFAULT_SHARE,), "data_loader_batch_size": 16}
 ROWS = {
     "folder": Row("folder of JPEGs", data_sets.as_it_is, data_loader_batch_size=32),
     "tar": Row("tar shards", data_sets.as_it_is, write_tar_shards),
-    "shuffled_tar": Row("tar shards, shuffled", data_sets.as_it_is, write_tar_shards, shuffle=True, dali_shares=()),
+    "shuffled_tar": Row("tar shards, shuffled", data_sets.as_it_is, write_tar_shards, shuffle=True, like="tar"),
     "small_tar": Row("tar shards, 256 px", data_sets.small, write_tar_shards),
-    "parquet": Row("Parquet", data_sets.as_it_is, write_parquet_shards, dali_shares=()),
+    "parquet": Row("Parquet", data_sets.as_it_is, write_parquet_shards, like="tar"),
+    "zip": Row("zip files", data_sets.as_it_is, data_sets.write_zip, like="folder"),
+    "stored_zip": Row("zip files, not deflated", data_sets.as_it_is, data_sets.write_stored_zip, like="folder"),
+    "datasets": Row("saved datasets.Dataset", data_sets.as_it_is, data_sets.write_dataset, like="folder"),
     "web_mix": Row("web mix", None, data_loader_batch_size=32),
     "progressive": Row("progressive JPEG", data_sets.progressive, **_NO_HARDWARE),
     "png": Row("PNG", data_sets.png, **_NO_HARDWARE),
@@ -106,7 +112,7 @@ def measure(row: Row, folder: Path, model: Path, options: argparse.Namespace) ->
         result: dict[str, Any] = {"patchline": our_rate(with_memory(passes(loader), host_memory), options.smoke)}
         result["host_mb"] = host_memory
         result["waited_s"] = {wait: round(seconds, 1) for wait, seconds in loader.stats()["seconds"].items()}
-    if row.dali_shares:
+    if row.like is None:
         result["dali"] = {share: dali_rate(paths, batch_size, share, options.smoke) for share in row.dali_shares}
     if row.data_loader_batch_size and not options.no_data_loader:
         result["data_loader"] = data_loader_rate(paths, model, 1 if options.smoke else row.data_loader_batch_size)
@@ -115,7 +121,7 @@ def measure(row: Row, folder: Path, model: Path, options: argparse.Namespace) ->
 
 def main() -> None:
     parser = arguments(__doc__, images=80_000)
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), help="some of them need `tar` too")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), help="default: all of them")
     parser.add_argument("--cores", nargs="+", type=int, help="default: all of them, and then four")
     parser.add_argument("--no-data-loader", action="store_true", help="leave out that peer")
     options = for_gpu(parser)
@@ -130,7 +136,8 @@ def main() -> None:
 
         start = first_pass(folder_of("folder"), model, 2 if options.smoke else _BATCH_SIZE)
         print(start, file=sys.stderr)
-        folders = {name: folder_of(name) for name in options.rows}
+        wanted = {*options.rows, *(ROWS[name].like for name in options.rows)}
+        folders = {name: folder_of(name) for name in ROWS if name in wanted}
         os.sync()  # Otherwise the disk's write-back would run beside the first rows.
         driver = NvjpegHandle(resolve_device(DEVICE))  # Every start from here on, the peer's too, is a second shorter.
         try:
@@ -138,8 +145,10 @@ def main() -> None:
                 os.sched_setaffinity(0, all_cores[:count])  # Every thread and process that starts later inherits this.
                 for name, folder in folders.items():
                     result = by_row[name] = measure(ROWS[name], folder, model, options)
-                    dali = best(result.get("dali") or by_row["tar"]["dali"])
-                    result["ratio_to_dali"] = round(result["patchline"]["median"] / dali, 2)
+                    rate, like = result["patchline"]["median"], ROWS[name].like
+                    result["ratio_to_dali"] = round(rate / best(by_row[like or name]["dali"]), 2)
+                    if like is not None:
+                        result[f"ratio_to_{like}"] = round(rate / by_row[like]["patchline"]["median"], 2)
                     print(count, name, result, file=sys.stderr)
         finally:
             driver.close()
