@@ -61,9 +61,11 @@ class _JobFile:
             self._add(document, "")
         except yaml.MarkedYAMLError as error:
             mark = error.problem_mark or error.context_mark
+            advice = "Indent with spaces, and put single quotes around a value with `*`, `{`, `: ` or backslashes"
+            if "\u00a0" in text:
+                advice = "It has no-break spaces, as text from a web page does: replace them with plain ones"
             raise PatchlineError(
-                f"{name}, line {mark.line + 1 if mark else 1}: this is not YAML ({error.problem}). "
-                "Indent with spaces, and put single quotes around a value with `*`, `{`, `: ` or backslashes"
+                f"{name}, line {mark.line + 1 if mark else 1}: this is not YAML ({error.problem}). {advice}"
             ) from None
         except yaml.YAMLError as error:
             raise PatchlineError(f"{name} is not YAML ({first_line(error)}): save it as plain text") from None

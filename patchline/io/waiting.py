@@ -105,15 +105,23 @@ class DaemonThreads(Executor):
 
     def _work(self) -> None:
         _this_thread.stop = self._stop
-        _this_thread.is_joined = self._is_joined
+        if self._is_joined:  # The deputy waits for servers in this thread's place, and keeps its connections.
+            _this_thread.deputy = DaemonThreads(1, "patchline-remote")
         while (task := self._tasks.get()) is not None and not self._stop[0]:
             self._run(*task)
             del task  # Its result may be large, and the next task may be long in coming.
         self._tasks.put(None)  # Each thread that ends wakes the next.
+        if self._is_joined:
+            _this_thread.deputy.shutdown(wait=False)
 
-    def _run(self, future: Future[T], call: Callable[[], T]) -> None:
-        if not future.cancelled():
-            _settle(future, call)
+    def _run(self, future: Future[Any], call: Callable[[], Any]) -> None:
+        with contextlib.suppress(InvalidStateError):  # Shutting down has cancelled the future during the call.
+            try:
+                result = call()
+            except BaseException as error:
+                future.set_exception(error)
+            else:
+                future.set_result(result)
         self._unfinished.discard(future)
 
 
@@ -130,27 +138,10 @@ def _join_pools() -> None:
 
 def interruptibly(call: Callable[[], T]) -> T:
     """Make a call that may block. A thread that will be joined leaves it to another, and gives up once stopped."""
-    if not getattr(_this_thread, "is_joined", False):
+    deputy: DaemonThreads | None = getattr(_this_thread, "deputy", None)
+    if deputy is None:
         return call()
-    future: Future[T] = Future()
-    stop = stop_flag()
-
-    def work() -> None:
-        _this_thread.stop = stop
-        _settle(future, call)
-
-    threading.Thread(target=contextvars.copy_context().run, args=[work], name="patchline-remote", daemon=True).start()
+    future = deputy.submit(call)
     while not wait([future], _POLL_SECONDS).done:
         raise_if_stopped()
     return future.result()
-
-
-def _settle(future: Future[T], call: Callable[[], T]) -> None:
-    """Give a future the outcome of a call, unless it has been cancelled meanwhile."""
-    with contextlib.suppress(InvalidStateError):
-        try:
-            result = call()
-        except BaseException as error:
-            future.set_exception(error)
-        else:
-            future.set_result(result)

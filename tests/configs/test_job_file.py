@@ -76,6 +76,7 @@ def test_set_wins_over_the_file_key_by_key(load):
         ("loader: {seed: 1}\nloader.seed: 2", r"line 5: loader\.seed is set twice"),
         ("output: again", "line 4: output is set twice"),
         ("run:\n  ray: $NOT_SET", "line 5: the environment variable NOT_SET is not set"),
+        ("run:\u00a0local\nloader: {}", "line 5: this is not YAML.*no-break spaces"),
         ("run:\n\tray: local", "line 5: this is not YAML"),
         ("loader:\n  seed: !!python/name:os.system", "line 5: this is not YAML"),
         ("loader: &loop\n  augment: *loop", "at most 8 deep"),

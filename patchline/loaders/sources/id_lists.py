@@ -86,13 +86,16 @@ def _ids_in(file: File, key: str, id_column: str | None) -> list[str]:
 
 
 def _parse(text: str, extension: str, subject: str, id_column: str | None) -> Iterable[Any]:
-    """The values in a text file. Unless its extension names another format, each line is one, exactly as written."""
-    lines = [line for line in text.split("\n") if line.strip()]
+    """The values in a text file. Unless its extension names a format, each line is one, without trailing spaces."""
+    lines = [line.rstrip() for line in text.split("\n") if line.strip()]
+    if not lines:
+        warnings.warn(f"{subject} is an empty file, so it names no ids: check the step that wrote it", stacklevel=1)
+        return []
     if extension == "json":
         return _values(json.loads(text), subject, id_column)
     if extension in ("jsonl", "ndjson"):
         rows = tables.read_json_lines(subject, text)
-    elif extension in ("csv", "tsv") and lines:
+    elif extension in ("csv", "tsv"):
         names = {"id", plain_name(id_column or "id")}
         under_header = tables.read_delimited(subject, text, lambda cell: plain_name(cell) in names, lambda cell: True)
         if under_header is None:

@@ -1,6 +1,7 @@
 """Lists of image paths. Relative paths start at the list's folder, and the other columns are carried along."""
 
 import posixpath
+import unicodedata
 
 from patchline.configs.job import SourceConfig
 from patchline.errors import PatchlineError
@@ -20,7 +21,12 @@ def listed_file(owner: File, written: str) -> File | str:
         return written  # Reading it gives the reject.
     if "\\" in written and not owner.remote and owner.sibling(written).exists():
         return owner.sibling(written)
-    return owner.sibling(_tidy(written))
+    file = owner.sibling(_tidy(written))
+    if written.isascii() or file.remote or file.exists():
+        return file
+    # macOS writes an accent as a character of its own, and takes both spellings for one name. Linux does not.
+    respelled = (owner.sibling(unicodedata.normalize(form, _tidy(written))) for form in ("NFC", "NFD"))
+    return next((other for other in respelled if other.exists()), file)
 
 
 def _tidy(written: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from patchline.loaders.sample import as_id
 from patchline.pipelines.store.rows import OWN_COLUMNS
 
 _UNTYPABLE = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError, UnicodeError)
@@ -37,7 +38,7 @@ def carried_columns(rows: Sequence[Mapping[str, Any]], types: ColumnTypes) -> di
     names = dict.fromkeys(name for row in (types.shared, *rows) for name in row)
     columns = {}
     for name in names:
-        stored = str(name)
+        stored = as_id(str(name))
         while stored.lower() in OWN_COLUMNS or (stored != name and stored in names):
             stored = f"source_{stored}"
         array = _array([row.get(name) for row in rows], types.own.get(name))

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from patchline.errors import PatchlineError
+from patchline.loaders.sample import as_id
 from patchline.pipelines.store.columns import common_schema, conform
 from patchline.pipelines.store.ledger import Ledger, Unit
 from patchline.pipelines.store.manifest import require_manifest, write_manifest
@@ -66,7 +67,9 @@ def _live_rows(unit: Unit, table: Any) -> Any:
 
 def _write_rejects(ledger: Ledger) -> bool:
     rejects = ledger.rejects
-    table = pa.table({name: pa.array([getattr(r, name) for r in rejects], pa.string()) for name in ("id", "reason")})
+    ids = pa.array([reject.id for reject in rejects], pa.string())
+    reasons = pa.array([as_id(reject.reason) for reject in rejects], pa.string())  # A reason may quote any file name.
+    table = pa.table({"id": ids, "reason": reasons})
     if (file := ledger.folder.files(REJECTS).get(_REJECTS_FILE)) is not None:
         with contextlib.suppress(PatchlineError):  # A damaged file is rewritten from the parts' footers.
             if read_parquet(file, lambda parquet: parquet.read()).equals(table):

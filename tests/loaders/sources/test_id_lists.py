@@ -34,6 +34,7 @@ def test_collections_columns_and_tables():
         ("ids.txt", "\n".join(IDS)),
         ("ids", "\ufeff" + "\r\n\r\n".join(IDS) + "\r\n"),
         ("ids.txt", "\r".join(IDS).encode("utf-16")),
+        ("ids.txt", " \t\n".join(IDS)),
         ("ids.csv", CSV),
         ("ids.CSV", "\ufeffKept rows\r\n\r\n" + CSV.replace("id\n", "ID\n").replace("\n", "\r\n")),
         ("ids.csv", pd.DataFrame({"id": IDS}).to_csv()),
@@ -46,6 +47,12 @@ def test_collections_columns_and_tables():
 )
 def test_text_files_as_people_save_them(tmp_path, name, content):
     assert read_ids(write_files(tmp_path, {name: content}) / name, "include") == set(IDS)
+
+
+@pytest.mark.parametrize("name", ["ids.txt", "ids.csv", "ids.json"])
+def test_an_empty_file_may_be_a_failed_export(tmp_path, name):
+    with pytest.warns(UserWarning, match="is an empty file"):
+        assert read_ids(write_files(tmp_path, {name: ""}) / name, "exclude") == set()
 
 
 def test_parquet_files_and_folders(tmp_path):

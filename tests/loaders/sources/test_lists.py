@@ -52,6 +52,11 @@ def test_bare_paths(read, name):
     assert read(name, '\ufeff"cats\\a 1.jpg"\r\n\r\n# dogs\r\n dogs/é.jpg \r\n') == {path: {} for path in ROWS}
 
 
+def test_an_accent_finds_its_file_in_either_spelling(tmp_path, read):
+    write_files(tmp_path, {"a\u0308.jpg": jpeg()})
+    assert read("list.txt", "dogs/e\u0301.jpg\n\u00e4.jpg") == {"dogs/e\u0301.jpg": {}, "\u00e4.jpg": {}}
+
+
 def test_a_title_over_bare_paths(read):
     assert list(read("list.txt", "My photos\n\ncats/a 1.jpg\n")) == ["cats/a 1.jpg"]
 

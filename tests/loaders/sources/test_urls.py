@@ -1,6 +1,8 @@
 """Every kind of source over HTTP, against a server on the loopback address."""
 
 import gzip
+import pickle
+import random
 import subprocess
 import sys
 import threading
@@ -67,6 +69,34 @@ def test_a_tar_shard_takes_one_download(site, gives_the_images, name, source):
     site.files = {name: SHARDS[name]}
     assert gives_the_images(f"{site.url}/{source.format(name)}")
     assert site.gets().count(f"/{name}") == 1
+
+
+def test_a_parquet_shard_is_fetched_about_once_and_on_few_connections(site):
+    images = [random.Random(n).randbytes(2**19) for n in range(16)]
+    site.files = {"a.parquet": parquet_of(images)}
+    clients = []
+    site.faults["a.parquet"] = [
+        lambda handler, data: (clients.append(handler.client_address), handler.serve(data))
+    ] * 99
+    assert [sample.image for sample in patchline.open_source(f"{site.url}/a.parquet")] == images
+    assert site.sent < 1.1 * len(site.files["a.parquet"])
+    assert len(set(clients)) <= 3 < len(clients)  # the footer's, and one for each stretch of 4 MiB
+
+
+def test_a_copy_that_cannot_be_written_is_an_error(tmp_path, site, monkeypatch):
+    site.files, site.heeds_ranges = SHARDS, False
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    for name in SHARDS:
+        with pytest.raises(PatchlineError, match="TMPDIR"):
+            list(patchline.open_source(f"{site.url}/{name}"))
+
+
+@pytest.mark.parametrize("name", SHARDS)
+def test_a_shard_that_has_been_read_can_be_sent_to_a_worker(site, name):
+    site.files, site.heeds_ranges = SHARDS, False
+    (shard,) = patchline.open_source(f"{site.url}/{name}").parts
+    ids = [sample.id for sample in shard]
+    assert (len(ids), [sample.id for sample in pickle.loads(pickle.dumps(shard))]) == (len(IMAGES), ids)
 
 
 @pytest.mark.parametrize("name", SHARDS)

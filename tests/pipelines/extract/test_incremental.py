@@ -281,6 +281,14 @@ def test_an_id_twice_in_a_shard_is_an_error_in_every_run(tmp_path, tiny_vit):
             embed(tmp_path / "a.parquet", tmp_path / "out", tiny_vit, {"output.rows_per_part": 8})
 
 
+def test_a_name_twice_in_a_tar_is_a_reject_in_every_run(tmp_path, tiny_vit):
+    members = tar_of({"a.jpg": jpeg(0), "b.jpg": jpeg(1)})
+    write_files(tmp_path, {"a.tar": members[: members.index(b"b.jpg")] + members})
+    for refresh in (False, False, True):
+        report = embed(tmp_path / "a.tar", tmp_path / "out", tiny_vit, refresh=refresh)
+        assert (report.finished, report.embedded, [x.id for x in report.rejects]) == (True, 2, ["a.tar/a.jpg#1"])
+
+
 def test_an_id_in_two_shards_is_an_error(tmp_path, tiny_vit):
     source = write_files(
         tmp_path / "in", {"a.parquet": as_parquet(photos(3)), "b.parquet": as_parquet(photos(3, start=2))}

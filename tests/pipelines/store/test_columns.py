@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from patchline import Sample
+from patchline import Reject, Sample
 from patchline.pipelines.extract import extraction
 from tests.helpers import jpeg, tar_of, write_files
 from tests.outputs import embed
@@ -63,6 +63,19 @@ def test_a_tar_does_not_take_the_types_of_a_parquet_file(tmp_path, tiny_vit):
     pq.write_table(pa.table({"image": [jpeg()], "cls": [False]}), tmp_path / "b.parquet")
     embed([tmp_path / "a.tar", tmp_path / "b.parquet"], tmp_path / "out", tiny_vit)
     assert column_of_parts(tmp_path / "out", "cls") == ["5", "false"]
+
+
+def test_lone_surrogates_in_values_column_names_and_reasons_are_escaped(tmp_path, tiny_vit):
+    embed([Sample("a", jpeg(), {"x\ud83d": "hi \ud83d"}), Reject("b\ud83d", "gone: \ud83d")], tmp_path, tiny_vit)
+    assert column_of_parts(tmp_path, "x\\ud83d") == ["hi \\ud83d"]
+    assert pq.read_table(tmp_path / "_rejects").to_pylist() == [{"id": "b\\ud83d", "reason": "gone: \\ud83d"}]
+
+
+def test_a_date_past_the_year_9999_is_kept(tmp_path, tiny_vit):
+    days = pa.array([1, 3_000_000], pa.date32())
+    pq.write_table(pa.table({"image": [jpeg()] * 2, "x": days}), tmp_path / "a.parquet")
+    embed(tmp_path / "a.parquet", tmp_path / "out", tiny_vit)
+    assert pq.read_table(tmp_path / "out")["x"].combine_chunks().equals(days)
 
 
 def test_nanoseconds_are_kept(tmp_path, tiny_vit):
