@@ -172,6 +172,7 @@ def leave():
     sys.stdin.readline()
     os.kill(os.getpid(), signal.SIGINT)
 
+sys.modules["aiohttp"] = None  # The base install lacks it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 model, site = sys.argv[1:]
 options = {"device": "cpu", "backend": "pillow", "batch_size": 1, "url_timeout": 600}
