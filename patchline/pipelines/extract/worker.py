@@ -29,10 +29,7 @@ from patchline.processors.plan import Processor
 
 STAGES = ("reading", "decoding", "encoder", "writing")
 _GPU_BATCH_PATCHES = 164_000  # 65 images at 280 tokens: enough to fill an H100, in under 3 GB of activations
-# With many fewer small images, launching the kernels takes longer than running them. A batch never spans two units, and
-# this size takes the smallest unit, or a shard of 1,000 images, in one piece.
-_GPU_BATCH_SIZE = 1024
-_GPU_BATCH_PIXELS = _GPU_BATCH_SIZE * 224**2  # for processors that give whole images
+_GPU_BATCH_SIZE = 768  # With many fewer small images, launching the kernels takes longer than running them.
 _CPU_BATCH_SIZE = 1  # A larger batch gains nothing there, and the progress bar would stand still.
 _BATCHES_IN_FLIGHT = 2
 
@@ -76,7 +73,7 @@ def default_batch_size(processor: Processor, device: torch.device) -> int:
     if device.type == "cpu":
         return _CPU_BATCH_SIZE
     if patches is None:
-        return max(1, min(_GPU_BATCH_PIXELS // processor.geometry(512, 512).area, _GPU_BATCH_SIZE))
+        return max(1, min(_GPU_BATCH_PATCHES * 16**2 // processor.geometry(512, 512).area, _GPU_BATCH_SIZE))
     return max(1, min(_GPU_BATCH_PATCHES // patches.limit, _GPU_BATCH_SIZE)) if patches.limit else 16
 
 
