@@ -11,9 +11,9 @@ from http import HTTPStatus
 from typing import IO, Any, NamedTuple
 
 import fsspec
-from urllib3 import BaseHTTPResponse
 
 from patchline.errors import JobError, first_line
+from patchline.io.connections import Response
 from patchline.io.http import body, discard, send
 from patchline.io.retries import RefusedError, UnavailableError, retrying
 
@@ -34,7 +34,7 @@ class Details(NamedTuple):
     media_type: str
 
     @classmethod
-    def of(cls, response: BaseHTTPResponse) -> "Details":
+    def of(cls, response: Response) -> "Details":
         headers = response.headers
         stated = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", ""))
         length = stated[2] if stated else headers.get("Content-Length", "")
@@ -53,14 +53,14 @@ def _settings() -> dict[str, Any]:
     return fsspec.config.conf.get("http", {}) | fsspec.config.conf.get("https", {})
 
 
-def _get(url: str, start: int = 0, end: int | None = None) -> BaseHTTPResponse:
+def _get(url: str, start: int = 0, end: int | None = None) -> Response:
     headers = _settings().get("headers", {})
     if not start and end is None:
         return send("GET", url, headers)
     return send("GET", url, headers | {"Range": f"bytes={start}-{'' if end is None else end - 1}"}, (_PAST_THE_END,))
 
 
-def _body_from(response: BaseHTTPResponse, start: int) -> Iterator[bytes]:
+def _body_from(response: Response, start: int) -> Iterator[bytes]:
     """Yield a file from byte `start` on, whether or not the server has heeded the range that was asked for."""
     if response.status == _PAST_THE_END:
         discard(response)
@@ -124,7 +124,7 @@ def head(url: str, count: int) -> bytes:
 class Download(io.RawIOBase):
     """A file from start to end in one request. After a failure, another goes on from the byte that was reached."""
 
-    def __init__(self, url: str, response: BaseHTTPResponse | None = None) -> None:
+    def __init__(self, url: str, response: Response | None = None) -> None:
         self._url = url
         self._at = 0
         self._version = None if response is None else Details.of(response)
@@ -204,7 +204,7 @@ class Ranges:
             copy = self._copied(response)
         return copy.read(start, end)
 
-    def _copied(self, response: BaseHTTPResponse | None) -> "_Copy":
+    def _copied(self, response: Response | None) -> "_Copy":
         with self._lock:
             copy = self._copy()
             if copy is None:

@@ -2,91 +2,40 @@
 
 import base64
 import contextlib
-import functools
+import email.utils
+import gzip
+import io
 import math
-import os
 import re
-import socket
-import ssl
-import threading
 import time
+import zlib
 from collections.abc import Iterator, Mapping
 from http import HTTPStatus
-from http.client import responses
-from typing import Any
-from urllib.parse import SplitResult, quote, unquote, unquote_to_bytes, urljoin, urlsplit
+from http.client import HTTP_PORT, HTTPS_PORT, responses
+from urllib.parse import SplitResult, quote, unquote_to_bytes, urljoin, urlsplit
 
-import urllib3
-from urllib3 import BaseHTTPResponse
-from urllib3.connection import HTTPConnection, HTTPSConnection
-
-from patchline.errors import first_line
+from patchline.io.connections import Response, exchange, translated_errors
 from patchline.io.retries import UNTIL_SERVED, RefusedError, UnavailableError
-from patchline.io.waiting import current_timeout, raise_if_stopped
 from patchline.text import is_http
 
 _HEADERS = {"User-Agent": "patchline", "Accept": "*/*", "Accept-Encoding": "identity"}
-_NO_RETRIES = urllib3.Retry(False)  # `retrying` also covers the body, and stops when its reader has gone.
 _MAX_REDIRECTS = 10
 _MAX_RETRY_AFTER_SECONDS = 60
 _SERVING_SECONDS = 5.0  # A host that has answered another request this recently is working through a queue.
-_MIN_BYTES_PER_SECOND = 1024
 _PIECE_BYTES = 2**18
 _DRAINED_BYTES = 2**14  # An unwanted body up to this size is read, which keeps its connection.
-_HOSTS_PER_THREAD = 2  # one for a URL and one for where it redirects to. Each holds a file handle.
 _NOT_ALLOWED_IN_URL = re.compile(r"[^!-~]+")
 _LONE_PERCENT_SIGN = re.compile("%(?![0-9A-Fa-f]{2})")
 _PASSING_CLIENT_ERRORS = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_EARLY, HTTPStatus.TOO_MANY_REQUESTS)
 
-_this_thread = threading.local()
 _last_served: dict[str, float] = {}  # by `time.monotonic`, for each host that has answered 429
 
 
-class _Verbatim(HTTPConnection):
-    """urllib3 respells escapes, which breaks signatures. So it gets the target escaped once more, which this undoes."""
-
-    def putrequest(self, method: str, url: str, skip_host: bool = False, skip_accept_encoding: bool = False) -> None:
-        super().putrequest(method, unquote(url), skip_host, skip_accept_encoding)
+class MissingError(FileNotFoundError):
+    """The server has said that there is no such file."""
 
 
-class _SecureVerbatim(HTTPSConnection, _Verbatim):
-    pass
-
-
-class _Pool(urllib3.HTTPConnectionPool):
-    ConnectionCls = _Verbatim
-
-
-class _SecurePool(urllib3.HTTPSConnectionPool):
-    ConnectionCls = _SecureVerbatim
-
-
-@functools.cache
-def _tls_context() -> ssl.SSLContext:
-    """All connections share this, because loading the system's certificates takes longer than a request."""
-    return ssl.create_default_context()
-
-
-_tls_lock = threading.Lock()
-
-
-def _pool(scheme: str, host: str) -> urllib3.HTTPConnectionPool:
-    """This thread's connection to a host. Each thread keeps only its latest, and a forked child makes its own."""
-    if getattr(_this_thread, "process", None) != os.getpid():
-        _this_thread.process = os.getpid()
-        _this_thread.pool = functools.lru_cache(_HOSTS_PER_THREAD)(_new_pool)
-    return _this_thread.pool(scheme, host)
-
-
-def _new_pool(scheme: str, host: str) -> urllib3.HTTPConnectionPool:
-    address = urllib3.util.parse_url(f"{scheme}://{host if host.isascii() else host.encode('idna').decode()}")
-    if scheme == "http":
-        return _Pool(address.host or "", address.port)
-    with _tls_lock:
-        return _SecurePool(address.host or "", address.port, ssl_context=_tls_context())
-
-
-def send(method: str, url: str, headers: Mapping[str, str], accepted: tuple[int, ...] = ()) -> BaseHTTPResponse:
+def send(method: str, url: str, headers: Mapping[str, str], accepted: tuple[int, ...] = ()) -> Response:
     """Make a request and follow its redirects. The body is left for `body` or `discard`.
 
     Raises:
@@ -95,36 +44,39 @@ def send(method: str, url: str, headers: Mapping[str, str], accepted: tuple[int,
     """
     headers = _HEADERS | dict(headers)
     for _ in range(_MAX_REDIRECTS + 1):
-        with _translated_errors():
+        with translated_errors():
             parts = urlsplit(url)
-            credentials, _, host = parts.netloc.rpartition("@")
-            if credentials:
-                headers["Authorization"] = f"Basic {base64.b64encode(unquote_to_bytes(credentials)).decode()}"
-            response = _pool(parts.scheme, host).urlopen(
-                method,
-                quote(_target(parts), "/?"),  # `_Verbatim` undoes this.
-                headers=headers,
-                retries=_NO_RETRIES,
-                redirect=False,
-                assert_same_host=False,
-                timeout=current_timeout(),
-                preload_content=False,
-            )
-            if response.status < HTTPStatus.MULTIPLE_CHOICES or response.status in accepted:
-                if host in _last_served:
-                    _last_served[host] = time.monotonic()
-                return response
-            discard(response)
-            location = response.get_redirect_location()
-            if not location:
-                raise _status_error(response, host)
+            address = _address(parts)
+            target = _target(parts)
+        credentials, _, host = parts.netloc.rpartition("@")
+        if credentials:
+            headers["Authorization"] = f"Basic {base64.b64encode(unquote_to_bytes(credentials)).decode()}"
+        response = exchange(*address, method, target, headers)
+        if response.status < HTTPStatus.MULTIPLE_CHOICES or response.status in accepted:
+            if host in _last_served:
+                _last_served[host] = time.monotonic()
+            return response
+        discard(response)
+        location = response.headers.get("Location")
+        if not location or response.status >= HTTPStatus.BAD_REQUEST:
+            raise _status_error(response, host)
+        with translated_errors():
             # Headers are decoded as Latin-1, and a server that puts other letters into a URL means UTF-8.
             url = urljoin(url, location.encode("latin-1").decode(errors="surrogateescape"))
-            if not is_http(url):
-                raise RefusedError("it redirects to a URL that is not HTTP")
-            if urlsplit(url)[:2] != parts[:2]:  # Credentials stay with the host that they were given for.
-                headers = {name: text for name, text in headers.items() if name in _HEADERS or name == "Range"}
+            is_same_host = urlsplit(url)[:2] == parts[:2]
+        if not is_http(url):
+            raise RefusedError("it redirects to a URL that is not HTTP")
+        if not is_same_host:  # Credentials stay with the host that they were given for.
+            headers = {name: text for name, text in headers.items() if name in _HEADERS or name == "Range"}
     raise RefusedError(f"it redirects more than {_MAX_REDIRECTS} times")
+
+
+def _address(url: SplitResult) -> tuple[bool, str, int]:
+    """Whether the connection is secure, and its host and port."""
+    if not (host := url.hostname):
+        raise ValueError("the URL has no host")
+    is_secure = url.scheme == "https"
+    return is_secure, host, url.port or (HTTPS_PORT if is_secure else HTTP_PORT)
 
 
 def _target(url: SplitResult) -> str:
@@ -133,32 +85,29 @@ def _target(url: SplitResult) -> str:
     return _NOT_ALLOWED_IN_URL.sub(lambda found: quote(found[0], errors="surrogateescape"), target)
 
 
-def body(response: BaseHTTPResponse) -> Iterator[bytes]:
-    """Yield a body as it arrives. The timeout is for silence, so a trickle is cut off by a least speed."""
-    credit = current_timeout()
-    try:
-        while credit > 0:
-            raise_if_stopped()
-            started = time.monotonic()
-            with _translated_errors():
-                piece = response.read1(_PIECE_BYTES, decode_content=True)
-            if not piece:
-                return
-            credit += len(piece) / _MIN_BYTES_PER_SECOND - (time.monotonic() - started)
-            yield piece
-        raise UnavailableError(f"the server sends less than {_MIN_BYTES_PER_SECOND:,} bytes a second", tries=1)
-    finally:
-        response.close()  # A body that was read to its end has already given its connection back.
+def body(response: Response) -> Iterator[bytes]:
+    """Yield a body as it arrives. An object store sends what was uploaded with gzip so, although none was asked for."""
+    with response:
+        encoding = response.headers.get("Content-Encoding", "").lower()
+        if encoding in ("br", "zstd", "deflate"):
+            raise RefusedError(f"the server compresses the file with {encoding}, which was not asked for")
+        stream = gzip.GzipFile(fileobj=io.BufferedReader(response)) if encoding in ("gzip", "x-gzip") else response
+        try:
+            while piece := stream.read1(_PIECE_BYTES):
+                yield piece
+        except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+            raise RefusedError("the server's compression is damaged") from error
 
 
-def discard(response: Any) -> None:
+def discard(response: Response) -> None:
     """Finish with a response whose body is not wanted."""
-    if response.length_remaining is not None and response.length_remaining <= _DRAINED_BYTES:
-        response.drain_conn()
-    response.close()
+    is_short = response.stated_length is not None and response.stated_length <= _DRAINED_BYTES
+    with response, contextlib.suppress(UnavailableError):
+        while is_short and response.read1(_DRAINED_BYTES):
+            pass
 
 
-def _status_error(response: BaseHTTPResponse, host: str) -> OSError:
+def _status_error(response: Response, host: str) -> OSError:
     status = response.status
     answer = f"the server answered {status} {responses.get(status, '')}".strip()
     if status in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
@@ -167,9 +116,7 @@ def _status_error(response: BaseHTTPResponse, host: str) -> OSError:
         return UnavailableError(answer, tries=2)
     if status < HTTPStatus.INTERNAL_SERVER_ERROR and status not in _PASSING_CLIENT_ERRORS:
         return RefusedError(answer)
-    seconds = 0.0
-    with contextlib.suppress(urllib3.exceptions.InvalidHeader, ValueError):
-        seconds = _NO_RETRIES.get_retry_after(response) or 0.0
+    seconds = _asked_pause(response.headers.get("Retry-After", "").strip())
     if seconds > _MAX_RETRY_AFTER_SECONDS:
         return UnavailableError(f"{answer}, and asks for a pause of {seconds:,.0f} s", tries=1)
     if status == HTTPStatus.TOO_MANY_REQUESTS:
@@ -178,27 +125,11 @@ def _status_error(response: BaseHTTPResponse, host: str) -> OSError:
     return UnavailableError(answer, retry_after=seconds)
 
 
-class MissingError(FileNotFoundError):
-    """The server has said that there is no such file."""
-
-
-@contextlib.contextmanager
-def _translated_errors() -> Iterator[None]:
-    """Turn urllib3's errors into ours. The cause is kept, since it shows a lack of file handles."""
+def _asked_pause(retry_after: str) -> float:
+    """The seconds that a Retry-After header asks for, as a number or as a date. It is 0 for anything else."""
+    if retry_after.isdecimal():
+        return float(retry_after)
     try:
-        yield
-    except ValueError as error:
-        raise RefusedError(f"the URL or a header is malformed ({type(error).__name__})") from None
-    except urllib3.exceptions.DecodeError as error:
-        raise RefusedError("the server's compression is damaged") from error
-    except urllib3.exceptions.NewConnectionError as error:
-        cause = error.__cause__ or error
-        is_unknown_host = isinstance(cause, socket.gaierror) and cause.errno != socket.EAI_AGAIN
-        raise UnavailableError(f"no connection ({first_line(cause)})", 1 if is_unknown_host else None) from error
-    except urllib3.exceptions.TimeoutError as error:
-        silence = f"the server was silent for {current_timeout():g} s (loader.url_timeout)"
-        raise UnavailableError(silence, tries=1) from error
-    except urllib3.exceptions.HTTPError as error:
-        cause = next((x for x in error.args if isinstance(x, Exception)), error)
-        is_untrusted = isinstance(cause, ssl.SSLCertVerificationError)
-        raise UnavailableError(f"the connection failed ({first_line(cause)})", 1 if is_untrusted else None) from error
+        return max(email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time(), 0.0)
+    except (ValueError, OverflowError):
+        return 0.0

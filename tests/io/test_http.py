@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from patchline.errors import BadImageError
-from patchline.io import http, retries
+from patchline.io import connections, retries
 from patchline.io.files import locate
 from patchline.io.waiting import url_timeout
 from tests.web import cut_after, serving
@@ -65,6 +65,17 @@ def test_requests_share_a_connection(site):
     assert ([fetch(f"{site.url}/a") for _ in range(3)], len(clients)) == ([DATA] * 3, 1)
 
 
+def test_a_connection_that_the_server_closed_while_idle_costs_no_try(site, pauses):
+    site.faults["a"] = [cut_after(len(DATA))]
+    assert ([fetch(f"{site.url}/a") for _ in range(2)], pauses) == ([DATA] * 2, [])
+
+
+def test_an_unfinished_body_never_answers_a_later_request(site):
+    site.files = {"a": DATA * 400, "b": DATA[::-1]}
+    stream = locate(f"{site.url}/a").stream()
+    assert (stream.read(10), fetch(f"{site.url}/b"), stream.read()) == (DATA[:10], DATA[::-1], (DATA * 400)[10:])
+
+
 def test_pauses_grow_and_heed_retry_after(site, pauses, monkeypatch):
     monkeypatch.setattr(retries, "_RETRY_PAUSES", (1, 2, 4))
     monkeypatch.setattr(retries, "_JITTER", 0)
@@ -107,6 +118,21 @@ def test_a_compressed_body_is_unpacked_within_the_limit(site):
     site.faults["a"] = [(200, {"Content-Encoding": "gzip"}, gzip.compress(DATA))] * 2
     assert fetch(f"{site.url}/a") == DATA
     assert fetch(f"{site.url}/a", 1000).startswith("too large")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "sent", "result"),
+    [
+        ("gzip", gzip.compress(DATA[:99]) + gzip.compress(DATA[99:]), DATA),
+        ("gzip", gzip.compress(DATA)[:-9], "unreadable: the server's compression is damaged"),
+        ("br", DATA, "unreadable: the server compresses the file with br, which was not asked for"),
+        ("UTF-8", DATA, DATA),
+    ],
+    ids=["two members", "cut", "brotli", "no compression"],
+)
+def test_content_encodings(site, encoding, sent, result):
+    site.faults["a"] = [(200, {"Content-Encoding": encoding}, sent)]
+    assert fetch(f"{site.url}/a") == result
 
 
 def test_a_trickle_is_given_up(site):
@@ -173,7 +199,7 @@ def test_https_checks_the_certificate(tmp_path, monkeypatch, is_trusted):
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(write_certificate(tmp_path / "site.pem"))
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / ("site.pem" if is_trusted else "none.pem")))
-    monkeypatch.setattr(http, "_tls_context", http._tls_context.__wrapped__)
+    monkeypatch.setattr(connections, "_tls_context", connections._tls_context.__wrapped__)
     with serving(tls) as secure:
         secure.files = {"a": DATA}
         result = fetch(f"{secure.url}/a?sig=a%2fb")
