@@ -24,9 +24,8 @@ class Source:
         self.count = count
         self.skipped = 0
         self.column_types: dict[str, Any] = {}  # Arrow types, where the source has them
-        self.folder: File | None = (
-            None  # set if the source is all of one folder, or of an archive that is listed as one
-        )
+        self.has_own_ids = False  # whether a column of the source states the ids
+        self.folder: File | None = None  # set if the source is a whole folder, or an archive that is listed as one
         self.subfolders: set[str] = set()  # those of such an archive, which may have no images
         self.id_prefix = ""  # what its ids have before their paths within that folder
         self.members: Sequence[Source] = ()  # set if it joins a list of sources, which weights may mix instead
@@ -136,6 +135,7 @@ def combine(name: str, parts: Sequence[Source], skipped: int = 0) -> Source:
         whole: Source = Chained(name, parts, skipped)
     else:
         whole = Listed(name, [item for part in listed for item in part.items], skipped + sum(p.skipped for p in listed))
+    whole.has_own_ids = len(parts) == 1 and parts[0].has_own_ids
     whole.broken_links = [link for part in parts for link in part.broken_links]
     return whole
 

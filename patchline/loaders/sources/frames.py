@@ -141,6 +141,7 @@ def _open_columns(
         elif type(cell) is not MemoryRange:
             items[row] = as_item(row_as_item(ids[row], cell, metadata[row], options.root), row)
     source = Listed(name, items)
+    source.has_own_ids = id_column is not None
     source.column_types = {key: _plain_type(x.type) for key, x in carried.items() if not isinstance(x, list)}
     return source
 

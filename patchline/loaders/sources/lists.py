@@ -59,7 +59,9 @@ def open_list(name: str, file: File, options: SourceConfig, id_prefix: str) -> L
             items.append(
                 Sample(as_id(id_), listed_file(file, path), carried | ({path_column: tidy} if id_column else {}))
             )
-    return Listed(file.location, items, skipped)
+    listed = Listed(file.location, items, skipped)
+    listed.has_own_ids = id_column is not None
+    return listed
 
 
 def _read(name: str, file: File, options: SourceConfig) -> tuple[tables.Rows, int]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from patchline.configs.job import SourceConfig
-from patchline.errors import PatchlineError
+from patchline.errors import JobError, PatchlineError
 from patchline.io.files import File, HttpFile, UnreachableError, has_unknown_scheme, locate, unreadable, within
 from patchline.loaders.probe.formats import HEAD_BYTES, has_image_extension, is_named_as_image, sniff
 from patchline.loaders.sample import Reject, Sample, as_id
@@ -20,6 +20,7 @@ from patchline.loaders.sources.in_memory import is_single_image, is_stack
 from patchline.loaders.sources.listing import Listing, is_pattern, list_folder, list_pattern, look_at_many
 from patchline.loaders.sources.lists import open_list
 from patchline.loaders.sources.mixture import Mixture
+from patchline.loaders.sources.own_ids import keep_own_ids_apart
 from patchline.loaders.sources.parquet import open_parquet
 from patchline.loaders.sources.selecting import read_selection, select
 from patchline.loaders.sources.streams import UserStream, as_item, path_as_id
@@ -127,21 +128,38 @@ def _open(source: Any, options: SourceConfig) -> Source:
 
     parts: list[Source] = []
     singles: list[Sample | Reject] = []
+    by_path: list[tuple[str, Source]] = []
     for index, entry in enumerate(source):
         path = os.fspath(entry) if isinstance(entry, str | os.PathLike) else None
         entry = _open(entry, options) if path is None and (is_frame(entry) or is_dataset(entry)) else entry
-        if path is not None and not (_is_one_image(path) or path in unnamed_images):
-            parts += [Listed("the source", singles), _open_path(path, options, alone=False)]
-            singles = []
-        elif isinstance(entry, Source) and all(isinstance(part, Listed | Shard) for part in entry.parts):
+        if path is not None and path not in unnamed_images and (many := _open_entry(path, options)) is not None:
+            by_path.append((path_as_id(path).rstrip("/"), many))
+            entry = many
+        if isinstance(entry, Source) and all(isinstance(part, Listed | Shard) for part in entry.parts):
             parts += [Listed("the source", singles), entry]
             singles = []
         else:
             singles.append(as_item(entry, index, options.root))
+    keep_own_ids_apart(by_path)
     whole = combine("the source", [*parts, Listed("the source", singles)])
     if len(parts) == 2 * len(source):  # No entry is a single image.
         whole.members = parts[1::2]
     return whole
+
+
+def _open_entry(path: str, options: SourceConfig) -> Source | None:
+    """Open one path of a list. None means that it names a single image, which need not exist."""
+    if _is_one_image(path):
+        return None
+    try:
+        return _open_path(path, options, alone=False)
+    except JobError:
+        raise
+    except PatchlineError:
+        address = split_query(path)[0]
+        if _is_one_image(address.replace("[", "")):  # A name such as photo[1].jpg has failed as a pattern too.
+            return None
+        raise
 
 
 def _is_one_image(path: str) -> bool:

@@ -84,6 +84,8 @@ class ParquetShard(Shard):
         self._image = image
         self._id = pick_column(name, schema.names, options.id_column, ("id",), "id_column")
         self.prefixes_ids = self._id is None
+        self.has_own_ids = self._id is not None
+        self.own_id_prefix = ""  # set if another file states some of the same ids
         self.column_types = {column.name: column.type for column in schema if column.name not in (image, self._id)}
         self._stretches = plan_stretches(footer)
 
@@ -100,7 +102,12 @@ class ParquetShard(Shard):
             except (OSError, pa.ArrowException) as error:
                 raise_if_machine_fault(error)
                 return super().ids()
-        return [f"{self.name}/{row}" if id_ in (None, "") else str(id_) for row, id_ in enumerate(stated)]
+        prefix = self.own_id_prefix
+        return [self._row_id(row) if id_ in (None, "") else f"{prefix}{id_}" for row, id_ in enumerate(stated)]
+
+    def _row_id(self, row: int) -> str:
+        """The id of a row that states none. It must differ from every stated id with the file's name before it."""
+        return f"{self.name}#{row}" if self.own_id_prefix else f"{self.name}/{row}"
 
     def slice(self, start: int, stop: int | None) -> Iterator[Sample | Reject]:
         return read_ahead(self._reads(RowReader(self.file, is_one_of_many=stop is not None), start, stop))
@@ -150,7 +157,7 @@ class ParquetShard(Shard):
                     continue
                 reason = f"damaged: this part of the Parquet file is unreadable ({scrubbed(first_line(error))})"
                 reason = unreadable(error) if is_unavailable else reason
-                yield [Reject(f"{self.name}/{number}", reason) for number in range(done, end)], 0
+                yield [Reject(self._row_id(number), reason) for number in range(done, end)], 0
             done = end
             is_retry = False
 
@@ -168,11 +175,11 @@ class ParquetShard(Shard):
 
         numbered = map(f"{self.name}/".__add__, map(str, itertools.count(first)))
         stated_ids = list(itertools.islice(numbered, len(rows))) if self._id is None else arrays[self._id].to_pylist()
-        ids = list(map(str, stated_ids))
+        ids = list(map(self.own_id_prefix.__add__, map(str, stated_ids)))
         items = build_samples(ids, images, metadata)
         for row, (stated_id, image) in enumerate(zip(stated_ids, images, strict=True)):
             if stated_id is None or stated_id == "":
-                items[row] = Reject(f"{self.name}/{first + row}", f"empty: the row has no {self._id}")
+                items[row] = Reject(self._row_id(first + row), f"empty: the row has no {self._id}")
             elif isinstance(image, bytes):
                 continue
             elif isinstance(image, str) and image:

@@ -8,6 +8,7 @@ from patchline.loaders.pixels import Pixels
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.base import Shard, Source
 from patchline.loaders.sources.members import Member
+from patchline.loaders.sources.parquet import ParquetShard
 from patchline.loaders.sources.subsets import ShardSubset
 from patchline.text import is_url, without_secrets
 
@@ -34,10 +35,11 @@ def image_stamp(item: Sample | Reject) -> int:
 
 
 def shard_stamp(part: Source) -> int:
-    """Hash what shows a change in a shard, or in which of its inputs are kept. A user's stream gets 0."""
-    if isinstance(part, ShardSubset):
-        return _hash(part.file.stamp() + part.digest())
-    return _hash(part.file.stamp()) if isinstance(part, Shard) else 0
+    """Hash what shows a change in a shard, in its ids, or in which of its inputs are kept. A user's stream gets 0."""
+    if not isinstance(part, Shard):
+        return 0
+    whole, kept = (part.whole, part.digest()) if isinstance(part, ShardSubset) else (part, "")
+    return _hash(part.file.stamp() + kept + (whole.own_id_prefix if isinstance(whole, ParquetShard) else ""))
 
 
 def _hash(text: str) -> int:

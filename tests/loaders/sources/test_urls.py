@@ -212,12 +212,13 @@ def test_neither_ctrl_c_nor_the_exit_waits_for_a_stalled_server(site, vit):
 def test_each_dead_or_mistyped_url_is_a_reject(tmp_path, site, load, kind):
     site.files = {"a.jpg": jpeg(), "17": jpeg()}
     dead = [f"{site.url}/gone.jpg?w=200", f"{site.url}/gone/17", "htps://127.0.0.1/a.jpg", "htps://127.0.0.1/17"]
+    dead.insert(0, f"{site.url}/gone[1].jpg")
     urls = [*dead, f"{site.url}/a.jpg", f"{site.url}/17"]
     write_files(tmp_path, {"list.txt": "\n".join(urls)})
     pq.write_table(pa.table({"id": urls, "url": urls}), tmp_path / "list.parquet")
     pixels, rejects = load(urls if kind == "python" else tmp_path / kind)
-    assert (list(pixels), list(rejects)) == (urls[4:], dead)
-    assert [reason.partition(":")[0] for reason in rejects.values()] == 2 * ["not found"] + 2 * ["unreadable"]
+    assert (list(pixels), list(rejects)) == (urls[5:], dead)
+    assert [reason.partition(":")[0] for reason in rejects.values()] == 3 * ["not found"] + 2 * ["unreadable"]
 
 
 def test_dead_names_at_the_top_of_a_list_on_the_server_are_rejects(site, load):
