@@ -8,7 +8,8 @@ import uuid
 from http import HTTPStatus
 from typing import Any
 
-from patchline.io.files import File, RemoteFile
+from patchline.io.files import File
+from patchline.io.remote_files import RemoteFile
 from patchline.io.retries import retrying
 
 TEMPORARY = ".patchline-"  # Parquet readers pass over names that start with a dot.

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from patchline.errors import JobError, PatchlineError
-from patchline.io.files import check_length, content_of
+from patchline.io.files import check_length
+from patchline.io.locations import content_of
 
 _SURROGATE_OF_NO_BYTE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 

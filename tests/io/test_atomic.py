@@ -7,7 +7,7 @@ import pytest
 import s3fs
 
 from patchline.io.atomic import write_atomically
-from patchline.io.files import RemoteFile
+from patchline.io.remote_files import RemoteFile
 
 
 class Store(BaseHTTPRequestHandler):

@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from patchline.errors import BadImageError
 from patchline.io import connections, retries
-from patchline.io.files import locate
+from patchline.io.locations import locate
 from patchline.io.waiting import url_timeout
 from tests.web import cut_after, serving
 

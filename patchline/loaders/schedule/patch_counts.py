@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 
 from patchline.configs.job import LoaderConfig
 from patchline.errors import BadImageError
-from patchline.io.files import File, content_of, is_remote
+from patchline.io.files import File, is_remote
+from patchline.io.locations import content_of
 from patchline.io.waiting import url_timeout
 from patchline.loaders.pixels import Pixels
 from patchline.loaders.probe.formats import sniff

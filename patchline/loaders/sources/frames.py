@@ -11,7 +11,7 @@ from PIL import Image
 
 from patchline.configs.job import SourceConfig
 from patchline.errors import PatchlineError
-from patchline.io.files import within
+from patchline.io.locations import within
 from patchline.loaders.probe.formats import sniff
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.base import Listed, pick_column

@@ -11,6 +11,7 @@ import pyarrow as pa
 from patchline.configs.job import SourceConfig
 from patchline.errors import PatchlineError, first_line
 from patchline.io.files import File, LocalFile, raise_if_machine_fault
+from patchline.io.locations import sibling
 from patchline.loaders.probe.formats import is_named_as_image
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.base import Chained, Listed, Source
@@ -104,7 +105,7 @@ def open_saved_dataset(path: str, listing: Listing, options: SourceConfig, id_pr
         with listing.files[_STATE].open() as stream:
             names = [entry["filename"] for entry in json.load(stream)["_data_files"]]
         for name in names:
-            files.append(_mapped(listing.files[_STATE].sibling(name)))
+            files.append(_mapped(sibling(listing.files[_STATE], name)))
             tables.append(pa.ipc.open_stream(files[-1].buffer).read_all())
             tables[-1].validate()
         table = pa.concat_tables(tables)

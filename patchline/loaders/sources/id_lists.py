@@ -10,7 +10,8 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from patchline.errors import PatchlineError, first_line, scrubbed
-from patchline.io.files import File, locate, raise_if_machine_fault
+from patchline.io.files import File, raise_if_machine_fault
+from patchline.io.locations import locate
 from patchline.loaders.sample import as_id
 from patchline.loaders.sources import tables
 from patchline.loaders.sources.base import plain_name

@@ -16,7 +16,10 @@ from fsspec.utils import glob_translate
 
 from patchline.errors import PatchlineError, first_line
 from patchline.io import web_folders
-from patchline.io.files import File, HttpFile, LocalFile, RemoteFile, locate, retrying, unreadable, within
+from patchline.io.files import File, LocalFile, unreadable
+from patchline.io.locations import locate, within
+from patchline.io.remote_files import HttpFile, RemoteFile
+from patchline.io.retries import retrying
 from patchline.io.waiting import DaemonThreads
 from patchline.loaders.sample import Reject, as_id
 from patchline.loaders.sources.bulk import build_objects

@@ -5,7 +5,9 @@ import unicodedata
 
 from patchline.configs.job import SourceConfig
 from patchline.errors import PatchlineError
-from patchline.io.files import File, UnreachableError, has_unknown_scheme, unreadable
+from patchline.io.files import File, unreadable
+from patchline.io.locations import has_unknown_scheme, sibling
+from patchline.io.remote_files import UnreachableError
 from patchline.loaders.probe.formats import has_image_extension
 from patchline.loaders.sample import Reject, Sample, as_id
 from patchline.loaders.sources import tables
@@ -19,13 +21,13 @@ def listed_file(owner: File, written: str) -> File | str:
     """Find the file that the list `owner` names. A backslash is a separator, unless a file has it in its name."""
     if has_unknown_scheme(written):
         return written  # Reading it gives the reject.
-    if "\\" in written and not owner.remote and owner.sibling(written).exists():
-        return owner.sibling(written)
-    file = owner.sibling(_tidy(written))
+    if "\\" in written and not owner.remote and sibling(owner, written).exists():
+        return sibling(owner, written)
+    file = sibling(owner, _tidy(written))
     if written.isascii() or file.remote or file.exists():
         return file
     # macOS writes an accent as a character of its own, and takes both spellings for one name. Linux does not.
-    respelled = (owner.sibling(unicodedata.normalize(form, _tidy(written))) for form in ("NFC", "NFD"))
+    respelled = (sibling(owner, unicodedata.normalize(form, _tidy(written))) for form in ("NFC", "NFD"))
     return next((other for other in respelled if other.exists()), file)
 
 

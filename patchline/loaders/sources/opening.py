@@ -8,7 +8,9 @@ from typing import Any
 
 from patchline.configs.job import SourceConfig
 from patchline.errors import JobError, PatchlineError
-from patchline.io.files import File, HttpFile, UnreachableError, has_unknown_scheme, locate, unreadable, within
+from patchline.io.files import File, unreadable
+from patchline.io.locations import has_unknown_scheme, locate, within
+from patchline.io.remote_files import HttpFile, UnreachableError
 from patchline.loaders.probe.formats import HEAD_BYTES, has_image_extension, is_named_as_image, sniff
 from patchline.loaders.sample import Reject, Sample, as_id
 from patchline.loaders.sources.base import Chained, Listed, Shard, Source, combine

@@ -13,7 +13,8 @@ import torch
 from PIL import Image
 
 from patchline.errors import BadImageError, PatchlineError
-from patchline.io.files import Blob, within
+from patchline.io.files import Blob
+from patchline.io.locations import within
 from patchline.loaders.pixels import Pixels
 from patchline.loaders.sample import Reject, Sample, as_id
 from patchline.loaders.sources.base import Source

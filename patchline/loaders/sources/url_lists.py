@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from patchline.io.files import UnreachableError, has_unknown_scheme, locate
+from patchline.io.locations import has_unknown_scheme, locate
+from patchline.io.remote_files import UnreachableError
 from patchline.loaders.sources.listing import look_at_many
 
 _SAMPLED = 8

@@ -10,7 +10,8 @@ from typing import Any
 from fsspec.utils import glob_translate
 
 from patchline.errors import BadImageError, PatchlineError, first_line
-from patchline.io.files import File, LocalFile, locate, unreadable
+from patchline.io.files import File, LocalFile, unreadable
+from patchline.io.locations import locate
 from patchline.loaders.probe.formats import is_named_as_image
 from patchline.loaders.sample import Reject, Sample, as_id
 from patchline.loaders.sources import sidecars

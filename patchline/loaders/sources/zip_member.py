@@ -5,7 +5,8 @@ import zipfile
 import zlib
 
 from patchline.errors import BadImageError
-from patchline.io.files import File, RemoteFile, check_length, unreadable
+from patchline.io.files import File, check_length, unreadable
+from patchline.io.remote_files import RemoteFile
 from patchline.loaders.probe.formats import HEAD_BYTES, sniff
 from patchline.loaders.sources.members import Member
 

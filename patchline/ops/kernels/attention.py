@@ -22,8 +22,8 @@ _SMALL_TILES = {64: (128, 64, 4, 3), 128: (64, 32, 4, 3), 256: (32, 32, 4, 2), 5
 # Scores up to this need no running maximum: e^50, times a million keys with values of 10^10, still fits in float32,
 # and bfloat16 has the same range.
 _SAFE_SCORE = 50
-# A vision transformer's 196, 197 or 257 tokens end just past a whole block of keys. Taking the rest in short blocks saves
-# a tenth of the time there, but not on long sequences.
+# A vision transformer's 196, 197 or 257 tokens end just past a whole block of keys. Taking the rest in short blocks
+# saves a tenth of the time there, but not on long sequences.
 _TAIL_KEYS = 16
 _SHORT_SEQUENCE = 512
 

@@ -5,7 +5,8 @@ import pyarrow.compute as pc
 
 from patchline.configs.job import RunConfig
 from patchline.errors import PatchlineError
-from patchline.io.files import LocalFile, content_of, is_remote
+from patchline.io.files import LocalFile, is_remote
+from patchline.io.locations import content_of
 from patchline.loaders.sample import Sample
 from patchline.loaders.sources import UserStream
 from patchline.loaders.sources.base import check_unique

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from patchline.configs.job import MAX_FILE_BYTES, Job, SourceConfig
 from patchline.errors import PatchlineError
-from patchline.io.files import File, content_of, within
+from patchline.io.files import File
+from patchline.io.locations import content_of, within
 from patchline.loaders.sample import Sample
 from patchline.loaders.sources import open_configured
 from patchline.loaders.sources.base import Shard

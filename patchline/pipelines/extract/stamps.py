@@ -3,7 +3,8 @@
 import hashlib
 import os
 
-from patchline.io.files import Blob, File, LocalFile, RemoteFile
+from patchline.io.files import Blob, File, LocalFile
+from patchline.io.remote_files import RemoteFile
 from patchline.loaders.pixels import Pixels
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.base import Shard, Source

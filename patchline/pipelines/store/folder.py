@@ -4,7 +4,10 @@ import os
 
 from patchline.errors import JobError, PatchlineError, first_line
 from patchline.io.atomic import TEMPORARY, remove_stale_temporaries, write_atomically
-from patchline.io.files import File, LocalFile, RemoteFile, locate_in_store, retrying
+from patchline.io.files import File, LocalFile
+from patchline.io.locations import locate_in_store
+from patchline.io.remote_files import RemoteFile
+from patchline.io.retries import retrying
 from patchline.text import without_secrets
 
 

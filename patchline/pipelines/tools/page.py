@@ -12,7 +12,7 @@ from PIL import ImageOps
 
 from patchline.configs.job import MAX_FILE_BYTES, MAX_IMAGE_PIXELS, SourceConfig
 from patchline.errors import PatchlineError, first_line
-from patchline.io.files import within
+from patchline.io.locations import within
 from patchline.loaders.decode.cpu.pillow import to_rgb
 from patchline.loaders.probe.pillow_header import blame_the_file, open_image
 from patchline.loaders.sample import Sample, as_id, read_bytes
