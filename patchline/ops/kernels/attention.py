@@ -23,9 +23,9 @@ _SMALL_TILES = {64: (128, 64, 4, 3), 128: (64, 32, 4, 3), 256: (32, 32, 4, 2), 5
 # and bfloat16 has the same range.
 _SAFE_SCORE = 50
 # A vision transformer's 196, 197 or 257 tokens end just past a whole block of keys. Taking the rest in short blocks
-# saves a tenth of the time there, but not on long sequences.
+# saves a tenth of the time there, and none on EmbeddingGemma's long sequences with their bounded scores. The lengths
+# must not make this choice, because it changes the rounding, and an image's features would then depend on its batch.
 _TAIL_KEYS = 16
-_SHORT_SEQUENCE = 512
 
 
 @dataclass(frozen=True)
@@ -139,8 +139,7 @@ def launch(qkv: Tensor, q_heads: int, sequences: Sequences, scale: float, radius
         tiles = TensorDescriptor.from_tensor(qkv.view(tokens, -1), [keys, columns])
     out = qkv.new_empty(tokens, q_heads, dim)
     blocks = cdiv(max(sequences.lengths), queries)
-    is_short = radius is None and columns <= 64 and max(sequences.lengths) <= _SHORT_SEQUENCE
-    masked_keys = _TAIL_KEYS if is_short else keys
+    masked_keys = _TAIL_KEYS if radius is None and columns <= 64 and not bounded else keys
     _attention_kernel[(blocks * q_heads * len(sequences.lengths),)](
         qkv, tiles, sequences.bounds, out, blocks, scale / math.log(2), bounded and qkv.dtype != torch.float16,
         q_heads, (heads - q_heads) // 2, dim, radius, queries, keys, masked_keys, columns,

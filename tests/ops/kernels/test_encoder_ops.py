@@ -133,3 +133,11 @@ def test_attention_keeps_a_nan_inside_its_sequence(on):
     qkv[150:170] = torch.nan
     same = (attention(qkv, 1, sequences, 0.1) == clean).flatten(1).all(1)
     assert (~same).nonzero().flatten().tolist() == list(range(150, 170))
+
+
+@pytest.mark.parametrize("limit", [math.inf, 30])
+def test_attention_gives_a_sequence_the_same_bits_beside_a_longer_one(on, limit):
+    qkv = randn(700, 3, 16, **on)
+    alone = attention(qkv[:100], 1, Sequences.of([100], qkv.device), 0.25, limit=limit)
+    beside = attention(qkv, 1, Sequences.of([100, 600], qkv.device), 0.25, limit=limit)
+    assert torch.equal(alone, beside[:100])
