@@ -8,17 +8,21 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
 
 from patchline.errors import PatchlineError
 from patchline.io.files import LocalFile
-from patchline.loaders.sample import Reject, Sample, as_id
+from patchline.loaders.sample import Reject, Sample, as_id, no_usable_image
 from patchline.loaders.sources.base import Listed, Source
 from patchline.loaders.sources.mixture import SOURCE_INDEX, Mixture
 from patchline.loaders.sources.subsets import ListedSubset
 
 _NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?|nan", re.IGNORECASE)
+_INTEGERS = (int, np.integer)
+_FLOATS = (float, np.floating)
+_SCALARS = (*_INTEGERS, *_FLOATS, str, type(None))
 
 
 class Labels:
@@ -52,9 +56,9 @@ class Labels:
         value = metadata.get(self._name)
         if value is None:
             value = _nested_value(metadata, self._name)
-        if self._are_floats and (isinstance(value, int) or (self._reads_decimals and _is_decimal(value))):
+        if self._are_floats and (isinstance(value, _INTEGERS) or (self._reads_decimals and _is_decimal(value))):
             value = float(value)
-        is_blank = value == "" if isinstance(value, str) else isinstance(value, float) and math.isnan(value)
+        is_blank = value == "" if isinstance(value, str) else isinstance(value, _FLOATS) and math.isnan(value)
         return None if is_blank else value
 
     def look_up(self, samples: list[Sample | Reject]) -> tuple[list[Sample | Reject], list[Any]]:
@@ -98,10 +102,9 @@ class Labels:
         texts = {value for value in values if isinstance(value, str) and value}
         # Codes such as 1.1 and 1.10 would become one number.
         are_numbers = all(map(_is_decimal, texts)) and len(set(map(float, texts))) == len(texts)
-        has_fractions = any(isinstance(value, float) for value in values) or not all(map(str.isdecimal, texts))
-        self._are_floats = (
-            are_numbers and has_fractions and all(isinstance(value, int | float | str | None) for value in values)
-        )
+        has_fractions = any(isinstance(value, _FLOATS) for value in values) or not all(map(str.isdecimal, texts))
+        are_scalars = all(isinstance(value, _SCALARS) for value in values)
+        self._are_floats = are_numbers and has_fractions and are_scalars
         self._reads_decimals = self._are_floats and bool(texts)
 
     def _known_values(self, source: Source) -> list[Any]:
@@ -113,6 +116,7 @@ class Labels:
         columns = list(dict.fromkeys([*source.column_types, *(column for row in rows for column in row)]))
         are_all_known = all(isinstance(part, Listed) or part.column_types for part in source.parts)
         if are_all_known and not any(f"{self._name}.".startswith(f"{column}.") for column in columns):
+            _raise_if_all_rejected(source)
             raise PatchlineError(
                 f"labels is {self._name!r}, but {source.name} has no such column: "
                 f"use one of {columns}, or 'folders' for class folders"
@@ -145,6 +149,14 @@ def _as_mapping(value: Any) -> Mapping[str, Any] | None:
     return value if isinstance(value, dict | Mapping) else None
 
 
+def _raise_if_all_rejected(source: Source) -> None:
+    """Report the real cause where a source has no labels because it has no images, as a damaged zip file has none."""
+    items = source.items if isinstance(source, Listed) else []
+    rejects = [item for item in items if isinstance(item, Reject)]
+    if rejects and len(rejects) == len(items):
+        raise PatchlineError(no_usable_image(f"{source.name} has", rejects))
+
+
 def _whole(source: Source) -> Source:
     return _whole(source.whole) if isinstance(source, ListedSubset) else source
 
@@ -152,6 +164,7 @@ def _whole(source: Source) -> Source:
 def _class_folders(source: Source) -> set[str]:
     """The class folders. An empty one counts, as in torchvision, so that splits with the same folders agree."""
     if source.folder is None or not isinstance(source, Listed):
+        _raise_if_all_rejected(source)
         raise PatchlineError(
             f"labels is 'folders', but {source.name} is not one folder of images: "
             "pass the folder that holds the class folders, or name a column"

@@ -1,4 +1,4 @@
-"""Images that are already decoded: PIL images, arrays and tensors. They pass the decoders by, to the resize."""
+"""Images that are already decoded: PIL images, arrays and tensors. They skip the decoders and go to the resize."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -38,7 +38,7 @@ class Pixels(Blob):
         return values.tobytes() + ascii((self.size, self.orientation, colours)).encode()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process may have another GPU."""
+        """Pickle the pixels as host memory, since the process that gets them may have another GPU."""
         return Pixels, (self._on_host(), self.orientation)
 
     def _on_host(self) -> Image.Image | np.ndarray:

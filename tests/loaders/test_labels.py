@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -128,3 +129,18 @@ def test_class_folders_of_subsets_and_mixtures(tmp_path, vit):
     for first in (tmp_path / "a", patchline.open_source(tmp_path / "a")):
         (labels,), loader = labelled([first, tmp_path / "b"], vit, "folders", weights=[1, 1])
         assert (loader.classes, labels.tolist()) == (["ant", "cat", "dog"], [1, 0, 2, 2])
+
+
+def test_numpy_numbers_count_as_pythons_do(vit):
+    values = [np.int64(2), np.float32("nan"), np.float32(0.5)]
+    samples = [patchline.Sample(str(at), jpeg(), {"y": value}) for at, value in enumerate(values)]
+    loader = patchline.Loader(samples, vit, labels="y", batch_size=1, backend="pillow", device="cpu")
+    assert [(batch.labels.dtype, batch.labels.item()) for batch in loader] == [(torch.float32, 2), (torch.float32, 0.5)]
+    assert reasons(loader) == {"1": "no label: it has no value under 'y'"}
+
+
+@pytest.mark.parametrize("labels", ["folders", "cls"])
+def test_a_damaged_source_is_not_blamed_on_its_labels(tmp_path, vit, labels):
+    write_files(tmp_path, {"a.zip": b"PK cut short"})
+    with pytest.raises(PatchlineError, match=r"no usable image.*directory is unreadable"):
+        patchline.Loader(tmp_path / "a.zip", vit, labels=labels)

@@ -53,6 +53,7 @@ class MixtureOrder:
         return None if self.is_live else total_count(order.total for order in self._orders.values())
 
     def origin(self, epoch: int) -> int:
+        """Where the epoch's first stretch starts. Each source moves its own origin, so the mixture's stays at 0."""
         return 0
 
     def stretch(self, epoch: int, first: int, stop: int | None, skip: int, cancel: Event) -> Iterator[Item]:

@@ -20,7 +20,8 @@ def shuffled_stream(read_from: Callable[[int], Iterable[T]], size: int, key: str
 
     `read_from(n)` gives the stream from its entry `n`. Reading starts at the oldest entry that is still due.
     """
-    generator, held = random.Random(key), list(range(size))
+    generator = random.Random(key)
+    held = list(range(size))  # Replaying the buffer with positions alone shows which entries it still holds.
     # Within `size` of its end the stream may have run dry, and what the buffer then holds is not known here.
     for newest in range(size, skip):
         held[int(generator.random() * size)] = newest
@@ -31,7 +32,8 @@ def shuffled_stream(read_from: Callable[[int], Iterable[T]], size: int, key: str
 
 def _buffered(items: Iterator[T], size: int, key: str) -> Iterator[T]:
     """Each new item takes the place of a random one in the buffer, which comes out."""
-    generator, buffer = random.Random(key), list(itertools.islice(items, size))
+    generator = random.Random(key)
+    buffer = list(itertools.islice(items, size))
     for item in items:
         slot = int(generator.random() * size)
         yield buffer[slot]

@@ -21,7 +21,8 @@ class SourceOrder:
         self._source = source
         self._config = config
         self.has_random_access = isinstance(source, Listed)
-        self.is_live = any(isinstance(part, UserStream) for part in source.parts)  # It may pause at any entry.
+        # A live source is a user's stream, which may pause at any entry, so nothing may wait for its later ones.
+        self.is_live = any(isinstance(part, UserStream) for part in source.parts)
 
     @property
     def total(self) -> int | None:

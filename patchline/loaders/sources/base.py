@@ -2,6 +2,7 @@
 
 import itertools
 import posixpath
+import warnings
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -13,6 +14,7 @@ from patchline.io.files import File
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.read_ahead import Read, read_ahead
 
+IMAGE_COLUMNS = ("image", "img")
 _NO_SHARD = "\0"  # a prefix that no id has
 
 
@@ -190,5 +192,18 @@ def pick_column(name: str, columns: Iterable[str], stated: str | None, usual: Se
     return stated or next((by_spelling[spelling] for spelling in usual if spelling in by_spelling), None)
 
 
+def warn_of_another_image_column(columns: Iterable[str], chosen: str) -> None:
+    """Warn if a column was chosen for its content, although another is named as the images. It may hold masks."""
+    named = pick_column("", columns, None, IMAGE_COLUMNS, "image_column")
+    if named is not None and plain_name(chosen) not in IMAGE_COLUMNS:
+        # Without a file's name, the warning shows once for all the shards of a data set.
+        warnings.warn(
+            f"the source's images are read from the column {chosen!r}, and not from {named!r}, which holds none "
+            "itself: set source.image_column to the one that you mean",
+            stacklevel=1,
+        )
+
+
 def plain_name(column: str) -> str:
+    """A column's name without letter case and punctuation, in which its usual spellings agree."""
     return "".join(filter(str.isalnum, column.lower()))

@@ -14,8 +14,9 @@ from patchline.errors import PatchlineError
 from patchline.io.locations import within
 from patchline.loaders.probe.formats import sniff
 from patchline.loaders.sample import Reject, Sample
-from patchline.loaders.sources.base import Listed, pick_column
+from patchline.loaders.sources.base import IMAGE_COLUMNS, Listed, pick_column, warn_of_another_image_column
 from patchline.loaders.sources.bulk import build_objects, build_samples
+from patchline.loaders.sources.in_memory import is_in_memory
 from patchline.loaders.sources.lists import PATH_COLUMNS
 from patchline.loaders.sources.members import MemoryRange, StampedPath
 from patchline.loaders.sources.parquet_rows import carried_values
@@ -88,10 +89,15 @@ def _check_names(name: str, columns: list[str]) -> None:
 def pick_image_and_id(name: str, first_rows: Mapping[str, list[Any]], options: SourceConfig) -> tuple[str, str | None]:
     """The columns of images and of ids. Arrays may be masks or features, so only a column's name makes them images."""
     found = [column for column, values in first_rows.items() if any(map(_is_surely_an_image, values))]
+    named = pick_column(name, first_rows, None, IMAGE_COLUMNS, "image_column")
+    if named is not None and any(map(is_in_memory, first_rows[named])):
+        found = [named]
     stated = options.image_column or (found[0] if len(found) == 1 else None)
-    image = pick_column(name, first_rows, stated, ("image", "img", *(() if found else PATH_COLUMNS)), "image_column")
+    image = pick_column(name, first_rows, stated, (*IMAGE_COLUMNS, *(() if found else PATH_COLUMNS)), "image_column")
     if image is None:
         raise PatchlineError(f"{name}: which of {found or list(first_rows)} holds the images? Set source.image_column")
+    if not options.image_column:
+        warn_of_another_image_column(first_rows, image)
     return image, pick_column(name, first_rows, options.id_column, ("id",), "id_column")
 
 
@@ -119,7 +125,7 @@ def _open_columns(
     id_prefix: str = "",
     files: Sequence[MappedFile] = (),
 ) -> Listed:
-    """A column is an Arrow chunked array or a list."""
+    """List a table's rows, as `open_table` does. Each of its columns is an Arrow chunked array or a list."""
     if not (len(next(iter(columns.values()), ())) if rows is None else len(rows)):
         raise PatchlineError(f"{name} has no rows: check the filter that made it")
     first_rows = {key: _values(column[:_PEEKED_ROWS], None, carried_values) for key, column in columns.items()}

@@ -15,6 +15,7 @@ from patchline.io.locations import locate
 from patchline.loaders.sample import as_id
 from patchline.loaders.sources import tables
 from patchline.loaders.sources.base import plain_name
+from patchline.loaders.sources.frames import is_instance
 from patchline.loaders.sources.listing import is_pattern, list_folder, list_pattern
 from patchline.text import decode_text, without_secrets
 
@@ -124,6 +125,10 @@ def _column_of_ids(columns: Sequence[Any], subject: str, id_column: str | None) 
 
 def _values(collection: Any, subject: str, id_column: str | None) -> Iterable[Any]:
     """The values of a collection, of a column, or of a table's column of ids, whichever library made it."""
+    if is_instance(collection, "pandas", "DataFrame"):  # Its ids may be its index, as after `set_index("id")`.
+        levels = [name for name in collection.index.names if name is not None and name not in collection.columns]
+        if any(str(name).lower() in ("id", (id_column or "id").lower()) for name in levels):
+            collection = collection.reset_index(levels)
     columns = getattr(collection, "column_names", getattr(collection, "columns", None))
     if columns is not None:
         collection = collection[_column_of_ids(list(columns), subject, id_column)]

@@ -1,5 +1,6 @@
 """The objects in which a program holds one image, as what the read stage takes: encoded bytes, or `Pixels`."""
 
+import contextlib
 import io
 from typing import Any
 
@@ -32,8 +33,17 @@ def is_single_image(value: Any) -> bool:
     return is_array or isinstance(value, bytes | bytearray | io.RawIOBase | io.BufferedIOBase)
 
 
+def is_dict_of_images(value: Any) -> bool:
+    """Whether a value is a dict with PIL images or columns of them, such as a slice of a `datasets.Dataset`."""
+    cells = value.values() if isinstance(value, dict) else ()
+    return any(isinstance(cell[0] if isinstance(cell, list) and cell else cell, Image.Image) for cell in cells)
+
+
 def from_memory(value: Any, *, copy: bool) -> bytes | Pixels:
-    """Raises BadImageError for an unusable or ambiguous one. With `copy`, its owner may then overwrite it."""
+    """An image's encoded bytes or its pixels. With `copy`, its owner may then overwrite the image.
+
+    Raises BadImageError if the image is unusable or ambiguous.
+    """
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
     if isinstance(value, Image.Image):
@@ -83,8 +93,16 @@ def _from_pillow(image: Image.Image, copy: bool) -> bytes | Pixels:
 
 
 def _is_its_file(image: ImageFile.ImageFile) -> bool:
-    """Whether an image that is not yet loaded will be just what its file holds: no draft, and no later frame."""
-    return image.format in ("JPEG", "MPO", "PNG") and not image.decoderconfig and not image.tell()
+    """Whether an image that is not yet loaded will be just what its file holds: no draft, later frame or new turn."""
+    if image.format not in ("JPEG", "MPO", "PNG") or image.decoderconfig or image.tell():
+        return False
+    if image.format == "PNG" and "exif" not in image.info:  # Asking for its EXIF tags, as to change one, loads it.
+        return True
+    with contextlib.suppress(Exception):  # If the tags do not parse, nobody has changed them.
+        stored = Image.Exif()
+        stored.load(image.info.get("exif", b""))
+        return orientation_of(image.getexif()) == orientation_of(stored)
+    return True
 
 
 def _from_array(array: Any, copy: bool) -> bytes | Pixels:

@@ -18,15 +18,16 @@ from patchline.loaders.sources.bulk import build_samples
 from patchline.loaders.sources.frames import is_frame, open_frame
 from patchline.loaders.sources.hf_datasets import is_dataset, is_saved_dataset, open_dataset, open_saved_dataset
 from patchline.loaders.sources.id_lists import IdSpec
-from patchline.loaders.sources.in_memory import is_single_image, is_stack
+from patchline.loaders.sources.in_memory import is_dict_of_images, is_single_image, is_stack
 from patchline.loaders.sources.listing import Listing, is_pattern, list_folder, list_pattern, look_at_many
 from patchline.loaders.sources.lists import open_list
 from patchline.loaders.sources.mixture import Mixture
 from patchline.loaders.sources.own_ids import keep_own_ids_apart
 from patchline.loaders.sources.parquet import open_parquet
 from patchline.loaders.sources.selecting import read_selection, select
+from patchline.loaders.sources.shard_names import PARQUET, SHARDS, TARS, ZIPS, shards_among, unread_shards_message
 from patchline.loaders.sources.streams import UserStream, as_item, path_as_id
-from patchline.loaders.sources.tar import TARS, TarShard
+from patchline.loaders.sources.tar import TarShard
 from patchline.loaders.sources.tar_of_tars import with_random_access
 from patchline.loaders.sources.url_lists import folders_among, is_dead
 from patchline.loaders.sources.zip import open_zip, split_zip_pattern
@@ -34,11 +35,8 @@ from patchline.text import is_http, is_url, split_query, without_secrets
 
 SourceSpec = str | os.PathLike[str] | Iterable[Any]
 
-_ZIPS = (".zip",)
-_PARQUET = (".parquet",)
 _LISTS = (".csv", ".tsv", ".jsonl", ".ndjson", ".txt", ".lst")
-_SHARDS = TARS + _PARQUET + _ZIPS
-_CONTAINERS = _SHARDS + _LISTS
+_CONTAINERS = SHARDS + _LISTS
 _OUR_FIRST_PLAN = "_plans/plan-000000.parquet"  # This file marks an output of ours, whose parts are not shards.
 
 
@@ -117,6 +115,11 @@ def _open(source: Any, options: SourceConfig) -> Source:
             f"a source is a path, a URL, a table or an iterable of images, not a {type(source).__name__}. "
             "Give one image as [image], and a stack of grey ones as list(stack)"
         )
+    if is_dict_of_images(source):
+        raise PatchlineError(
+            "the source is a dict that holds images, and its keys would be read as paths: give a patchline.Sample "
+            "for each image, or dataset.select(range(n)) in place of dataset[:n]"
+        )
     if not isinstance(source, list | tuple):
         return Chained(type(source).__name__, [UserStream(source)])
     if not source:
@@ -125,19 +128,38 @@ def _open(source: Any, options: SourceConfig) -> Source:
         only = os.fspath(source[0])
         if not (_is_one_image(only) or (_is_unnamed_url(only) and is_dead(only))):
             return _open_path(only, options, alone=True)
+    return _open_entries(source, options)
+
+
+def _open_entries(source: Sequence[Any], options: SourceConfig) -> Source:
+    """Join the entries of a Python list, each of which is a single image or a source of many."""
     unnamed = [entry for entry in source if isinstance(entry, str) and "://" in entry and _is_unnamed_url(entry)]
     unnamed_images = set(unnamed) - (folders_among(unnamed) if len(source) > 1 else set())
 
     parts: list[Source] = []
     singles: list[Sample | Reject] = []
     by_path: list[tuple[str, Source]] = []
+    has_numbered_table = False
     for index, entry in enumerate(source):
         path = os.fspath(entry) if isinstance(entry, str | os.PathLike) else None
-        entry = _open(entry, options) if path is None and (is_frame(entry) or is_dataset(entry)) else entry
+        if path is None and (is_frame(entry) or is_dataset(entry)):
+            entry = _open(entry, options)
+            if isinstance(entry, Listed) and not entry.has_own_ids:
+                if has_numbered_table:
+                    raise PatchlineError(
+                        "the source has two tables without an id column, so both would number their rows from 0: "
+                        "concatenate them, give them ids, or mix them with weights"
+                    )
+                has_numbered_table = True
         if path is not None and path not in unnamed_images and (many := _open_entry(path, options)) is not None:
             by_path.append((path_as_id(path).rstrip("/"), many))
             entry = many
-        if isinstance(entry, Source) and all(isinstance(part, Listed | Shard) for part in entry.parts):
+        if isinstance(entry, Source):
+            if not all(isinstance(part, Listed | Shard) for part in entry.parts):
+                raise PatchlineError(
+                    f"entry {index} of the source, {entry.name}, is a stream, which cannot be joined to others: "
+                    "give it alone, or mix the sources with weights"
+                )
             parts += [Listed("the source", singles), entry]
             singles = []
         else:
@@ -180,7 +202,7 @@ def _is_unnamed_url(path: str) -> bool:
 
 def _container_name(path: str) -> str | None:
     """The name that a shard or list has in ids, or None if it is neither. A query after its extension is left out."""
-    if path.startswith("zip://") and without_secrets(path).lower().endswith(_ZIPS):  # It names a member of one.
+    if path.startswith("zip://") and without_secrets(path).lower().endswith(ZIPS):  # It names a member of one.
         return None
     return next((name for name in (path, without_secrets(path)) if name.lower().endswith(_CONTAINERS)), None)
 
@@ -202,15 +224,13 @@ def _open_path(path: str, options: SourceConfig, *, alone: bool) -> Source:
         listing = list_folder(path, file)
         if is_saved_dataset(listing):
             return open_saved_dataset(path, listing, options, _id_prefix(path, alone))
-        source = _from_listing(path, listing, options, alone, (TARS, _PARQUET, _ZIPS))
+        source = _from_listing(path, listing, options, alone, (TARS, PARQUET, ZIPS))
         source.folder = file
         source.id_prefix = _id_prefix(path, alone)
         return source
     if not exists:
         if is_pattern(path):
-            return _from_listing(
-                path, list_pattern(path, options.root), options, alone, (TARS, _PARQUET, _LISTS, _ZIPS)
-            )
+            return _from_listing(path, list_pattern(path, options.root), options, alone, (TARS, PARQUET, _LISTS, ZIPS))
         raise PatchlineError(
             f"{file.location or repr(path)} does not exist: give a folder, a glob, a shard or a list of images"
         )
@@ -218,7 +238,7 @@ def _open_path(path: str, options: SourceConfig, *, alone: bool) -> Source:
         name = posixpath.basename(path_as_id(container)) if alone else path_as_id(container)
         part = _open_container(name, file, options)
         part = with_random_access(part) if isinstance(part, TarShard) else part
-        if alone and part.count == 0 and name.lower().endswith(_ZIPS):
+        if alone and part.count == 0 and name.lower().endswith(ZIPS):
             raise PatchlineError(f"{name} holds no images ({part.skipped} other entries): unpack what holds them")
         return combine(path, [part]) if part.folder is None else part
     if alone and not has_image_extension(split_query(path)[0]):
@@ -246,16 +266,16 @@ def _id_prefix(folder: str, alone: bool) -> str:
 def _open_container(name: str, file: File, options: SourceConfig) -> Source:
     if name.lower().endswith(TARS):
         return TarShard(name, file)
-    if name.lower().endswith(_ZIPS):
+    if name.lower().endswith(ZIPS):
         return open_zip(name, file, f"{name}/")
-    if name.lower().endswith(_PARQUET):
+    if name.lower().endswith(PARQUET):
         return open_parquet(name, file, options)
     return open_list(name, file, options, posixpath.dirname(name))
 
 
 def _look_inside(file: File) -> bool | str | None:
     """Whether the file starts as an image does, or the reason why that cannot be told. None if it is not there."""
-    if isinstance(file, HttpFile) and split_query(file.location)[0].lower().endswith(_SHARDS):
+    if isinstance(file, HttpFile) and split_query(file.location)[0].lower().endswith(SHARDS):
         return False  # This saves each shard a request.
     try:
         return sniff(file.head(HEAD_BYTES)) is not None
@@ -266,18 +286,13 @@ def _look_inside(file: File) -> bool | str | None:
 
 
 def _warn_of_unread_shards(path: str, listing: Listing, names: Sequence[str]) -> None:
-    """Warn of shards beside loose images. By convention, `metadata.parquet` only describes those images."""
-    shards = [x for x in names if x.lower().endswith(_SHARDS) and posixpath.basename(x) != "metadata.parquet"]
-    if shards:
+    """Warn of shards beside loose images, and give the pattern that reads them."""
+    if shards := shards_among(names):
         first = next((name for name in shards if name.lower().endswith(TARS)), shards[0])
-        extension = next(first[-len(x) :] for x in _SHARDS if first.lower().endswith(x))
+        extension = next(first[-len(x) :] for x in SHARDS if first.lower().endswith(x))
         pattern = posixpath.join(without_secrets(listing.base), f"**/*{extension}")
-        shown = ", ".join(map(as_id, shards[:3])) + (f" and {len(shards) - 3:,} more" if len(shards) > 3 else "")
-        warnings.warn(
-            f"{without_secrets(path)} has loose images, so its shards are not read: {shown}. "
-            f"To read them, give {pattern!r} as the source",
-            stacklevel=1,
-        )
+        way_out = f"give {pattern!r} as the source"
+        warnings.warn(unread_shards_message(without_secrets(path), shards, way_out), stacklevel=1)
 
 
 def _from_listing(

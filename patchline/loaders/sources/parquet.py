@@ -14,7 +14,14 @@ from patchline.io.retries import UnavailableError
 from patchline.io.waiting import raise_if_stopped
 from patchline.loaders.probe.formats import sniff
 from patchline.loaders.sample import Reject, Sample
-from patchline.loaders.sources.base import Listed, Shard, Source, pick_column
+from patchline.loaders.sources.base import (
+    IMAGE_COLUMNS,
+    Listed,
+    Shard,
+    Source,
+    pick_column,
+    warn_of_another_image_column,
+)
 from patchline.loaders.sources.bulk import build_samples
 from patchline.loaders.sources.lists import PATH_COLUMNS, listed_file
 from patchline.loaders.sources.parquet_rows import RowReader, carried_values, plan_stretches, python_values
@@ -53,7 +60,7 @@ def _holds_no_images(file: File, footer: Any, column: str) -> bool:
     try:
         group = footer.row_group(0)
         stored = next(x for x in map(group.column, range(group.num_columns)) if x.path_in_schema == column)
-        if column.lower() in ("image", "img") or stored.total_uncompressed_size > _SMALL_VALUE_BYTES * group.num_rows:
+        if column.lower() in IMAGE_COLUMNS or stored.total_uncompressed_size > _SMALL_VALUE_BYTES * group.num_rows:
             return False
         with file.open() as stream:
             table = pq.ParquetFile(stream, metadata=footer, buffer_size=2**16, pre_buffer=False)
@@ -76,11 +83,13 @@ class ParquetShard(Shard):
         texts = [column.name for column in schema if column.type in (pa.string(), pa.large_string())]
         if binary and not options.image_column and pick_column(name, texts, None, PATH_COLUMNS, "image_column"):
             binary = [] if all(_holds_no_images(file, footer, column) for column in binary) else binary
-        usual = ("image", "img") if binary else PATH_COLUMNS
+        usual = IMAGE_COLUMNS if binary else PATH_COLUMNS
         stated = options.image_column or (binary[0] if len(binary) == 1 else None)
         image = pick_column(name, schema.names, stated, usual, "image_column")
         if image is None:
             raise PatchlineError(f"{name}: which of {binary or schema.names} holds the images? Set source.image_column")
+        if binary and not options.image_column:
+            warn_of_another_image_column(schema.names, image)
         self._image = image
         self._id = pick_column(name, schema.names, options.id_column, ("id",), "id_column")
         self.prefixes_ids = self._id is None

@@ -86,13 +86,15 @@ class _Selector:
         ids = [as_id(item.id) for item in source.items]
         self.met.update(self._selection.named.intersection(ids))
         self.example = ids[0] if ids else self.example
-        positions = [at for at, id_ in enumerate(ids) if self._selection.keeps(id_) or self._hides_one(source, at, id_)]
+        positions = [
+            at for at, id_ in enumerate(ids) if self._selection.keeps(id_) or self._hides_named_id(source, at, id_)
+        ]
         return ListedSubset(source, positions)
 
-    def _hides_one(self, source: Listed, at: int, id_: str) -> bool:
+    def _hides_named_id(self, source: Listed, at: int, id_: str) -> bool:
         """Whether this is the reject of a folder or shard that could not be opened, and in which an id is named."""
-        could_be_one = id_.endswith("/") or id_.lower().endswith(".parquet")
-        if not could_be_one or id_ in self._selection.exclude or not isinstance(source.items[at], Reject):
+        may_hold_images = id_.endswith("/") or id_.lower().endswith(".parquet")
+        if not may_hold_images or id_ in self._selection.exclude or not isinstance(source.items[at], Reject):
             return False
         return self._names_one_within(f"{id_.rstrip('/')}/".removeprefix("./"))
 

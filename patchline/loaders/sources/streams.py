@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 import posixpath
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import IO, Any, TypeVar
 
 import numpy as np
@@ -83,8 +83,8 @@ def as_item(entry: Any, index: int, root: str | None = None, *, copy: bool = Fal
             f"entry {index} of the source is {entry!r:.80}, but must be {_IMAGE_KINDS}, "
             "or a patchline.Sample with a text id and one of those as its image"
         )
-    if entry.metadata is None:
-        entry = _with(entry, "metadata", {})
+    if type(entry.metadata) is not dict and not isinstance(entry.metadata, Mapping):
+        entry = _with(entry, "metadata", _metadata_as_dict(entry, index))
     if isinstance(entry.image, bytes | str | os.PathLike | Blob):
         return entry
     if not is_in_memory(entry.image):
@@ -96,6 +96,17 @@ def as_item(entry: Any, index: int, root: str | None = None, *, copy: bool = Fal
         return _with(entry, "image", from_memory(entry.image, copy=copy))
     except BadImageError as error:
         return Reject(entry.id, str(error))
+
+
+def _metadata_as_dict(sample: Sample, index: int) -> dict[str, Any]:
+    """Convert metadata that is no mapping, such as None, pairs or a data frame's row."""
+    try:
+        return {} if sample.metadata is None else dict(sample.metadata)
+    except (TypeError, ValueError) as error:
+        raise PatchlineError(
+            f"entry {index} of the source, {sample.id!r:.80}, has {sample.metadata!r:.80} as its metadata: "
+            "give a dict of columns, such as {'label': 3}"
+        ) from error
 
 
 def with_storable_id(item: Sample | Reject) -> Sample | Reject:

@@ -15,11 +15,11 @@ from patchline.loaders.sources.base import Shard, filled
 from patchline.loaders.sources.bulk import build_objects, build_samples
 from patchline.loaders.sources.listing import look_at_many
 from patchline.loaders.sources.read_ahead import BUDGET_BYTES, BackgroundRead, Chunk, Chunks, Read
+from patchline.loaders.sources.shard_names import TARS
 from patchline.loaders.sources.tar_archive import NO_DESCRIPTOR, Archive, TarMember
 from patchline.loaders.sources.tar_fallback import index_with_tarfile
 from patchline.loaders.sources.tar_index import ImageColumns, ShardIndex, index_with_extension
 
-TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _TAR_EXTENSIONS = frozenset(ending.rpartition(".")[2] for ending in TARS)
 _CHUNK_ITEMS = 1024
 

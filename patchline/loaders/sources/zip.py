@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -18,6 +19,7 @@ from patchline.loaders.sources import sidecars
 from patchline.loaders.sources.base import Listed, shared_folder
 from patchline.loaders.sources.bulk import build_objects, build_samples
 from patchline.loaders.sources.listing import Listing, expand_braces, is_pattern, look_at_many
+from patchline.loaders.sources.shard_names import shards_among, unread_shards_message
 from patchline.loaders.sources.zip_member import ENCRYPTED, OVERLAPPING, RemoteZipMember, ZipMember
 
 _CHAINED_URL = re.compile(r"zip:///*(?P<folder>(?:[^*?\[{:]*/)?)(?P<pattern>.*?)::(?P<archive>.+)")
@@ -70,12 +72,19 @@ def open_zip(name: str, file: File, id_prefix: str, folder: str = "", pattern: s
         items = list(each(_with_sidecars_read, items))
 
     source = Listed(name, items + repeats, sum(member not in used for _, member in files) - len(items) - len(repeats))
+    if images and source.skipped:
+        _warn_of_unread_shards(name, (path for path, _ in files if path not in images))
     root = "" if pattern else shared_folder(images)  # `zip -r` puts the class folders into a single one.
     source.folder = file
     source.id_prefix = id_prefix + as_id(root)
     parts = (path.removeprefix(root).partition("/") for path, _ in chosen if path.startswith(root))
     source.subfolders = {as_id(top) for top, slash, _ in parts if slash and not _is_hidden(f"{top}/")}
     return source
+
+
+def _warn_of_unread_shards(name: str, paths: Iterable[str]) -> None:
+    if shards := [path for path in shards_among(paths) if not _is_hidden(f"{path}/")]:
+        warnings.warn(unread_shards_message(name, shards, "unpack it and give them as the source"), stacklevel=1)
 
 
 def _read_directory(file: File) -> _Entries:

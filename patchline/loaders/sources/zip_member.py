@@ -56,7 +56,7 @@ class ZipMember(Member):
             return True
 
     def _unpack(self, packed_size: int, max_size: int) -> bytes:
-        """Unpack so many bytes after the member's header. That nearly always takes a single read."""
+        """Unpack the member's first `packed_size` bytes. One read nearly always gets both them and its header."""
         _, offset, _, _, method, _ = self.range
         data = self._read(offset, _USUAL_HEADER_BYTES + packed_size)
         try:

@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import patchline
@@ -96,3 +97,30 @@ def test_a_sample_is_sent_to_another_process_without_the_rest_of_its_table():
     sent = pickle.dumps(list(patchline.open_source(table))[5])
     assert len(sent) < len(JPEGS[1]) + 3000
     assert pickle.loads(sent) == patchline.Sample("5", JPEGS[1], {"mask": b"\5" * 2000, "n": 5})
+
+
+def test_a_column_named_image_wins_over_masks(recwarn):
+    frame = pd.DataFrame({"mask": [picture(1).convert("L")], "Image": [np.asarray(picture(0))]})
+    [sample] = patchline.open_source(frame)
+    assert np.array_equal(sample.image.values, picture(0))
+    assert list(sample.metadata) == ["mask"]
+    assert not recwarn
+
+
+def test_images_beside_a_column_of_paths_named_image_give_a_warning(tmp_path, recwarn):
+    write_files(tmp_path, {"a.jpg": JPEGS[0]})
+    table = pa.table({"image": [str(tmp_path / "a.jpg")], "mask": [JPEGS[1]]})
+    pq.write_table(table, tmp_path / "a.parquet")
+    for source in (table, tmp_path / "a.parquet"):
+        with pytest.warns(UserWarning, match="from the column 'mask', and not from 'image'"):
+            assert rows(source)[0][1] == JPEGS[1]
+        assert [rows(source, image_column=column)[0][1] for column in ("image", "mask")] == JPEGS[:2]
+    assert not recwarn
+
+
+def test_lists_that_cannot_be_joined_name_the_way_out():
+    table = pa.table({"image": JPEGS})
+    with pytest.raises(PatchlineError, match=r"two tables without an id column.*concatenate"):
+        patchline.open_source([table, table])
+    with pytest.raises(PatchlineError, match=r"entry 1 of the source, .* is a stream.*weights"):
+        patchline.open_source([table, patchline.open_source(iter(JPEGS))])

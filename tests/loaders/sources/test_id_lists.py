@@ -85,3 +85,9 @@ def test_mistakes(tmp_path, monkeypatch, spec, message):
     monkeypatch.chdir(write_files(tmp_path, files | {"empty/notes.txt": ""}))
     with pytest.raises(PatchlineError, match=message):
         read_ids(spec, "exclude")
+
+
+def test_a_frame_whose_ids_are_its_index():
+    frame = pd.DataFrame({"id": [2, 3], "label": [0, 1]})
+    assert read_ids(frame.set_index("id"), "include") == read_ids(frame.set_index("label"), "include") == {"2", "3"}
+    assert read_ids(frame.rename(columns={"id": "sku"}).set_index("sku"), "include", "sku") == {"2", "3"}

@@ -217,3 +217,30 @@ def test_a_tensor_is_read_only_once_its_stream_has_filled_it(vit):
             yield frame.copy_(tensor)
 
     assert_same_pixels(load_all(frames(), vit, device="cuda", batch_size=2)[0], expected)
+
+
+@pytest.mark.parametrize(("kind", "stored", "changed"), [("JPEG", 6, 1), ("JPEG", None, 6), ("PNG", 6, 1)])
+def test_an_orientation_that_was_changed_before_loading(vit, kind, stored, changed):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = stored
+    content = encode(picture(0), kind, **({"exif": exif} if stored else {}))
+    untouched, ours, theirs = (Image.open(io.BytesIO(content)) for _ in range(3))
+    for image in (ours, theirs):
+        image.getexif()[ExifTags.Base.Orientation] = changed
+    assert [sample.image for sample in patchline.open_source([untouched])] == [content]
+    expected = np.asarray(load_image(theirs))
+    assert_same_pixels(load_all([ours], vit, **PILLOW)[0], load_all([expected], vit, **PILLOW)[0])
+
+
+def test_a_dict_of_images_is_not_read_as_its_keys():
+    for source in ({"a.jpg": picture(0)}, {"label": [1], "image": [picture(0)]}):
+        with pytest.raises(PatchlineError, match="a dict that holds images"):
+            patchline.open_source(source)
+    assert [sample.id for sample in patchline.open_source({"a.jpg": 3})] == ["a.jpg"]
+
+
+def test_metadata_that_is_no_mapping():
+    assert [x.metadata for x in patchline.open_source([Sample("a", jpeg(), [("label", 3)])])] == [{"label": 3}]
+    for metadata in (3, "cat"):
+        with pytest.raises(PatchlineError, match="as its metadata: give a dict"):
+            patchline.open_source([Sample("a", jpeg(), metadata)])

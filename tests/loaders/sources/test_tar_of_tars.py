@@ -49,6 +49,7 @@ def test_the_inner_tars_are_the_classes(tmp_path, vit, top):
         assert next(iter(loader)).labels.tolist() == [2, 1, 1]
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_tars_are_read_beside_a_teaser_but_not_as_a_sidecar_of_each_image(tmp_path, indexer):
     assert rows(opened(tmp_path, tar_of({"teaser.jpg": jpeg()} | INNER))) == [("teaser.jpg", jpeg(), {}), *EXPECTED]
     source = opened(tmp_path, tar_of({"1.tar": INNER["n01.tar"], "1.npy": "", "1.jpg": jpeg()}))
@@ -76,3 +77,15 @@ def test_damage_costs_only_what_it_covers(tmp_path, indexer):
         ("x.tar/last.tar", "truncated"),
         ("x.tar", "truncated"),
     ]
+
+
+def test_large_members_before_the_tars_keep_random_access(tmp_path):
+    source = opened(tmp_path, tar_of({"paper.pdf": bytes(10**5), "licence.pdf": bytes(10**5)} | INNER))
+    assert isinstance(source, Listed)
+    assert rows(source) == EXPECTED
+
+
+def test_tars_beside_as_many_images_give_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match=r"x.tar has loose images, so its shards are not read: n01.tar\."):
+        source = opened(tmp_path, tar_of({"teaser.jpg": jpeg(), "n01.tar": INNER["n01.tar"]}))
+    assert [item.id for item in source] == ["x.tar/teaser.jpg"]

@@ -233,3 +233,10 @@ def test_a_server_that_fails_is_no_damage_of_the_zip(site):
 def test_in_an_fsspec_store(tmp_path, vit):
     fsspec.filesystem("memory").pipe(f"{tmp_path}/x.zip", zip_of(FILES))
     assert list(load_all(f"memory://{tmp_path}", vit, backend="pillow")[0]) == [f"x.zip/{name}" for name in IN_ORDER]
+
+
+def test_shards_beside_its_images_give_a_warning(tmp_path):
+    others = ["0.tar", "more/b.zip", "metadata.parquet", "._0.tar", "__MACOSX/0.tar"]
+    path = written(tmp_path, zip_of({"teaser.jpg": jpeg()} | dict.fromkeys(others, b"shard")))
+    with pytest.warns(UserWarning, match=r"x.zip has loose images, .*: 0.tar, more/b.zip\. To read them, unpack"):
+        assert ids(path) == ["x.zip/teaser.jpg"]
