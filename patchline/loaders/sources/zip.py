@@ -24,6 +24,7 @@ from patchline.loaders.sources.zip_member import ENCRYPTED, OVERLAPPING, RemoteZ
 
 _CHAINED_URL = re.compile(r"zip:///*(?P<folder>(?:[^*?\[{:]*/)?)(?P<pattern>.*?)::(?P<archive>.+)")
 _IS_ENCRYPTED, _HAS_UTF8_NAME = 0x1, 0x800  # flags
+_ENTRY_SIGNATURE = b"PK\1\2"
 # A zip often has one of these for each image, and looking inside a remote one would cost a request.
 _TEXTS = (".txt", ".json", ".cls", ".xml", ".csv")
 _MAX_SIDECARS_BYTES = 2**30  # of one zip file together, since they are held in memory
@@ -66,7 +67,8 @@ def open_zip(name: str, file: File, id_prefix: str, folder: str = "", pattern: s
     paired = [sidecars.of_image(path, texts) if texts else {} for path in images]
     items = build_samples([id_prefix + as_id(path) for path in images], list(images.values()), paired)
     used = {member for members in paired for member in members.values()}
-    if sum(member.range[2] for member in used) > _MAX_SIDECARS_BYTES:
+    sizes = (member.range[2] for member in used)  # One that is too large by itself is a reject, and is never read.
+    if sum(size for size in sizes if size <= sidecars.MAX_SIDECAR_BYTES) > _MAX_SIDECARS_BYTES:
         raise PatchlineError(f"the sidecars in {name} have over {_MAX_SIDECARS_BYTES:,} bytes together: use tar shards")
     if used:
         items = list(each(_with_sidecars_read, items))
@@ -90,7 +92,11 @@ def _warn_of_unread_shards(name: str, paths: Iterable[str]) -> None:
 def _read_directory(file: File) -> _Entries:
     """All members and folders, in the order in which they are stored."""
     with file.open() as stream, zipfile.ZipFile(stream) as directory:
-        infos = sorted(directory.infolist(), key=lambda info: info.header_offset)
+        listed = directory.infolist()
+    # An entry with a damaged length takes the rest of the directory for its own, and zipfile does not notice.
+    if any(_ENTRY_SIGNATURE in last.orig_filename.encode() + last.extra + last.comment for last in listed[-1:]):
+        raise zipfile.BadZipFile("an entry runs into the later ones")
+    infos = sorted(listed, key=lambda info: info.header_offset)
     path = None if file.remote else file.location
     ranges = []
     for info, following in itertools.zip_longest(infos, infos[1:]):

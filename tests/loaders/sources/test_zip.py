@@ -240,3 +240,17 @@ def test_shards_beside_its_images_give_a_warning(tmp_path):
     path = written(tmp_path, zip_of({"teaser.jpg": jpeg()} | dict.fromkeys(others, b"shard")))
     with pytest.warns(UserWarning, match=r"x.zip has loose images, .*: 0.tar, more/b.zip\. To read them, unpack"):
         assert ids(path) == ["x.zip/teaser.jpg"]
+
+
+def test_an_entry_that_swallows_the_later_ones_is_damage(tmp_path):
+    comment_length = 32
+    content = with_entry_changed(zip_of(FILES), "b/2.JPG", comment_length, b"\0\x10")
+    [reject] = patchline.open_source(written(tmp_path, content))
+    assert reject.reason.startswith("damaged: the zip file's directory is unreadable (an entry runs into")
+
+
+def test_a_sidecar_that_states_a_huge_size_costs_only_its_image(tmp_path):
+    content = zip_of({"a.jpg": jpeg(), "a.txt": b"a kite", "b.jpg": jpeg()})
+    content = with_entry_changed(content, "a.txt", SIZE, struct.pack("<I", 2**31))
+    reject, sample = patchline.open_source(written(tmp_path, content))
+    assert (reject.reason.partition(":")[0], sample.id) == ("too large", "x.zip/b.jpg")
