@@ -6,6 +6,7 @@ import re
 from patchline.errors import PatchlineError
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_HTTP = re.compile(r"https?://", re.IGNORECASE | re.ASCII)
 
 
 def is_url(location: str) -> bool:
@@ -13,7 +14,7 @@ def is_url(location: str) -> bool:
 
 
 def is_http(location: str) -> bool:
-    return location.startswith(("http://", "https://"))
+    return _HTTP.match(location) is not None
 
 
 def split_query(location: str) -> tuple[str, str]:
@@ -32,7 +33,7 @@ def without_secrets(location: str) -> str:
         member, _, archive = location.partition("::")
         return f"{member}::{without_secrets(archive)}"
     location = re.sub(r"(?<=://)[^/]*@", "", location)
-    return location.partition("?")[0] if location.startswith("http") else location
+    return location.partition("?")[0] if is_http(location) else location
 
 
 def decode_text(name: str, data: bytes) -> str:

@@ -19,6 +19,7 @@ class Site:
         self.faults = defaultdict(list)
         self.requests = []  # each one's method, target and headers
         self.heeds_ranges = self.states_lengths = self.allows_head = True
+        self.headers = {}  # sent with every file
         self.sent = 0  # bytes of bodies
         self.ended = threading.Event()
         self.url = ""
@@ -64,6 +65,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def serve(self, data, cut=None):
         headers = {"ETag": f'"{hashlib.md5(data).hexdigest()}"', "Content-Type": self.media_type}
+        headers |= self.site.headers
         if "Range" not in self.headers or not self.site.heeds_ranges:
             return self.reply(200, headers, data, cut)
         first, _, last = self.headers["Range"].removeprefix("bytes=").partition("-")

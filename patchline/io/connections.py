@@ -9,7 +9,16 @@ import ssl
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection, IncompleteRead, InvalidURL
+from http import HTTPStatus
+from http.client import (
+    BadStatusLine,
+    HTTPConnection,
+    HTTPException,
+    HTTPResponse,
+    HTTPSConnection,
+    IncompleteRead,
+    InvalidURL,
+)
 from typing import Any, NamedTuple
 
 from patchline.errors import first_line
@@ -17,6 +26,7 @@ from patchline.io.retries import RefusedError, UnavailableError
 from patchline.io.waiting import current_timeout, raise_if_stopped
 
 _MIN_BYTES_PER_SECOND = 1024
+_MAX_INTERIM_ANSWERS = 32
 _HOSTS_PER_THREAD = 2  # one for a URL and one for where it redirects to. Each holds a file handle.
 _this_thread = threading.local()
 _tls_lock = threading.Lock()
@@ -40,6 +50,18 @@ class _IdleConnections(dict[Server, HTTPConnection]):
 
 def _idle() -> _IdleConnections:
     return _this_thread.__dict__.setdefault("idle", _IdleConnections())
+
+
+class _FinalResponse(HTTPResponse):
+    """Skips interim answers such as 103 Early Hints. `http.client` would hand the real answer to the next request."""
+
+    def begin(self) -> None:
+        for _ in range(_MAX_INTERIM_ANSWERS):
+            super().begin()
+            if self.status >= HTTPStatus.OK:
+                return
+            self.headers = None  # type: ignore[assignment]  # `begin` does nothing while there are headers.
+        raise HTTPException("the server sends only interim answers")
 
 
 class Response(io.RawIOBase):
@@ -118,6 +140,7 @@ def _connect(server: Server) -> HTTPConnection:
     if server.is_secure:
         with _tls_lock:
             connection = HTTPSConnection(server.host, server.port, timeout=server.timeout, context=_tls_context())
+    connection.response_class = _FinalResponse
     connection.connect()
     return connection
 
@@ -141,4 +164,10 @@ def translated_errors(failure: str = "the connection failed") -> Iterator[None]:
             raise RefusedError(f"the URL or a header is malformed ({type(error).__name__})") from None
         is_unknown_host = isinstance(error, socket.gaierror) and error.errno != socket.EAI_AGAIN
         is_hopeless = is_unknown_host or isinstance(error, ssl.SSLCertVerificationError)
-        raise UnavailableError(f"{failure} ({first_line(error)})", 1 if is_hopeless else None) from error
+        raise UnavailableError(f"{failure} ({_in_words(error)})", 1 if is_hopeless else None) from error
+
+
+def _in_words(error: Exception) -> str:
+    if isinstance(error, IncompleteRead):
+        return "the answer is cut off"
+    return "the answer is not HTTP" if type(error) is BadStatusLine else first_line(error)

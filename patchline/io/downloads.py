@@ -1,6 +1,7 @@
 """What is asked of a web server: a file's details, all of it, a range of it, or a download that outlasts failures."""
 
 import contextlib
+import functools
 import io
 import re
 import tempfile
@@ -14,11 +15,12 @@ import fsspec
 
 from patchline.errors import JobError, first_line
 from patchline.io.connections import Response
-from patchline.io.http import body, discard, send
+from patchline.io.http import GZIP_ENCODINGS, body, discard, send
 from patchline.io.retries import RefusedError, UnavailableError, retrying
 
 _CONTENT_RANGE = re.compile(r"bytes (?:([0-9]+)-[0-9]+|\*)/([0-9]+|\*)")
 _ASKS_FOR_PATIENCE = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
+# After these answers to a HEAD, a GET may still succeed.
 _NO_HEAD = tuple(status for status in range(400, 600) if status not in _ASKS_FOR_PATIENCE)
 _PAST_THE_END = HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
 _BLOCK_BYTES = 2**20
@@ -32,16 +34,18 @@ class Details(NamedTuple):
     etag: str
     modified: str
     media_type: str
+    is_compressed: bool  # The server's sizes and ranges then count the compressed bytes.
 
     @classmethod
     def of(cls, response: Response) -> "Details":
         headers = response.headers
         stated = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", ""))
         length = stated[2] if stated else headers.get("Content-Length", "")
-        is_plain = headers.get("Content-Encoding", "") in ("", "identity")
-        size = int(length) if is_plain and re.fullmatch("[0-9]{1,19}", length) else None
+        encoding = headers.get("Content-Encoding", "")
+        is_compressed = encoding.lower() in GZIP_ENCODINGS
+        size = int(length) if encoding in ("", "identity") and re.fullmatch("[0-9]{1,19}", length) else None
         media_type = headers.get("Content-Type", "").partition(";")[0]
-        return cls(size, headers.get("ETag", ""), headers.get("Last-Modified", ""), media_type)
+        return cls(size, headers.get("ETag", ""), headers.get("Last-Modified", ""), media_type, is_compressed)
 
 
 def is_left_to_fsspec() -> bool:
@@ -82,7 +86,8 @@ def _first_bytes(pieces: Iterable[bytes], count: int) -> bytes:
     kept = []
     for piece in pieces:
         kept.append(piece[:count])
-        if (count := count - len(piece)) < 0:  # Going on at 0 reaches the body's end, which keeps the connection.
+        count -= len(piece)
+        if count < 0:  # At exactly 0, one more turn finds the body's end, which keeps the connection for reuse.
             break
     return b"".join(kept)
 
@@ -107,7 +112,7 @@ def whole(url: str, limit: int) -> tuple[int, bytes]:
 
     def fetch() -> tuple[int, bytes]:
         response = _get(url)
-        size = Details.of(response).size or 0
+        size = response.stated_length or 0
         if size > limit:
             response.close()
             return size, b""
@@ -118,7 +123,16 @@ def whole(url: str, limit: int) -> tuple[int, bytes]:
 
 
 def head(url: str, count: int) -> bytes:
-    return retrying(lambda: _first_bytes(_body_from(_get(url, 0, count), 0), count))
+    """Fetch a file's first `count` bytes."""
+
+    def fetch() -> bytes:
+        response = _get(url, 0, count)
+        if response.status == HTTPStatus.PARTIAL_CONTENT and Details.of(response).is_compressed:
+            discard(response)
+            response = _get(url)
+        return _first_bytes(_body_from(response, 0), count)
+
+    return retrying(fetch)
 
 
 class Download(io.RawIOBase):
@@ -153,6 +167,9 @@ class Download(io.RawIOBase):
                 block += piece
                 if len(block) >= _BLOCK_BYTES:
                     break
+            else:  # A server may send less than the range that was asked for.
+                if self._version is not None and self._at + len(block) < (self._version.size or 0):
+                    raise UnavailableError("the server's answer ends before the file does")
         except BaseException as error:
             self._pieces = None
             if not (block and isinstance(error, UnavailableError)):  # Any progress earns new tries.
@@ -161,7 +178,8 @@ class Download(io.RawIOBase):
         return bytes(block)
 
     def _request(self) -> Iterator[bytes]:
-        response = _get(self._url, self._at)
+        is_compressed = self._version is not None and self._version.is_compressed
+        response = _get(self._url, 0 if is_compressed else self._at)
         version = Details.of(response)
         if self._at and self._version is not None and not _is_same_file(self._version, version):
             response.close()
@@ -176,31 +194,38 @@ def _is_same_file(first: Details, later: Details) -> bool:
 
 
 class Ranges:
-    """Ranges of one file. If its server ignores them, the first answer is kept as a temporary file for the others."""
+    """Ranges of one file. If its server ignores them, the first answer is kept as a temporary file for the others.
 
-    def __init__(self, url: str) -> None:
+    A file that `is_compressed` for the transfer is always read from such a copy.
+    """
+
+    def __init__(self, url: str, is_compressed: bool) -> None:
         self._url = url
+        self._is_compressed = is_compressed
         self._lock = threading.Lock()
         self._copy: Callable[[], _Copy | None] = lambda: None  # a weak reference, once there is a copy
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Ranges, (self._url,)
+        return Ranges, (self._url, self._is_compressed)
 
     def read(self, start: int, end: int) -> bytes:
-        return retrying(lambda: self._read(start, end)) if end > start else b""
+        pieces = []
+        # A server may send less than was asked for.
+        while start < end and (piece := retrying(functools.partial(self._read, start, end))):
+            pieces.append(piece)
+            start += len(piece)
+        return b"".join(pieces)
 
     def size(self) -> int:
         """Measure a file whose server states no size, by downloading it."""
         return retrying(lambda: self._copied(None).size)
 
     def _read(self, start: int, end: int) -> bytes:
-        copy = self._copy()
+        copy = self._copied(None) if self._is_compressed else self._copy()
         if copy is None:
             response = _get(self._url, start, end)
             if response.status != HTTPStatus.OK:
-                data = _first_bytes(_body_from(response, start), end - start)
-                # A server may send less than was asked for.
-                return data + self._read(start + len(data), end) if 0 < len(data) < end - start else data
+                return _first_bytes(_body_from(response, start), end - start)
             copy = self._copied(response)
         return copy.read(start, end)
 

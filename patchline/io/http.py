@@ -18,6 +18,7 @@ from patchline.io.connections import Response, exchange, translated_errors
 from patchline.io.retries import UNTIL_SERVED, RefusedError, UnavailableError
 from patchline.text import is_http
 
+GZIP_ENCODINGS = ("gzip", "x-gzip")
 _HEADERS = {"User-Agent": "patchline", "Accept": "*/*", "Accept-Encoding": "identity"}
 _MAX_REDIRECTS = 10
 _MAX_RETRY_AFTER_SECONDS = 60
@@ -28,7 +29,8 @@ _NOT_ALLOWED_IN_URL = re.compile(r"[^!-~]+")
 _LONE_PERCENT_SIGN = re.compile("%(?![0-9A-Fa-f]{2})")
 _PASSING_CLIENT_ERRORS = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_EARLY, HTTPStatus.TOO_MANY_REQUESTS)
 
-_last_served: dict[str, float] = {}  # by `time.monotonic`, for each host that has answered 429
+# For each host that has ever answered 429, the `time.monotonic` of its latest success.
+_last_served: dict[str, float] = {}
 
 
 class MissingError(FileNotFoundError):
@@ -63,10 +65,11 @@ def send(method: str, url: str, headers: Mapping[str, str], accepted: tuple[int,
         with translated_errors():
             # Headers are decoded as Latin-1, and a server that puts other letters into a URL means UTF-8.
             url = urljoin(url, location.encode("latin-1").decode(errors="surrogateescape"))
-            is_same_host = urlsplit(url)[:2] == parts[:2]
         if not is_http(url):
             raise RefusedError("it redirects to a URL that is not HTTP")
-        if not is_same_host:  # Credentials stay with the host that they were given for.
+        with translated_errors():
+            is_same_server = _address(urlsplit(url)) == address
+        if not is_same_server:  # Credentials stay with the server that they were given for.
             headers = {name: text for name, text in headers.items() if name in _HEADERS or name == "Range"}
     raise RefusedError(f"it redirects more than {_MAX_REDIRECTS} times")
 
@@ -86,12 +89,12 @@ def _target(url: SplitResult) -> str:
 
 
 def body(response: Response) -> Iterator[bytes]:
-    """Yield a body as it arrives. An object store sends what was uploaded with gzip so, although none was asked for."""
+    """Yield a body as it arrives. gzip is unpacked, since object stores send it unasked for files uploaded so."""
     with response:
         encoding = response.headers.get("Content-Encoding", "").lower()
         if encoding in ("br", "zstd", "deflate"):
             raise RefusedError(f"the server compresses the file with {encoding}, which was not asked for")
-        stream = gzip.GzipFile(fileobj=io.BufferedReader(response)) if encoding in ("gzip", "x-gzip") else response
+        stream = gzip.GzipFile(fileobj=io.BufferedReader(response)) if encoding in GZIP_ENCODINGS else response
         try:
             while piece := stream.read1(_PIECE_BYTES):
                 yield piece

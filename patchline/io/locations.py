@@ -38,8 +38,9 @@ def locate_in_store(text: str) -> File:
     """Find a local file, or one in an fsspec file system. Only `scheme://` goes there, which would misread others."""
     if not is_url(text):
         return LocalFile(text)
+    scheme, mark, rest = text.partition("://")
     try:
-        filesystem, path = fsspec.core.url_to_fs(text)
+        filesystem, path = fsspec.core.url_to_fs(scheme.lower() + mark + rest if is_http(text) else text)
     except (OSError, zipfile.BadZipFile) as error:  # A chained URL opens its archive at once.
         raise_if_machine_fault(error)
         raise PatchlineError(f"{scrubbed(text)} cannot be opened ({first_line(error)}): check its archive") from error
@@ -56,8 +57,14 @@ def sibling(owner: File, written: str) -> File:
         return locate(written)
     if isinstance(owner, LocalFile):
         return LocalFile(os.path.join(os.path.dirname(owner.location), written))
-    location = owner.location.partition("?")[0] if is_http(owner.location) else owner.location
-    return locate(posixpath.join(posixpath.dirname(location), written))
+    if is_http(owner.location):
+        return locate(posixpath.join(posixpath.dirname(owner.location.partition("?")[0]), written))
+    folder = posixpath.dirname(owner.location)
+    # An object store would take `..` for a part of the key.
+    while written.startswith("../") and "/" in folder.partition("://")[2]:
+        folder = posixpath.dirname(folder)
+        written = written.removeprefix("../")
+    return locate(posixpath.join(folder, written))
 
 
 def content_of(image: bytes | str | os.PathLike[str] | Blob) -> bytes | Blob:

@@ -151,7 +151,7 @@ class HttpFile(RemoteFile):
         return self._details
 
     def _in_ranges(self) -> downloads.Ranges:
-        self._ranges = self._ranges or downloads.Ranges(self.location)
+        self._ranges = self._ranges or downloads.Ranges(self.location, self._found().is_compressed)
         return self._ranges
 
     def _look_up(self) -> Mapping[str, Any]:

@@ -34,7 +34,7 @@ class UnavailableError(OSError):
         self.retry_after = retry_after
 
 
-UNTIL_SERVED = math.inf
+UNTIL_SERVED = math.inf  # as `tries`: the request is made again however often it has failed
 # Every fsspec backend has its own errors for a dropped connection, so all errors but these are retried.
 FINAL_ERRORS = (
     FileNotFoundError,

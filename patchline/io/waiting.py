@@ -1,4 +1,4 @@
-"""Threads that wait for a server, and that neither Ctrl-C nor the program's exit waits for in turn."""
+"""Threads for requests, made so that a silent server delays neither Ctrl-C nor the program's exit."""
 
 import atexit
 import contextlib
@@ -38,7 +38,7 @@ def current_timeout() -> float:
 
 
 def stop_flag() -> bytearray:
-    """The byte that is set once this thread's read is no longer wanted. C code can watch it without the lock."""
+    """The byte that is set once this thread's read is no longer wanted. C code can watch it without the GIL."""
     return getattr(_this_thread, "stop", None) or bytearray(1)
 
 
@@ -105,14 +105,14 @@ class DaemonThreads(Executor):
 
     def _work(self) -> None:
         _this_thread.stop = self._stop
-        if self._is_joined:  # The deputy waits for servers in this thread's place, and keeps its connections.
-            _this_thread.deputy = DaemonThreads(1, "patchline-remote")
+        if self._is_joined:  # A second thread waits for servers in this one's place, and keeps its connections.
+            _this_thread.request_thread = DaemonThreads(1, "patchline-remote")
         while (task := self._tasks.get()) is not None and not self._stop[0]:
             self._run(*task)
             del task  # Its result may be large, and the next task may be long in coming.
         self._tasks.put(None)  # Each thread that ends wakes the next.
         if self._is_joined:
-            _this_thread.deputy.shutdown(wait=False)
+            _this_thread.request_thread.shutdown(wait=False)
 
     def _run(self, future: Future[Any], call: Callable[[], Any]) -> None:
         with contextlib.suppress(InvalidStateError):  # Shutting down has cancelled the future during the call.
@@ -138,10 +138,10 @@ def _join_pools() -> None:
 
 def interruptibly(call: Callable[[], T]) -> T:
     """Make a call that may block. A thread that will be joined leaves it to another, and gives up once stopped."""
-    deputy: DaemonThreads | None = getattr(_this_thread, "deputy", None)
-    if deputy is None:
+    request_thread: DaemonThreads | None = getattr(_this_thread, "request_thread", None)
+    if request_thread is None:
         return call()
-    future = deputy.submit(call)
+    future = request_thread.submit(call)
     while not wait([future], _POLL_SECONDS).done:
         raise_if_stopped()
     return future.result()

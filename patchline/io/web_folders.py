@@ -1,5 +1,6 @@
-"""A web server's index pages as folders. A file's name is its link as written, since ids and stamps depend on that."""
+"""A web server's index pages as folders. A file's name is its link with its `%` escapes, as stored ids have it."""
 
+import html
 import re
 from collections.abc import Callable, Iterator
 from urllib.parse import urlsplit
@@ -10,7 +11,9 @@ from patchline.text import split_query
 
 _MAX_PAGE_BYTES = 2**28
 _MAX_DEPTH = 64
-_LINK = re.compile(r"""<a\s(?:[^>]{0,1000}?\s)?href=["']([^"']+)""", re.IGNORECASE)
+_LINK = re.compile(r"""<a\s(?:[^>]{0,1000}?\s)?href=(?:"([^"]+)|'([^']+)|([^\s"'>]+))""", re.IGNORECASE)
+_CHARACTER_REFERENCE = re.compile(r"&#?\w+;")  # `html.unescape` alone would also change the name `a&copy.jpg`.
+_NOT_BELOW = ("#", "?", "../", "mailto:", "javascript:", "tel:")
 _URL_IN_TEXT = re.compile(r"https?://[-\w@:%+.~#?&/=]+", re.ASCII)
 
 
@@ -23,15 +26,16 @@ def entries(url: str) -> set[str]:
     folder = split_query(url)[0].rstrip("/") + "/"
     parts = urlsplit(folder)
     names = set()
-    for link in _LINK.findall(page) + _URL_IN_TEXT.findall(page):
+    for written in [*map("".join, _LINK.findall(page)), *_URL_IN_TEXT.findall(page)]:
+        link = _CHARACTER_REFERENCE.sub(lambda found: html.unescape(found[0]), written).removeprefix("./")
         if link.startswith(("http://", "https://")):
             link = link.partition(":")[2]
-            prefix = f"//{parts.netloc}{parts.path}"
+            prefix = f"//{parts.netloc.rpartition('@')[2]}{parts.path}"
         else:
             prefix = parts.path if link.startswith("/") else ""
         if link.startswith(prefix):
             names.add(link.removeprefix(prefix))
-    return names - {"", "..", "../"}
+    return {name for name in names if name not in ("", ".", "..") and not name.startswith(_NOT_BELOW)}
 
 
 def walk(url: str, top: set[str], enter: Callable[[list[str]], bool]) -> Iterator[str]:

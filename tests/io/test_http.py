@@ -4,6 +4,7 @@ import datetime
 import email.utils
 import gzip
 import ipaddress
+import random
 import socket
 import ssl
 import time
@@ -15,9 +16,10 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from patchline.errors import BadImageError
-from patchline.io import connections, retries
+from patchline.io import connections, downloads, retries
 from patchline.io.locations import locate
 from patchline.io.waiting import url_timeout
+from patchline.loaders.sample import Sample, read_bytes
 from tests.web import cut_after, serving
 
 DATA = bytes(range(256)) * 40
@@ -74,6 +76,38 @@ def test_an_unfinished_body_never_answers_a_later_request(site):
     site.files = {"a": DATA * 400, "b": DATA[::-1]}
     stream = locate(f"{site.url}/a").stream()
     assert (stream.read(10), fetch(f"{site.url}/b"), stream.read()) == (DATA[:10], DATA[::-1], (DATA * 400)[10:])
+
+
+@pytest.mark.parametrize("status", [100, 102, 103])
+def test_an_interim_answer_is_not_the_file_nor_is_the_file_the_next_answer(site, status):
+    def hint_first(handler, data):
+        handler.wfile.write(b"HTTP/1.1 %d Wait\r\nLink: </style.css>\r\n\r\n" % status * 2)
+        site.ended.wait(0.05)
+        handler.serve(data)
+
+    site.files["b"] = b"another file"
+    site.faults["a"] = [hint_first]
+    first = fetch(f"{site.url}/a")
+    assert (fetch(f"{site.url}/b"), first) == (b"another file", DATA)
+
+
+@pytest.mark.parametrize(
+    ("sent", "cause"),
+    [
+        (b"HTTP/1.1 103 Wait\r\n\r\n" * 99, "the server sends only interim answers"),
+        (b"SSH-2.0\r\n", "the answer is not HTTP"),
+        (b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nabc", "the answer is cut off"),
+        (b"", "Remote end closed connection without response"),
+    ],
+    ids=["hints", "other protocol", "cut", "nothing"],
+)
+def test_a_broken_answer_is_named_in_words(site, sent, cause):
+    def send_and_close(handler, data):
+        handler.wfile.write(sent)
+        handler.close_connection = True
+
+    site.faults["a"] = [send_and_close] * 5
+    assert fetch(f"{site.url}/a") == f"unavailable: the connection failed ({cause})"
 
 
 def test_pauses_grow_and_heed_retry_after(site, pauses, monkeypatch):
@@ -150,6 +184,49 @@ def test_a_download_never_joins_two_versions_of_a_file(site):
     site.faults["a"] = [cut_after(100), lambda handler, data: handler.serve(data[::-1])]
     with pytest.raises(OSError, match="changed on the server"):
         locate(f"{site.url}/a").stream().read()
+
+
+def in_small_ranges(handler, data):
+    first = int(handler.headers["Range"].removeprefix("bytes=").partition("-")[0])
+    handler.headers.replace_header("Range", f"bytes={first}-{first + 7}")
+    handler.serve(data)
+
+
+def test_a_server_may_send_less_than_the_range_that_was_asked_for(site):
+    site.files["a"] = DATA[:200]
+    site.faults["a"] = [cut_after(100)] + [in_small_ranges] * 13
+    assert locate(f"{site.url}/a").stream().read() == DATA[:200]
+    site.files["a"] = DATA
+    site.faults["a"] = [in_small_ranges] * len(DATA)
+    assert locate(f"{site.url}/a").range(1, 9000) == DATA[1:9000]
+
+
+@pytest.mark.parametrize("values", [2, 256], ids=["packs well", "does not pack"])
+def test_a_file_that_is_stored_compressed_is_never_read_by_its_ranges(site, monkeypatch, values):
+    data = bytes(random.Random(0).choices(range(values), k=50_000))
+    site.files["a"] = packed = gzip.compress(data)
+    site.headers = {"Content-Encoding": "gzip"}
+    site.faults["a"] = [cut_after(len(packed) // 2)]
+    file = locate(f"{site.url}/a")
+    assert file.stream().read() == data
+    assert file.head(32) == data[:32]
+    opened = file.open()
+    monkeypatch.setattr(downloads, "_latest_copies", [])  # Later shards have displaced its copy.
+    opened.seek(40_000)
+    assert opened.read() == data[40_000:]
+
+
+def test_credentials_follow_a_redirect_that_spells_out_their_host(site):
+    site.faults["b"] = [(301, {"Location": f"{site.url}/a"})]
+    assert fetch(f"{site.url.replace('://', '://me:p%40ss@')}/b") == DATA
+    assert [headers["Authorization"] for _, _, headers in site.requests] == ["Basic bWU6cEBzcw=="] * 2
+
+
+@pytest.mark.parametrize("settings", [{}, {"client_kwargs": {}}], ids=["own client", "fsspec"])
+def test_a_scheme_may_have_capitals(site, monkeypatch, settings):
+    monkeypatch.setitem(fsspec.config.conf, "http", settings)
+    sample = Sample("id", f"{site.url.replace('http', 'Http')}/a")
+    assert read_bytes(sample, len(DATA)) == DATA
 
 
 def test_credentials_and_headers_stay_with_their_host(site, monkeypatch):

@@ -9,6 +9,7 @@ from patchline.text import without_secrets
     [
         ("sftp://user:password@example.org/photos", "sftp://example.org/photos"),
         ("https://token@example.org/a@2x.jpg?signature=1", "https://example.org/a@2x.jpg"),
+        ("HTTPS://example.org/a.jpg?signature=1", "HTTPS://example.org/a.jpg"),
         ("s3://bucket/shard-?.tar", "s3://bucket/shard-?.tar"),
     ],
 )

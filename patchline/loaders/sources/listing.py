@@ -141,7 +141,11 @@ def _glob(base: File, pattern: str, listing: Listing) -> Iterator[tuple[str, Fil
 def _walk(
     folder: File, listing: Listing, enter: Callable[[int, str], bool], fixed_depth: int = 0
 ) -> Iterator[tuple[str, File]]:
-    """The files under a folder. Down to `fixed_depth`, a pattern wants other files at each depth."""
+    """The files under a folder. `enter` says of a subfolder's depth and name whether to list it.
+
+    `fixed_depth` is the number of a pattern's parts before `**`. Within it, what matches depends on the depth, so a
+    folder that links reach at two depths is listed at both.
+    """
     if isinstance(folder, HttpFile):
         return _walk_pages(folder, listing, enter)
     if isinstance(folder, RemoteFile):
@@ -208,17 +212,19 @@ def _walk_local(root: str, enter: Callable[[int, str], bool], fixed_depth: int, 
     return found
 
 
+def _enters_all(parents: list[str], enter: Callable[[int, str], bool], left_out: set[tuple[str, ...]]) -> bool:
+    """Whether every folder of a path is to be entered. The first that is not is added to `left_out`."""
+    for depth, parent in enumerate(parents):
+        if not enter(depth, parent):
+            left_out.add(tuple(parents[: depth + 1]))
+            return False
+    return True
+
+
 def _walk_pages(folder: HttpFile, listing: Listing, enter: Callable[[int, str], bool]) -> Iterator[tuple[str, File]]:
-    left_out = set()
-
-    def is_open(parents: list[str]) -> bool:
-        closed = next((depth for depth, parent in enumerate(parents) if not enter(depth, parent)), None)
-        if closed is not None:
-            left_out.add(tuple(parents[: closed + 1]))
-        return closed is None
-
+    left_out: set[tuple[str, ...]] = set()
     try:
-        names = list(web_folders.walk(folder.location, folder.entries, is_open))
+        names = list(web_folders.walk(folder.location, folder.entries, lambda path: _enters_all(path, enter, left_out)))
     except OSError as error:
         raise PatchlineError(f"{folder.location} cannot be listed ({first_line(error)}): check your access") from error
     listing.skipped += len(left_out)
@@ -232,14 +238,10 @@ def _walk_remote(folder: RemoteFile, listing: Listing, enter: Callable[[int, str
         found = retrying(lambda: folder.filesystem.find(folder.path, detail=True))
     except Exception as error:
         raise PatchlineError(f"{folder.location} cannot be listed ({first_line(error)}): check your access") from error
-    left_out = set()
+    left_out: set[tuple[str, ...]] = set()
     for path, details in found.items():
         name = path.removeprefix(folder.path.rstrip("/")).lstrip("/")
-        parents = name.split("/")[:-1]
-        closed = next((depth for depth, parent in enumerate(parents) if not enter(depth, parent)), None)
-        if closed is not None:
-            left_out.add(tuple(parents[: closed + 1]))
-        elif name and not name.endswith("/"):
+        if _enters_all(name.split("/")[:-1], enter, left_out) and name and not name.endswith("/"):
             location = f"{folder.location.rstrip('/')}/{name}"
             yield name, RemoteFile(location, folder.filesystem, path, details)
     listing.skipped += len(left_out)

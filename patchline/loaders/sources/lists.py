@@ -67,6 +67,7 @@ def open_list(name: str, file: File, options: SourceConfig, id_prefix: str) -> L
 
 
 def _read(name: str, file: File, options: SourceConfig) -> tuple[tables.Rows, int]:
+    """The list's rows, and the number of its lines that are titles or comments."""
     try:
         with file.stream() as stream:
             data = stream.read()
@@ -80,6 +81,7 @@ def _read(name: str, file: File, options: SourceConfig) -> tuple[tables.Rows, in
     def names_paths(cell: str) -> bool:
         if options.image_column:
             return cell == options.image_column
+        # A cell such as `path;` comes of splitting at the wrong delimiter.
         return plain_name(cell) in PATH_COLUMNS and not cell.endswith(tuple(",;|"))
 
     def exists(written: str) -> bool:
@@ -91,7 +93,10 @@ def _read(name: str, file: File, options: SourceConfig) -> tuple[tables.Rows, in
         except UnreachableError:  # The line is kept, and reading it tells the user why.
             return True
 
-    rows = tables.read_delimited(file.location, text, names_paths, lambda cell: not file.remote and exists(cell))
+    def exists_locally(cell: str) -> bool:
+        return not file.remote and exists(cell)
+
+    rows = tables.read_delimited(file.location, text, names_paths, exists_locally, "," if extension == "csv" else "\t")
     is_table = extension in ("csv", "tsv")
     if rows is not None and (is_table or (rows and len(rows[0][1]) > 1)):
         return rows, 0

@@ -15,7 +15,7 @@ from patchline.text import is_url
 Rows = list[tuple[int, dict[str, Any]]]  # with their line numbers
 
 _DELIMITERS = ",;\t|"
-_HEADER_SEARCH = 20
+_HEADER_SEARCH = 20  # rows
 _MAX_NESTING = 32
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _SPACES = " \t\u00a0\u200b\ufeff"
@@ -111,7 +111,7 @@ def _has_path(cells: list[str], columns: list[int], is_path: Callable[[str], boo
 
 
 def _find_header(
-    name: str, text: str, names_paths: Callable[[str], bool], is_path: Callable[[str], bool]
+    name: str, text: str, names_paths: Callable[[str], bool], is_path: Callable[[str], bool], usual_delimiter: str
 ) -> _Header | None:
     """Find the header. A title or a caption can hold a word such as `file` too, but has no paths right below it."""
     candidates = []
@@ -121,8 +121,9 @@ def _find_header(
             columns = [column for column, cell in enumerate(cells) if names_paths(cell)]
             if columns and not any(map(has_image_extension, cells)):
                 path_lines = [number for number, row in records[at + 1 :] if _has_path(row, columns, is_path)]
-                candidates.append(_Header(line, delimiter, cells, columns, path_lines))
-    candidates.sort(key=lambda header: (header.line, -len(header.cells)))
+                if path_lines or not any(map(is_url, cells)):
+                    candidates.append(_Header(line, delimiter, cells, columns, path_lines))
+    candidates.sort(key=lambda header: (header.line, -len(header.cells), header.delimiter != usual_delimiter))
 
     def has_paths_right_below(header: _Header) -> bool:
         first = min(header.path_lines, default=0)
@@ -161,14 +162,17 @@ def _read_records(name: str, text: str, header: _Header, is_path: Callable[[str]
 
 
 def read_delimited(
-    name: str, text: str, names_paths: Callable[[str], bool], exists: Callable[[str], bool]
+    name: str, text: str, names_paths: Callable[[str], bool], exists: Callable[[str], bool], usual_delimiter: str = ","
 ) -> Rows | None:
-    """The rows under the header, or None if there is no header: an early row that names the column of paths."""
+    """The rows under the header, or None if there is no header: an early row that names the column of paths.
+
+    The header shows the delimiter. Where it does not, as with a single column, the `usual_delimiter` counts.
+    """
 
     def is_path(cell: str) -> bool:
         return bool(cell) and (looks_like_path(cell) or exists(cell))
 
-    found = _find_header(name, text, names_paths, is_path)
+    found = _find_header(name, text, names_paths, is_path, usual_delimiter)
     if found is None:
         return None
     header_line, header = found.line, found.cells

@@ -1,3 +1,4 @@
+import fsspec
 import pytest
 
 import patchline
@@ -125,17 +126,36 @@ def test_a_quoted_caption_may_have_several_lines(tmp_path):
     [
         ("list.csv", "File,export\npath,label\n17,3", "line 1 and line 2 could each be the header"),
         ("list.csv", "1.jpg,image\n2.jpg,image", "no header row"),
+        ("list.csv", "http://127.0.0.1/1,image\nhttp://127.0.0.1/2,video", "no header row"),
         ("list.csv", 'path,note\n1.jpg,"Summer\n2.jpg,5"\n', "line 2: a quote opens here"),
         *(("list.jsonl", '{"a": ' + "[" * n + "]" * n + "}", "line 1.*more than 32 deep") for n in (32, 5000)),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_doubts_and_limits_are_named(tmp_path, name, content, message):
     with pytest.raises(PatchlineError, match=message):
         listed(tmp_path, name, content)
 
 
+def test_commas_in_a_plain_list_of_urls_make_no_table(tmp_path):
+    urls = ["http://127.0.0.1/1?as=thumb,image", "http://127.0.0.1/2?as=thumb,small"]
+    assert list(listed(tmp_path, "list.txt", "\n".join(urls))) == urls
+
+
+@pytest.mark.parametrize("name", ["list.txt", "list.tsv"])
+def test_commas_under_a_lone_column_name_are_text(tmp_path, name):
+    paths = ["http://127.0.0.1/w_200,h_100/a.jpg", "Paris, 2019.jpg"]
+    assert list(listed(tmp_path, name, "\n".join(["url", *paths]))) == paths
+
+
 def test_dead_paths_at_the_top_are_not_a_title(read):
     rows = read("list.txt", "My photos\ngone.jpg?w=200\ngone/17\ncats/a 1.jpg\n")
     assert set(rows) == {"gone.jpg?w=200", "gone/17", "cats/a 1.jpg"}
     assert rows["gone/17"].startswith("not found")
+
+
+def test_a_list_in_a_store_reaches_the_folders_above_it(tmp_path):
+    store = fsspec.filesystem("memory")
+    store.pipe({f"/{tmp_path.name}/images/a.jpg": jpeg(), f"/{tmp_path.name}/lists/train/l.txt": b"../../images/a.jpg"})
+    (sample,) = patchline.open_source(f"memory://{tmp_path.name}/lists/train/l.txt")
+    assert (sample.id, sample.image.read(2**20)) == ("../../images/a.jpg", jpeg())

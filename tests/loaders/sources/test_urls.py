@@ -271,6 +271,35 @@ def test_folders_and_images_without_extensions_share_a_list(site, load):
     assert list(load([f"{site.url}/jan", f"{site.url}/17"])[0]) == [f"{site.url}/jan/a.jpg", f"{site.url}/17"]
 
 
+def page(html):
+    return 200, {"Content-Type": "text/html"}, html.encode()
+
+
+def test_links_as_servers_write_them(site, load):
+    names = ["a&b.jpg", "bare.jpg", "c&copy.jpg", "dot.jpg", "full.jpg", "it's.jpg", "sub/x.jpg"]
+    site.files = {f"p/{name}": jpeg() for name in names}
+    links = ['"a&amp;b.jpg"', "bare.jpg", "'c&copy.jpg'", '"./dot.jpg"', f'"{site.url}/p/full.jpg"', '"it\'s.jpg"']
+    links += ['"./sub/"', '"./"', '"?C=N;O=D"', '"#top"', '"mailto:me@localhost"']
+    site.faults["p"] = [page("".join(f"<a href={link}>x</a>" for link in links))]
+    assert list(load(f"{site.url.replace('://', '://me:word@')}/p/")[0]) == names
+    assert len(site.gets()) == len(names) + 2
+
+
+@pytest.mark.parametrize("link", ["#top", "?lang=de", "javascript:back()", "../home/", "index.html", "login.php?to=1"])
+def test_a_web_page_among_the_urls_of_a_list_is_a_reject_and_no_folder(site, load, link):
+    site.files = {"17": jpeg(), "18/index.html": b"Sorry"}
+    site.faults["18"] = [page(f'<html>This photo is gone. <a href="{link}">Back</a></html>')] * 9
+    pixels, rejects = load([f"{site.url}/17", f"{site.url}/18"])
+    assert list(pixels) == [f"{site.url}/17"]
+    assert rejects[f"{site.url}/18"].startswith("not an image")
+
+
+def test_a_compressed_shard_that_its_server_calls_encoded(site, gives_the_images):
+    site.files = SHARDS
+    site.headers = {"Content-Encoding": "gzip"}
+    assert gives_the_images(f"{site.url}/a.tar.gz")
+
+
 def test_a_subfolder_that_cannot_be_listed_is_an_error(site):
     site.files = {"a.jpg": jpeg(), "more/b.jpg": jpeg()}
     site.faults["more"] = [503] * 4
