@@ -139,10 +139,12 @@ def test_a_stream_ends_the_epoch(root, vit):
         len(loader)
 
 
-def test_a_loader_resumes_with_the_same_pixels_and_refuses_other_weights(root, vit):
+def test_a_loader_resumes_with_the_same_pixels_and_refuses_other_weights(root, vit, monkeypatch):
+    monkeypatch.chdir(root)  # Crops are drawn from the ids, which start with the paths as they are given.
+
     def loader(weights, sources=("folder", "tar"), **options):
         options |= {"shuffle": True, "augment": {"crop": True}, "batch_size": 5}
-        return patchline.Loader([root / name for name in sources], vit, weights=weights, **options, **QUICK)
+        return patchline.Loader(list(sources), vit, weights=weights, **options, **QUICK)
 
     def pixels(batches):
         return [image.numpy().tobytes() for batch in batches for image in batch.pixels]
