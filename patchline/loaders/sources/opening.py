@@ -204,6 +204,8 @@ def _container_name(path: str) -> str | None:
     """The name that a shard or list has in ids, or None if it is neither. A query after its extension is left out."""
     if path.startswith("zip://") and without_secrets(path).lower().endswith(ZIPS):  # It names a member of one.
         return None
+    if is_http(path) and _is_one_image(path):  # Its query may name anything.
+        return None
     return next((name for name in (path, without_secrets(path)) if name.lower().endswith(_CONTAINERS)), None)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import warnings
 from collections.abc import Sequence
 
 from patchline.configs.job import MAX_FILE_BYTES, Job, SourceConfig
@@ -23,11 +24,22 @@ _COMPARED_BYTES = 2**20
 def check_same_source(job: Job, stored: SourceConfig, inputs: SourceInputs, ledger: Ledger, diff: SourceDiff) -> None:
     """Refuse a source in a new place in which most of the ids that the output knows stand for other files."""
     there, here = _locations(stored), _locations(job.source)
-    if job.run.moved or not (there and here and diff.changed) or not set(there).isdisjoint(here):
+    if job.run.moved or not diff.changed or not set(there).isdisjoint(here):
         return
     in_both = len(inputs.images.keys() & ledger.owners.keys()) + len(inputs.shards.keys() & ledger.shards.keys())
     may_replace_all = job.run.refresh and job.run.max_drop == 1
-    if may_replace_all or 2 * len(diff.changed) <= in_both or _are_copies(stored, inputs, diff.changed):
+    if may_replace_all or 2 * len(diff.changed) <= in_both:
+        return
+    if not (there and here):  # A source in memory has no place that could show whether it is the same one.
+        if not job.run.refresh:
+            warnings.warn(
+                f"{len(diff.changed):,} ids of {ledger.folder.name}, such as {diff.changed[0]}, now stand for other "
+                "images, and keep their old features. Positions change when a table is shuffled or filtered: give it "
+                "an id column, choose another output, or redo them with refresh=True",
+                stacklevel=1,
+            )
+        return
+    if _are_copies(stored, inputs, diff.changed):
         return
     old, new = shlex.join(map(_as_typed, there)), shlex.join(map(_as_typed, here))
     raise PatchlineError(

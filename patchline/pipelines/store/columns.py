@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from patchline.loaders.sample import as_id
+from patchline.loaders.sources.parquet_rows import carried_values
 from patchline.pipelines.store.rows import OWN_COLUMNS
 
 _UNTYPABLE = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError, UnicodeError)
@@ -74,8 +75,14 @@ def _are_mixed(values: list[Any]) -> bool:
 
 
 def _as_text(values: list[Any]) -> Any:
-    texts = [v if v is None or isinstance(v, str) else json.dumps(v, ensure_ascii=False, default=str) for v in values]
+    as_json = functools.partial(json.dumps, ensure_ascii=False, default=_spelled)
+    texts = [value if value is None or isinstance(value, str) else as_json(value) for value in values]
     return pa.array([text and text.encode(errors="backslashreplace") for text in texts], pa.string())
+
+
+def _spelled(value: Any) -> str:
+    """The text for a value that JSON has no type for. An Arrow scalar here is a time that Python cannot hold."""
+    return f"{value.value} {value.type}" if isinstance(value, pa.Scalar) and hasattr(value, "value") else str(value)
 
 
 def _common_type(first: Any, second: Any) -> Any:
@@ -105,7 +112,7 @@ def _widened(array: Any, kind: Any) -> Any:
     """Convert an array to a common type of its own and others. If a value does not fit that, all become text."""
     if array.type == kind:
         return array
-    values = array.to_pylist()
+    values = carried_values(array)
     with contextlib.suppress(*_UNTYPABLE):
         if kind != pa.string():
             return pa.array(values, kind)

@@ -315,3 +315,9 @@ def test_no_message_has_a_secret(site, load, name):
         with pytest.raises(PatchlineError) as raised:
             load(source, strict=True)
         assert "secret" not in str(raised.value)
+
+
+def test_a_query_does_not_make_a_shard_of_an_image(site, load):
+    site.files = {"a.jpg": jpeg()}
+    url = f"{site.url}/a.jpg?from=x/y.tar"
+    assert list(load(url)[0]) == [url]

@@ -118,3 +118,10 @@ def test_a_copy_whose_original_is_gone_resumes_as_the_refusal_says(run, tiny_vit
     name = next(name for name in files if files[name] != edited[name])
     write_files(Path("there"), {name: edited[name]})
     assert embed("there", "out", tiny_vit).changed == [name]
+
+
+def test_images_in_memory_that_change_places_give_a_warning(tiny_vit):
+    images = [jpeg(n) for n in range(3)]
+    embed(images, "out", tiny_vit)
+    with pytest.warns(UserWarning, match="2 ids of out, such as 0, now stand for other images"):
+        assert embed(images[::-1], "out", tiny_vit).changed == ["0", "2"]

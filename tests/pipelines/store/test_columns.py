@@ -83,3 +83,11 @@ def test_nanoseconds_are_kept(tmp_path, tiny_vit):
     pq.write_table(pa.table({"image": [jpeg()], "x": pa.array([1001], pa.timestamp("ns"))}), tmp_path / "a.parquet")
     embed(tmp_path / "a.parquet", tmp_path / "out", tiny_vit)
     assert pq.read_table(tmp_path / "out")["x"].cast(pa.int64()).to_pylist() == [1001]
+
+
+def test_times_that_no_one_unit_holds_become_text(tmp_path, tiny_vit):
+    times = [pa.array([1700000000123456789], pa.timestamp("ns")), pa.array([2**40], pa.timestamp("s"))]
+    for number, column in enumerate(times):
+        pq.write_table(pa.table({"image": [jpeg()], "x": column}), tmp_path / f"{number}.parquet")
+    embed(tmp_path / "*.parquet", tmp_path / "out", tiny_vit)
+    assert column_of_parts(tmp_path / "out") == ['"2023-11-14 22:13:20.123456789"', '"1099511627776000 timestamp[ms]"']
