@@ -130,7 +130,7 @@ def search_command(
         display.say(f"{output} is not finished, so some images were not searched", error=True)
     if html is not None:
         missing = write_page(html, output, matches, text, image)
-        without = f", without {missing} thumbnails: the source has moved or changed, or was in memory" if missing else ""
+        without = f", without {missing} thumbnails: their files are gone, changed or in memory" if missing else ""
         display.say(f"Wrote {html}{without}", error=True)
 
 

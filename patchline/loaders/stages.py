@@ -79,7 +79,8 @@ class _RunningStage:
 
     def join(self) -> None:
         for thread in self.threads:
-            thread.join()
+            if thread.is_alive():
+                thread.join()
         if self.stage.executor is not None:
             self.stage.executor.shutdown()
 
@@ -139,9 +140,13 @@ class StagePipeline:
         self._stages = [_RunningStage(Stage("schedule", iter, may_stall=True), iter([inputs]), stop)]
         for stage in stages:
             self._stages.append(_RunningStage(stage, iter(self._stages[-1]), stop))
-        for running in self._stages:
-            for thread in running.threads:
-                thread.start()
+        try:
+            for running in reversed(self._stages):
+                for thread in running.threads:
+                    thread.start()
+        except BaseException:  # After a Ctrl-C here, the caller would have nothing to close.
+            self.close()
+            raise
 
     def __iter__(self) -> Iterator[Any]:
         for result in self._stages[-1] if self._stages else ():

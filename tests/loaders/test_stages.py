@@ -160,3 +160,18 @@ def test_a_second_close_also_waits_for_the_threads():
         seen_after_closing = closers.submit(lambda: stages.close() or list(has_ended))
         threading.Timer(0.05, released.set).start()
     assert seen_after_closing.result() == [0]
+
+
+def test_ctrl_c_while_the_threads_start_leaves_none_behind(monkeypatch):
+    started, start = [], threading.Thread.start
+
+    def start_until_interrupted(thread):
+        if thread.name == "patchline-schedule":
+            raise KeyboardInterrupt
+        started.append(thread)
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_until_interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        StagePipeline(itertools.count(), [Stage("work", once, 3)], threading.Event())
+    assert [thread.is_alive() for thread in started if thread.name == "patchline-work"] == [False] * 3
