@@ -45,7 +45,9 @@ def doomed_run(fuse, delay, *arguments, **options):
 def start():
     """Starts `doomed_run` in a process that has its imports already."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["patchline", "pandas", "pytest"])
+    context.set_forkserver_preload(
+        ["patchline.pipelines.extract.embed", "patchline.pipelines.tools.info", "pandas", "pytest"]
+    )
 
     def start_run(*arguments, **options):
         process = context.Process(target=doomed_run, args=arguments, kwargs=options)
