@@ -10,7 +10,7 @@ from patchline.io.model_files import DEFAULT_MODEL
 from patchline.io.waiting import URL_TIMEOUT
 
 Count = Annotated[int, Field(gt=0, strict=True)]
-Pooling = Literal["model", "cls", "mean", "tokens"]
+Pooling = Literal["model", "cls", "mean", "tokens", "logits"]
 Backend = Literal["auto", "dali", "pillow"]
 
 MAX_IMAGE_PIXELS = 250_000_000  # A 200 MP phone photo is 16320 x 12240.
@@ -147,13 +147,20 @@ class LoaderConfig(DecodeConfig):
 
 class FeaturesConfig(Section):
     pooling: Pooling = _about("What to extract.", "model")
-    normalize: bool | None = _about("L2-normalises. On by default, except for tokens.")
+    layer: int | None = _about("A hidden state to pool, numbered as in transformers: -1 is the last.", strict=True)
+    normalize: bool | None = _about("L2-normalises. On by default, except for tokens and logits.")
     dim: Count | None = _about("A shorter width that the model is trained for.")
     dtype: Literal["float32", "float16"] = _about("As stored.", "float32")
 
     @property
     def normalizes(self) -> bool:
-        return self.pooling != "tokens" if self.normalize is None else self.normalize
+        return self.pooling not in ("tokens", "logits") if self.normalize is None else self.normalize
+
+    @model_validator(mode="after")
+    def _logits_have_no_layer(self) -> Self:
+        if self.pooling == "logits" and self.layer is not None:
+            raise ValueError("logits come from the last layer: drop layer, or choose another pooling")
+        return self
 
 
 class OutputConfig(Section):
