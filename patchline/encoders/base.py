@@ -13,7 +13,7 @@ from patchline.encoders.layers import segment_mean
 from patchline.errors import PatchlineError
 from patchline.processors.plan import Processor
 
-TextTower = Callable[[list[str], torch.device, torch.dtype], Tensor]
+TextTower = Callable[[list[str], torch.device, torch.dtype, bool], Tensor]  # The flag is `truncate`.
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,8 +58,12 @@ class Encoder(nn.Module):
     Attributes:
         processor: The model's processor, which the `Loader` must use.
         dim: The width of the features.
-        pooling: What is extracted: `model`, `cls`, `mean` or `tokens`.
+        pooling: What is extracted: `model`, `cls`, `mean`, `tokens` or `logits`.
+        layer: The hidden state that is pooled, or None for the model's output.
         normalize: Whether the features are L2-normalised.
+        labels: The name of each class, with `pooling="logits"`. Otherwise None.
+        logit_scale: What the model multiplies the cosine of an image and a text by. None without a text side.
+        logit_bias: What it adds to that product. None without a text side.
     """
 
     def __init__(self, processor: Processor, features: FeaturesConfig, dim: int, text: TextTower | None = None) -> None:
@@ -68,6 +72,11 @@ class Encoder(nn.Module):
         self.dim = dim
         self.pooling = features.pooling
         self.normalize = features.normalizes
+        self.layer = features.layer
+        self.labels: list[str] | None = None
+        # A model that was trained without a temperature scores by the plain cosine.
+        self.logit_scale: float | None = None if text is None else 1.0
+        self.logit_bias: float | None = None if text is None else 0.0
         self._text = text
 
     @property
@@ -106,11 +115,12 @@ class Encoder(nn.Module):
                 return PatchTokens(self._finish(result.values), result.grids)
             return self._finish(segment_mean(result.values, result.counts))
 
-    def encode_text(self, texts: str | Sequence[str]) -> Tensor:
+    def encode_text(self, texts: str | Sequence[str], *, truncate: bool = False) -> Tensor:
         """Encode search queries into the space of the image features. The text side loads on first use.
 
         Args:
             texts: One query, or several.
+            truncate: Whether to cut a text that is longer than the model reads. Otherwise that is an error.
 
         Returns:
             float32 `[texts, dim]`.
@@ -128,7 +138,7 @@ class Encoder(nn.Module):
         if not queries or not all(isinstance(query, str) for query in queries):
             raise PatchlineError(f"encode_text takes a string or a list of at least one, not {texts!r:.80}")
         with torch.no_grad():
-            return self._finish(self._text(queries, self.device, self.dtype))
+            return self._finish(self._text(queries, self.device, self.dtype, truncate))
 
     def _finish(self, values: Tensor) -> Tensor:
         """Cut features to `dim`, cast them to float32 and normalise them if that was asked for."""

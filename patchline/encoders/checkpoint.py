@@ -41,6 +41,10 @@ class Checkpoint:
         table = self._stored(name, shape)
         return self._convert(name, torch.cat([table[row : row + 1] for row in rows]))
 
+    def number(self, name: str, default: float) -> float:
+        """Read a tensor of one element at its stored precision, or return `default` if there is none of that name."""
+        return float(self._open(self.names[name])[name][...]) if name in self.names else default
+
     def under(self, prefix: str) -> Read:
         """Return a `read` for the names that start with `prefix` and a dot."""
         return lambda name, *shape: self.read(f"{prefix}.{name}", *shape)

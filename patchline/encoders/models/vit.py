@@ -165,6 +165,9 @@ class Vit(Encoder):
         super().__init__(processor, features, check_features(features, widths), text)
         self.variant = variant
         self.head = head
+        if text is not None:
+            self.logit_scale = math.exp(weights.number("logit_scale", 0.0))
+            self.logit_bias = weights.number("logit_bias", 0.0)
         self.embeddings = Embeddings(read, variant, config, processor)
         self.first_norm = _read_norm(read, variant.first_norm, config) if variant.first_norm else nn.Identity()
         self.blocks = nn.ModuleList(
