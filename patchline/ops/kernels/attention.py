@@ -1,4 +1,4 @@
-"""Bidirectional attention within each of several packed sequences, with grouped queries and an optional window."""
+"""Attention within each of several packed sequences, with grouped queries: bidirectional, in a window, or causal."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Sequences:
 
 
 def reference(
-    qkv: Tensor, q_heads: int, sequences: Sequences, scale: float, radius: int | None, bounded: bool = False
+    qkv: Tensor, q_heads: int, sequences: Sequences, scale: float, radius: int | None, bounded: bool, causal: bool
 ) -> Tensor:
     kv_heads = (qkv.shape[1] - q_heads) // 2
     results = []
@@ -52,7 +52,9 @@ def reference(
         if radius is not None:
             index = torch.arange(len(sequence), device=qkv.device)
             mask = (index[:, None] - index).abs() <= radius
-        heads = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=q_heads != kv_heads)
+        heads = F.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=q_heads != kv_heads
+        )
         results.append(heads[0].transpose(0, 1))
     return torch.cat(results)
 
@@ -77,7 +79,8 @@ def _accumulate(
 def _attention_kernel(
     qkv: tl.tensor, tiles: tl.tensor_descriptor, bounds: tl.tensor, out: tl.tensor, blocks: tl.tensor,
     SCALE: tl.constexpr, BOUNDED: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
-    RADIUS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, MASKED_KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+    RADIUS: tl.constexpr, CAUSAL: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, MASKED_KEYS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     WIDTH: tl.constexpr = (Q_HEADS + 2 * KV_HEADS) * DIM
     first = tl.program_id(0) % blocks * QUERIES
@@ -98,7 +101,10 @@ def _attention_kernel(
     total = tl.zeros([QUERIES, 8], tl.float32)
     mixed = tl.zeros([QUERIES, COLUMNS], tl.float32)
     if RADIUS is None:
-        low, high = length // KEYS * KEYS, length
+        if CAUSAL:  # QUERIES is a multiple of KEYS, so the keys before the first query are whole blocks.
+            low, high = first, tl.minimum(first + QUERIES, length)
+        else:
+            low, high = length // KEYS * KEYS, length
         for at in range(0, low, KEYS):  # Whole blocks need no mask.
             if tiles is not None:
                 k, v = tiles.load([start + at, k_column]), tiles.load([start + at, v_column])
@@ -118,6 +124,8 @@ def _attention_kernel(
         visible = key[None, :] < high
         if RADIUS is not None:
             visible = visible & (tl.abs(query - key[None, :]) <= RADIUS)
+        if CAUSAL:
+            visible = visible & (key[None, :] <= query)
         scores = tl.where(visible, tl.dot(q, k.T), float("-inf"))
         peak, total, mixed = _accumulate(scores, v, peak, total, mixed, SCALE, BOUNDED)
 
@@ -126,11 +134,13 @@ def _attention_kernel(
     tl.store(target, (mixed / total).to(out.dtype.element_ty), mask=inside)
 
 
-def launch(qkv: Tensor, q_heads: int, sequences: Sequences, scale: float, radius: int | None, bounded: bool) -> Tensor:
+def launch(
+    qkv: Tensor, q_heads: int, sequences: Sequences, scale: float, radius: int | None, bounded: bool, causal: bool
+) -> Tensor:
     tokens, heads, dim = qkv.shape
     if dim > 512 or (qkv.dtype == torch.float32 and not INTERPRETED):  # Tensor cores would round float32 to tf32.
         _op.last = "reference"
-        return reference(qkv, q_heads, sequences, scale, radius)
+        return reference(qkv, q_heads, sequences, scale, radius, bounded, causal)
     columns = max(16, power_of_2(dim))
     large = INTERPRETED or has_large_tiles(qkv.device)
     queries, keys, warps, stages = (_LARGE_TILES if large else _SMALL_TILES)[max(64, columns)]
@@ -139,10 +149,10 @@ def launch(qkv: Tensor, q_heads: int, sequences: Sequences, scale: float, radius
         tiles = TensorDescriptor.from_tensor(qkv.view(tokens, -1), [keys, columns])
     out = qkv.new_empty(tokens, q_heads, dim)
     blocks = cdiv(max(sequences.lengths), queries)
-    masked_keys = _TAIL_KEYS if radius is None and columns <= 64 and not bounded else keys
+    masked_keys = _TAIL_KEYS if radius is None and columns <= 64 and not (bounded or causal) else keys
     _attention_kernel[(blocks * q_heads * len(sequences.lengths),)](
         qkv, tiles, sequences.bounds, out, blocks, scale / math.log(2), bounded and qkv.dtype != torch.float16,
-        q_heads, (heads - q_heads) // 2, dim, radius, queries, keys, masked_keys, columns,
+        q_heads, (heads - q_heads) // 2, dim, radius, causal, queries, keys, masked_keys, columns,
         num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return out
@@ -152,12 +162,20 @@ _op = Op("attention", reference, launch)
 
 
 def attention(
-    qkv: Tensor, q_heads: int, sequences: Sequences, scale: float, radius: int | None = None, limit: float = math.inf
+    qkv: Tensor,
+    q_heads: int,
+    sequences: Sequences,
+    scale: float,
+    radius: int | None = None,
+    limit: float = math.inf,
+    *,
+    causal: bool = False,
 ) -> Tensor:
     """Attend within each sequence, from `[tokens, q_heads + 2 * kv_heads, head_dim]` to `[tokens, q_heads, head_dim]`.
 
-    With a `radius`, a token sees only those at most that far away. `limit` is a promise that no scaled score is larger
-    in size. If it is small, as after a QK-norm, no exponential can overflow, and the softmax needs no running maximum.
+    With a `radius`, a token sees only those at most that far away. With `causal` instead, it sees itself and those
+    before it. `limit` is a promise that no scaled score is larger in size. If it is small, as after a QK-norm, no
+    exponential can overflow, and the softmax needs no running maximum.
     """
     kv_heads, odd = divmod(qkv.shape[1] - q_heads, 2)
     if odd or kv_heads < 1 or q_heads % kv_heads or sum(sequences.lengths) != len(qkv) or not qkv.is_contiguous():
@@ -165,4 +183,4 @@ def attention(
             f"qkv {list(qkv.shape)} must be contiguous and hold {sum(sequences.lengths)} tokens, "
             f"with {q_heads} query heads and key and value heads that divide them"
         )
-    return _op(qkv.device, qkv, q_heads, sequences, scale, radius, limit <= _SAFE_SCORE)
+    return _op(qkv.device, qkv, q_heads, sequences, scale, radius, limit <= _SAFE_SCORE, causal)

@@ -1,4 +1,4 @@
-"""A gated MLP's first half as one GEMM: `gelu_tanh(x @ gate.T) * (x @ up.T)`, with the gate in the epilogue."""
+"""A gated MLP's first half as one GEMM: `activation(x @ gate.T) * (x @ up.T)`, with the gate in the epilogue."""
 
 from __future__ import annotations
 
@@ -21,9 +21,10 @@ def interleave(gate: Tensor, up: Tensor) -> Tensor:
     return torch.stack([gate.unflatten(0, (-1, _RUN)), up.unflatten(0, (-1, _RUN))], 1).flatten(0, 2)
 
 
-def reference(x: Tensor, weight: Tensor) -> Tensor:
+def reference(x: Tensor, weight: Tensor, silu: bool) -> Tensor:
     gated, linear = F.linear(x, weight).unflatten(1, (-1, 2, _RUN)).unbind(2)
-    return F.gelu(gated.flatten(1), approximate="tanh").view_as(linear).mul_(linear).flatten(1)
+    gate = F.silu(gated.flatten(1)) if silu else F.gelu(gated.flatten(1), approximate="tanh")
+    return gate.view_as(linear).mul_(linear).flatten(1)
 
 
 @jit()
@@ -39,7 +40,7 @@ def _gelu_tanh(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
 @jit("tiles")
 def _geglu_kernel(
     x: tl.tensor_descriptor, weight: tl.tensor_descriptor, out: tl.tensor_descriptor, tiles: tl.tensor,
-    TILES_ACROSS: tl.constexpr, DEPTH: tl.constexpr, PTX: tl.constexpr, RUN: tl.constexpr,
+    TILES_ACROSS: tl.constexpr, DEPTH: tl.constexpr, PTX: tl.constexpr, RUN: tl.constexpr, SILU: tl.constexpr,
 ) -> None:  # fmt: skip
     ROWS: tl.constexpr = out.block_shape[0]
     COLUMNS: tl.constexpr = out.block_shape[1]
@@ -47,21 +48,25 @@ def _geglu_kernel(
         row, column = tile // TILES_ACROSS * ROWS, tile % TILES_ACROSS * COLUMNS
         both = tile_product(x, weight, row, 2 * column, DEPTH)
         gated, linear = both.reshape(ROWS, COLUMNS // RUN, 2, RUN).permute(0, 1, 3, 2).split()
-        out.store([row, column], (_gelu_tanh(gated, PTX) * linear).to(out.dtype).reshape(ROWS, COLUMNS))
+        gate = gated * tl.sigmoid(gated) if SILU else _gelu_tanh(gated, PTX)
+        out.store([row, column], (gate * linear).to(out.dtype).reshape(ROWS, COLUMNS))
 
 
-def launch(x: Tensor, weight: Tensor) -> Tensor:
+def launch(x: Tensor, weight: Tensor, silu: bool) -> Tensor:
     if not is_tuned(x):
         _op.last = "reference"
-        return reference(x, weight)
-    return launch_tiles(_geglu_kernel, x, weight, len(weight) // 2, not INTERPRETED, _RUN)
+        return reference(x, weight, silu)
+    return launch_tiles(_geglu_kernel, x, weight, len(weight) // 2, not INTERPRETED, _RUN, silu)
 
 
 _op = Op("geglu", reference, launch)
 
 
-def geglu(x: Tensor, weight: Tensor) -> Tensor:
-    """Compute the gated activations of `x`, `[tokens, depth]`, with a `weight` from `interleave`."""
+def geglu(x: Tensor, weight: Tensor, *, silu: bool = False) -> Tensor:
+    """Compute the gated activations of `x`, `[tokens, depth]`, with a `weight` from `interleave`.
+
+    The gate is the tanh GELU, or with `silu` that of SwiGLU.
+    """
     if x.ndim != 2 or weight.shape[1] != x.shape[1] or not (x.is_contiguous() and weight.is_contiguous()):
         raise PatchlineError(f"x {list(x.shape)} and weight {list(weight.shape)} must be dense and equally deep")
-    return _op(x.device, x, weight)
+    return _op(x.device, x, weight, silu)

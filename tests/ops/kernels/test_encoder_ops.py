@@ -10,7 +10,7 @@ from patchline import ops
 from patchline.ops.kernels.attention import Sequences, attention
 from patchline.ops.kernels.geglu import geglu, interleave
 from patchline.ops.kernels.layer_norm import layer_norm
-from patchline.ops.kernels.qkv_norm_rope import Rope, qkv_norm_rope_
+from patchline.ops.kernels.qkv_norm_rope import Rope, qkv_norm_rope_, rope_
 from patchline.ops.kernels.qkv_projection import qkv_projection
 from patchline.ops.kernels.residual_norm import residual_norm_
 from tests.helpers import assert_rounded, randn, relative_error, rms_norm64
@@ -57,6 +57,22 @@ def test_qkv_norm_rope(on, backend, q_heads, kv_heads, dim, axes):
     assert_rounded(qkv, expected, slack=2e-5)
 
 
+@pytest.mark.parametrize("has_norms", [True, False])
+def test_rope_can_leave_the_values_alone(on, has_norms):
+    qkv, weights = randn(11, 8, 72, **on), randn(2, 72, seed=1, **on)
+    positions = torch.arange(11, device=qkv.device)[:, None]
+    table, before = Rope(positions, 72, 100.0).table, qkv.clone()
+    if has_norms:
+        qkv_norm_rope_(qkv, *weights, table, 4, 1e-6, norms_v=False)
+        expected = normed_and_rotated(before, weights, positions, 4, 2)
+    else:
+        rope_(qkv, table, 4)
+        lengths = (before.double().square().mean(2, keepdim=True) + 1e-6).sqrt()
+        expected = normed_and_rotated(before, [None, None], positions, 4, 2) * lengths
+    assert_rounded(qkv[:, :6], expected[:, :6], slack=2e-5)
+    assert torch.equal(qkv[:, 6:], before[:, 6:])
+
+
 @pytest.mark.parametrize(("q_heads", "kv_heads", "is_fused"), [(12, 12, True), (8, 4, True), (3, 3, False)])
 def test_qkv_projection(on, backend, q_heads, kv_heads, is_fused):
     x, weight = randn(150, 136, **on), randn((q_heads + 2 * kv_heads) * 64, 136, seed=1, **on)
@@ -96,6 +112,24 @@ def test_geglu(on, backend, tokens, depth, width):
     assert relative_error(geglu(x, interleave(gate, up)), expected) < tolerance(on)
     if x.is_cpu or torch.cuda.get_device_capability()[0] == 9:
         assert ops.last_backend("geglu") == backend
+
+
+def test_geglu_with_silu(on):
+    x, (gate, up) = randn(150, 72, **on), randn(2, 200, 72, seed=1, **on) * 72**-0.5
+    expected = F.silu(x.double() @ gate.double().T) * (x.double() @ up.double().T)
+    assert relative_error(geglu(x, interleave(gate, up), silu=True), expected) < tolerance(on)
+
+
+@pytest.mark.parametrize(("dim", "limit"), [(128, math.inf), (16, 30)])
+def test_causal_attention(on, dim, limit):
+    lengths = [300, 1, 128]
+    qkv = randn(sum(lengths), 4, dim, **on)
+    out = attention(qkv, 2, Sequences.of(lengths, qkv.device), dim**-0.5, limit=limit, causal=True)
+    for sequence, actual in zip(qkv.double().split(lengths), out.split(lengths), strict=True):
+        q, k, v = sequence.transpose(0, 1).split([2, 1, 1])
+        scores = q @ k.mT * dim**-0.5
+        scores[:, torch.ones_like(scores[0]).tril() == 0] = -torch.inf
+        assert relative_error(actual, (scores.softmax(-1) @ v).transpose(0, 1)) < tolerance(on)
 
 
 @pytest.mark.parametrize(
