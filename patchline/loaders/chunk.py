@@ -1,6 +1,7 @@
 """What the engine's stages hand over: a run of samples, as columns with one row for each sample."""
 
 import enum
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -93,15 +94,25 @@ class Times(NamedTuple):
     finished: float
 
 
+class Resized(NamedTuple):
+    """A chunk's views for one processor."""
+
+    canvases: np.ndarray  # each view's height and width
+    pixels: Tensor  # the views' bytes, one view after the other
+
+
 @dataclass
 class FinishedChunk:
     """A chunk whose views are resized and complete on the device."""
 
     chunk: Chunk
-    owners: np.ndarray  # for each view, its sample's row. A sample's views are consecutive.
-    canvases: np.ndarray  # each view's height and width
-    pixels: Tensor  # the views' bytes, one view after the other
+    rows: np.ndarray  # for each view, its sample's row, which all processors share. A sample's views are consecutive.
+    resized: list[Resized]  # one for each processor
     times: Times
+
+    def areas(self, first: int, last: int) -> np.ndarray:
+        """The pixels in each of the views from `first` up to `last`, for all processors together."""
+        return functools.reduce(np.add, [canvases[first:last].prod(1) for canvases, _ in self.resized])
 
 
 def pick(column: list[Any], rows: Iterable[int] | np.ndarray) -> list[Any]:

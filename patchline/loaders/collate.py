@@ -1,7 +1,7 @@
 """The collate stage: finished chunks to batches. This is the one place where a batch's images are settled."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -27,9 +27,14 @@ class Collated(NamedTuple):
 
     tag: Any  # the step's, or the one for the place where it was cut
     inputs: int  # how many of the step's samples this covers
-    batch: Batch | None  # None if all of them are rejects
+    batches: list[Batch]  # the same images for each processor, or no batch if all of them are rejects
     rejects: list[Reject]
     times: list[Times]  # of its chunks
+
+    @property
+    def batch(self) -> Batch | None:
+        """The first processor's batch."""
+        return self.batches[0] if self.batches else None
 
 
 class _Span(NamedTuple):
@@ -39,8 +44,13 @@ class _Span(NamedTuple):
     first: int
     last: int
 
-    def pixels(self) -> torch.Tensor:
-        canvases, pixels = self.finished.canvases, self.finished.pixels
+    def canvases(self, index: int) -> np.ndarray:
+        """The views' heights and widths, for the processor at `index`."""
+        return self.finished.resized[index].canvases[self.first : self.last]
+
+    def pixels(self, index: int) -> torch.Tensor:
+        """The views' bytes, for the processor at `index`."""
+        canvases, pixels = self.finished.resized[index]
         if self.last - self.first == len(canvases):
             return pixels
         return pixels[3 * int(canvases[: self.first].prod(1).sum()) : 3 * int(canvases[: self.last].prod(1).sum())]
@@ -58,7 +68,7 @@ class _OpenBatch:
     def add(self, finished: FinishedChunk, start: int, stop: int) -> None:
         """Take the chunk's rows from `start` to `stop`."""
         chunk = finished.chunk
-        first, last = finished.owners.searchsorted([start, stop]).tolist()
+        first, last = finished.rows.searchsorted([start, stop]).tolist()
         if first < last:
             self.spans.append(_Span(finished, first, last))
         self.rejects += pick(
@@ -67,7 +77,7 @@ class _OpenBatch:
         self.times.append(finished.times)
         self.inputs += stop - start
         self.images += last - first
-        self.pixels += int(finished.canvases[first:last].prod(1).sum())
+        self.pixels += int(finished.areas(first, last).sum())
 
 
 class Collator:
@@ -77,8 +87,8 @@ class Collator:
     needed only here.
     """
 
-    def __init__(self, processor: Processor, stream: SideStream, max_pixels: int, load: Load) -> None:
-        self._processor = processor
+    def __init__(self, processors: Sequence[Processor], stream: SideStream, max_pixels: int, load: Load) -> None:
+        self._processors = processors
         self._stream = stream
         self._max_pixels = max_pixels
         self._load = load
@@ -110,10 +120,10 @@ class Collator:
 
     def _first_row_past_limit(self, finished: FinishedChunk, start: int, stop: int) -> int | None:
         """The first of these rows that no longer fits the open batch. A batch's first image always fits."""
-        first, last = finished.owners.searchsorted([start, stop]).tolist()
-        totals = self._open.pixels + finished.canvases[first:last].prod(1).cumsum()
+        first, last = finished.rows.searchsorted([start, stop]).tolist()
+        totals = self._open.pixels + finished.areas(first, last).cumsum()
         fitting = max(int(totals.searchsorted(self._max_pixels, "right")), 0 if self._open.images else 1)
-        return int(finished.owners[first + fitting]) if fitting < len(totals) else None
+        return int(finished.rows[first + fitting]) if fitting < len(totals) else None
 
     def _stand_ins(self, step: Step, wanted: int) -> list[_Span]:
         """`wanted` other images. A spare that fails is reported in its own step, not here."""
@@ -131,22 +141,23 @@ class Collator:
 
     def _close(self, tag: Any, repeats: int) -> Collated:
         closed, self._open = self._open, _OpenBatch()
-        batch = self._batch(closed.spans, repeats) if closed.spans else None
-        return Collated(tag, closed.inputs, batch, closed.rejects, closed.times)
+        batches = [self._batch(index, closed.spans, repeats) for index in range(len(self._processors)) if closed.spans]
+        return Collated(tag, closed.inputs, batches, closed.rejects, closed.times)
 
-    def _batch(self, spans: list[_Span], repeats: int) -> Batch:
+    def _batch(self, index: int, spans: list[_Span], repeats: int) -> Batch:
+        processor = self._processors[index]
         samples: list[Sample] = []
         label_values: list[Any] = []
         sizes: list[tuple[int, int]] = []
         for finished, first, last in spans:
-            chunk, rows = finished.chunk, finished.owners[first:last]
+            chunk, rows = finished.chunk, finished.rows[first:last]
             samples += pick(chunk.samples, rows)
             label_values += pick(chunk.labels, rows) if chunk.labels else []
             heights, widths = upright_sizes(chunk.headers["size"][rows], chunk.headers["orientation"][rows]).T.tolist()
             sizes += zip(widths, heights, strict=True)
-        canvases = np.concatenate([span.finished.canvases[span.first : span.last] for span in spans])
-        pixels, labels = self._on_device(spans, as_column(label_values) if label_values else None)
-        if (patches := self._processor.patches) is None:
+        canvases = np.concatenate([span.canvases(index) for span in spans])
+        pixels, labels = self._on_device(index, spans, as_column(label_values) if label_values else None)
+        if (patches := processor.patches) is None:
             pixels, grids = pixels.view(len(samples), 3, *canvases[0].tolist()), [(1, 1)] * len(samples)
         else:
             pixels, grids = (
@@ -159,20 +170,20 @@ class Collator:
             grids=grids,
             sizes=sizes,
             metadata=[dict(sample.metadata) for sample in samples],
-            processor=self._processor,
+            processor=processor,
             labels=labels,
             repeats=repeats,
         )
 
-    def _on_device(self, spans: list[_Span], labels: Any) -> tuple[torch.Tensor, Any]:
+    def _on_device(self, index: int, spans: list[_Span], labels: Any) -> tuple[torch.Tensor, Any]:
         """The pixels in one piece, and the labels.
 
         On a GPU, a batch from a single chunk keeps the chunk's memory, which saves a copy.
         """
-        pixels = spans[0].pixels()
-        needs_copy = len(spans) > 1 or not (pixels.is_cuda or pixels is spans[0].finished.pixels)
+        pixels = spans[0].pixels(index)
+        needs_copy = len(spans) > 1 or not (pixels.is_cuda or pixels is spans[0].finished.resized[index].pixels)
         if not needs_copy and not isinstance(labels, torch.Tensor):
             return pixels, labels
         with self._stream.completed():
-            pixels = torch.cat([span.pixels() for span in spans]) if needs_copy else pixels
+            pixels = torch.cat([span.pixels(index) for span in spans]) if needs_copy else pixels
             return pixels, upload(labels, self._stream.device) if isinstance(labels, torch.Tensor) else labels

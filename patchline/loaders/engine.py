@@ -7,7 +7,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from patchline.configs.job import AugmentConfig, LoaderConfig
@@ -36,22 +36,25 @@ _DECODING_BATCHES = 6  # The chunks in the decode stage have at most this many t
 
 
 class Engine:
-    """Runs passes over steps. Its decoders outlive a pass, until `release`."""
+    """Runs passes over steps. Its decoders outlive a pass, until `release`.
+
+    Each file is read and decoded once, and each of `processors` gets a view of it in a batch of its own.
+    """
 
     def __init__(
-        self, processor: Processor, config: LoaderConfig, backend: Backend, dali_ops: DaliOps | None = None
+        self, processors: Sequence[Processor], config: LoaderConfig, backend: Backend, dali_ops: DaliOps | None = None
     ) -> None:
-        self._processor = processor
+        self._processors = processors
         self._config = config
         self._backend = backend
         self._threads = config.threads or default_threads()
         self._batch_size = config.batch_size or _BUDGETED_SAMPLES
-        typical_area = processor.geometry(480, 640).area
+        typical_area = sum(processor.geometry(480, 640).area for processor in processors)
         joined = min(_JOINED_STEPS * self._batch_size, _JOINED_SAMPLES, _JOINED_PIXELS // typical_area)
         self._chunk_samples = max(self._batch_size, joined)
         self._augment = config.augment if config.augment != AugmentConfig() or dali_ops else None
-        self._geometries = GeometryTable(processor, config.max_patches)
-        backend.configure(processor, self._chunk_samples, self._threads, config.augment, dali_ops)
+        self._geometries = [GeometryTable(processor, config.max_patches) for processor in processors]
+        backend.configure(processors, self._chunk_samples, self._threads, config.augment, dali_ops)
 
     def run(
         self,
@@ -69,20 +72,20 @@ class Engine:
         config, decoders, stream = self._config, self._backend.decoders(), self._backend.stream
         remote_reads = config.url_concurrency or REMOTE_READS
         remote_threads = DaemonThreads(remote_reads, "patchline-remote")
-        side_threads = ThreadPoolExecutor(self._threads, "patchline-side")
-        plan_views = ViewPlanner(self._geometries, self._augment, config.seed, epoch)
+        thread_pool = ThreadPoolExecutor(self._threads, "patchline-pool")
+        planners = [ViewPlanner(table, self._augment, config.seed, epoch) for table in self._geometries]
 
         read = Reader(
             self._chunk_samples, config.max_file_bytes, labels, remote_threads, remote_reads, config.url_timeout
         )
         probe = Prober(config, self._geometries, self._backend.name == "dali", self._threads if stream.cuda else 0)
-        decode = functools.partial(decoders.finish, plan_views=plan_views, side_threads=side_threads)
+        decode = functools.partial(decoders.finish, planners=planners, thread_pool=thread_pool)
 
         def load_stand_ins(samples: list[Sample | Reject]) -> Iterator[FinishedChunk]:
             for unread in read.unread_chunks([Step(samples)], join=False):
                 yield from (finished for chunk in read(unread) for part in probe(chunk) for finished in decode(part))
 
-        collate = Collator(self._processor, stream, config.max_batch_pixels, load_stand_ins)
+        collate = Collator(self._processors, stream, config.max_batch_pixels, load_stand_ins)
 
         # Short chunks need more threads, to keep as many reads in flight and as many cores busy as long ones do.
         length = self._chunk_samples if join_steps else self._batch_size
@@ -96,7 +99,7 @@ class Engine:
                 max(_DECODE_THREADS, math.ceil(self._threads / length)),
                 cost=lambda chunk: chunk.device_pixels,
                 budget=_DECODING_BATCHES * config.max_batch_pixels,
-                executor=side_threads,
+                executor=thread_pool,
             ),
             Stage("collate", collate),
         ]

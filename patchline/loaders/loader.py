@@ -152,7 +152,7 @@ class Loader:
             )
         self._labels = None if labels is None else Labels(labels, self._source)
         self._order = Order(self._source, self.processor, config)
-        self._engine = Engine(self.processor, config, backend_in_use, dali_ops)
+        self._engine = Engine([self.processor], config, backend_in_use, dali_ops)
         self.backend = backend_in_use.name
         self.rejects: list[Reject] = []
         self._at = 0, Position()  # the epoch and position that were reached

@@ -1,5 +1,6 @@
 """Which views each decoded image gets: the processor's resize and crop, or a random crop, and a random flip."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ class Views(NamedTuple):
     """A chunk's views, in the order of their samples."""
 
     table: np.ndarray  # of `VIEW`, without the places of the decoded images
-    owners: np.ndarray  # each view's row in the chunk
+    rows: np.ndarray  # each view's row in the chunk
     numbers: np.ndarray | None  # each view's random numbers, if there is augmentation
 
 
@@ -30,10 +31,10 @@ class ViewPlanner:
         self._epoch = epoch
 
     def __call__(self, chunk: Chunk) -> Views:
-        owners, table = self._processor_views(chunk)
+        rows, table = self._processor_views(chunk)
         if self._augment is None or not len(table):
-            return Views(table, owners, None)
-        keys = [x.draw_key if type(x) is MixedSample else x.id for x in pick(chunk.samples, owners)]
+            return Views(table, rows, None)
+        keys = [x.draw_key if type(x) is MixedSample else x.id for x in pick(chunk.samples, rows)]
         numbers = draws.draw_numbers(self._seed, self._epoch, keys)
         if self._augment.flip:
             table["flip"] = draws.flips(numbers)
@@ -41,7 +42,7 @@ class ViewPlanner:
             table["corner"], table["size"] = draws.crops(self._augment, numbers, table["size"], table["canvas"])
             table["resized"] = table["length"] = table["canvas"]
             table["start"] = table["offset"] = 0
-        return Views(table, owners, numbers)
+        return Views(table, rows, numbers)
 
     def _processor_views(self, chunk: Chunk) -> tuple[np.ndarray, np.ndarray]:
         """The rows that get a view, and for each the one view that shows the whole image."""
@@ -57,3 +58,10 @@ class ViewPlanner:
         for row, size in zip(rows[is_refused].tolist(), table["size"][is_refused].tolist(), strict=True):
             chunk.reject(row, self._geometries.refusal(*size) or "")
         return rows[~is_refused], table[~is_refused]
+
+
+def plan_views(chunk: Chunk, planners: Sequence[ViewPlanner]) -> list[Views]:
+    """Plan a chunk's views for each processor. An image that one of them refuses gets a view from none."""
+    planned = [plan(chunk) for plan in planners]
+    kept = len(planned[-1].rows)
+    return [views if len(views.rows) == kept else plan(chunk) for views, plan in zip(planned, planners, strict=True)]

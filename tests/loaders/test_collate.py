@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import patchline
 from patchline import PatchlineError, Reject, Sample
-from patchline.loaders.chunk import HEADER, Chunk, FinishedChunk, Route, StepPart, Times
+from patchline.loaders.chunk import HEADER, Chunk, FinishedChunk, Resized, Route, StepPart, Times
 from patchline.loaders.collate import Collator
 from patchline.loaders.schedule.steps import Step
 from patchline.loaders.side_stream import SideStream
@@ -41,11 +41,11 @@ def finished(steps, cuts=()):
         chunk, rest = rest.split(stop - start)
         rows = chunk.live_rows()
         pixels = torch.tensor([chunk.labels[row] for row in rows], dtype=torch.uint8).repeat_interleave(3 * SIDE**2)
-        yield FinishedChunk(chunk, rows, np.full((len(rows), 2), SIDE), pixels, Times(0, 0, 0))
+        yield FinishedChunk(chunk, rows, [Resized(np.full((len(rows), 2), SIDE), pixels)], Times(0, 0, 0))
 
 
 def collate(processor, steps, cuts=(), max_pixels=10**6):
-    collator = Collator(processor, SideStream(torch.device("cpu")), max_pixels, lambda some: finished([Step(some)]))
+    collator = Collator([processor], SideStream(torch.device("cpu")), max_pixels, lambda some: finished([Step(some)]))
     return [collated for chunk in finished(steps, cuts) for collated in collator(chunk)]
 
 

@@ -27,10 +27,10 @@ def plan(chunk, processor, augment=None, max_patches=None):
 
 
 def test_a_view_shows_the_whole_upright_image(native):
-    table, owners, numbers = plan(decoded([(16, 40)] * 8, range(1, 9)), native)
+    table, rows, numbers = plan(decoded([(16, 40)] * 8, range(1, 9)), native)
     assert table["stored"].tolist() == [[16, 40]] * 8
     assert table["size"].tolist() == table["canvas"].tolist() == [[16, 40]] * 4 + [[40, 16]] * 4
-    assert (table["corner"].any(), table["flip"].any(), owners.tolist(), numbers) == (False, False, [*range(8)], None)
+    assert (table["corner"].any(), table["flip"].any(), rows.tolist(), numbers) == (False, False, [*range(8)], None)
 
 
 @pytest.mark.parametrize("augment", [None, AUGMENT])
@@ -38,7 +38,7 @@ def test_rejects_and_refused_sizes_get_no_view(native, augment):
     chunk = decoded([(16, 16), (16, 16), (1, 900), (80, 80), (8, 24)])
     chunk.reject(1, "earlier: so")
     views = plan(chunk, native, augment, max_patches=99)
-    assert views.owners.tolist() == chunk.live_rows().tolist() == [0, 4]
+    assert views.rows.tolist() == chunk.live_rows().tolist() == [0, 4]
     assert views.table["canvas"].tolist() == [[16, 16], [8, 24]]
     assert chunk.samples[1].reason == "earlier: so"
     assert "refused by the processor" in chunk.samples[2].reason

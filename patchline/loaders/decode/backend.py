@@ -7,7 +7,7 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import numpy as np
@@ -34,8 +34,8 @@ class Backend:
         compiled.warn_if_missing()
         self.stream = SideStream(device)
         self._process = os.getpid()
-        self._wants_driver = wanted != "pillow" and compiled.extension is not None
-        self._driver: NvjpegHandle | None = NvjpegHandle(device, wanted=self._wants_driver)
+        self._wants_nvjpeg = wanted != "pillow" and compiled.extension is not None
+        self._nvjpeg: NvjpegHandle | None = NvjpegHandle(device, wanted=self._wants_nvjpeg)
         self._new_decoders: Callable[[NvjpegHandle], Decoders]
         self._decoders: Decoders | None = None
         self._compiling: threading.Thread | None = None
@@ -43,7 +43,12 @@ class Backend:
         _BACKENDS.add(self)
 
     def configure(
-        self, processor: Processor, max_samples: int, threads: int, augment: job.AugmentConfig, dali_ops: DaliOps | None
+        self,
+        processors: Sequence[Processor],
+        max_samples: int,
+        threads: int,
+        augment: job.AugmentConfig,
+        dali_ops: DaliOps | None,
     ) -> None:
         """Say what the decoders are for. On a GPU, the resize kernels then compile in the background."""
         if self.name != "dali" and (augment.jitters or augment.policy or dali_ops):
@@ -54,7 +59,7 @@ class Backend:
             raise PatchlineError(f"dali_ops is {dali_ops!r:.80}, but must be a function of (images, random)")
         self._new_decoders = functools.partial(
             Decoders,
-            processor,
+            processors,
             self.stream,
             use_dali=self.name == "dali",
             max_samples=max_samples,
@@ -64,7 +69,7 @@ class Backend:
         )
         if self.stream.device.type == "cuda":
             self._compiling = threading.Thread(
-                target=_compile_resize, args=[processor, self.stream], name="patchline-compile"
+                target=_compile_resize, args=[processors, self.stream], name="patchline-compile"
             )
             self._compiling.start()
 
@@ -76,26 +81,26 @@ class Backend:
                 "start the process with `spawn` and make the loader there, or use the loader in the main process"
             )
         if self._decoders is None:
-            self._driver = self._driver or NvjpegHandle(device, wanted=self._wants_driver)
-            self._decoders = self._new_decoders(self._driver)
+            self._nvjpeg = self._nvjpeg or NvjpegHandle(device, wanted=self._wants_nvjpeg)
+            self._decoders = self._new_decoders(self._nvjpeg)
         return self._decoders
 
     def release(self) -> None:
         """Free the decoders, with their threads, processes and GPU memory."""
         decoders, self._decoders = self._decoders, None
-        driver, self._driver = self._driver, None
+        nvjpeg, self._nvjpeg = self._nvjpeg, None
         if self._compiling is not None:
             self._compiling.join()
         if decoders is not None:
             decoders.close()
-        if driver is not None:
-            driver.close()
+        if nvjpeg is not None:
+            nvjpeg.close()
 
     def disown(self) -> None:
         """In a forked child, let go of the parent's decoders. Freeing them would wait for threads that are gone."""
-        _INHERITED.append((self._decoders, self._driver))
+        _INHERITED.append((self._decoders, self._nvjpeg))
         self._decoders = None
-        self._driver = None
+        self._nvjpeg = None
 
 
 def _choose(wanted: job.Backend, device: torch.device) -> Literal["dali", "pillow"]:
@@ -113,15 +118,15 @@ def _choose(wanted: job.Backend, device: torch.device) -> Literal["dali", "pillo
     return "dali"
 
 
-def _compile_resize(processor: Processor, stream: SideStream) -> None:
-    """Resize one blank view. If that fails, the first real batch raises the error where the consumer sees it."""
-    layout = layout_of(processor)
-    side = max(layout.patch * layout.merge, 1)
-    with contextlib.suppress(Exception), stream.completed():
-        blank = torch.empty(3 * side * side, dtype=torch.uint8, device=stream.device)
-        resize_views(
-            [blank], whole_views(np.array([[side, side]])), processor.resample, processor.resizes_in_float, layout
-        )
+def _compile_resize(processors: Sequence[Processor], stream: SideStream) -> None:
+    """Resize a blank view for each. If that fails, the first real batch raises the error where the consumer sees it."""
+    for processor in processors:
+        layout = layout_of(processor)
+        side = max(layout.patch * layout.merge, 1)
+        with contextlib.suppress(Exception), stream.completed():
+            blank = torch.empty(3 * side * side, dtype=torch.uint8, device=stream.device)
+            views = whole_views(np.array([[side, side]]))
+            resize_views([blank], views, processor.resample, processor.resizes_in_float, layout)
 
 
 def _disown_all() -> None:

@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from typing import Any
 
@@ -10,13 +10,14 @@ import numpy as np
 import torch
 
 from patchline.configs.job import AugmentConfig
-from patchline.loaders.chunk import Chunk, FinishedChunk, Route, Times
+from patchline.loaders.chunk import Chunk, FinishedChunk, Resized, Route, Times
 from patchline.loaders.decode.cpu.decoder import PillowDecoder
 from patchline.loaders.decode.dali.driver import NvjpegHandle
 from patchline.loaders.decode.decoded import Decoded
 from patchline.loaders.decode.in_memory import gather_pixels
+from patchline.loaders.decode.transparency import Whitener
 from patchline.loaders.side_stream import SideStream
-from patchline.loaders.views import ViewPlanner, Views
+from patchline.loaders.views import ViewPlanner, Views, plan_views
 from patchline.ops._resize_views import resize_views
 from patchline.ops._views import ViewLayout, whole_views
 from patchline.processors.plan import Processor
@@ -37,9 +38,9 @@ class Decoders:
 
     def __init__(
         self,
-        processor: Processor,
+        processors: Sequence[Processor],
         stream: SideStream,
-        driver: NvjpegHandle,
+        nvjpeg: NvjpegHandle,
         *,
         use_dali: bool,
         max_samples: int,
@@ -47,46 +48,55 @@ class Decoders:
         augment: AugmentConfig,
         dali_ops: DaliOps | None,
     ) -> None:
-        self._processor = processor
+        self._processors = processors
         self._stream = stream
-        self._pillow = PillowDecoder(stream.device, threads, processor.whitens_transparency)
+        whitens = [processor.whitens_transparency for processor in processors]
+        self._whitens = all(whitens)
+        self._pillow = PillowDecoder(stream.device, threads, self._whitens)
+        self._whitener = Whitener(stream.device, threads) if any(whitens) and not self._whitens else None
         self._dali = None
         self._augmenter = None
         if use_dali:
             from patchline.loaders.decode.dali.decoder import DaliDecoder
 
-            self._dali = DaliDecoder(stream, max_samples, threads, driver)
+            self._dali = DaliDecoder(stream, max_samples, threads, nvjpeg)
         if augment.jitters or augment.policy or dali_ops:
             from patchline.loaders.decode.dali.augment import Augmenter
 
             self._augmenter = Augmenter(augment, dali_ops, stream, max_samples, threads)
 
-    def finish(self, chunk: Chunk, plan_views: ViewPlanner, side_threads: Executor) -> Iterator[FinishedChunk]:
-        """Decode a chunk and resize its views. `side_threads` do what runs beside the calling thread."""
+    def finish(self, chunk: Chunk, planners: Sequence[ViewPlanner], thread_pool: Executor) -> Iterator[FinishedChunk]:
+        """Decode a chunk and resize each processor's views. `thread_pool` does what runs beside the calling thread."""
         with self._stream.completed():
-            decoded, pillow_done = self._decode(chunk, side_threads)
-            views = plan_views(chunk)
-            pixels = self._resize(len(chunk.samples), decoded, views)
-            del decoded  # The chunk may wait long for the next stage, and keeps only its views meanwhile.
+            decoded, pillow_done = self._decode(chunk, thread_pool)
+            whitened = decoded + self._whitener.decode(chunk, thread_pool) if self._whitener else decoded
+            planned = plan_views(chunk, planners)
+            resized = []
+            for processor, views in zip(self._processors, planned, strict=True):
+                pixels = self._resize(processor, chunk, whitened if processor.whitens_transparency else decoded, views)
+                resized.append(Resized(views.table["canvas"], pixels))
+            del decoded, whitened  # The chunk may wait long for the next stage, and keeps only its views meanwhile.
         chunk.contents = []
         times = Times(chunk.probed_at, pillow_done, time.perf_counter())
-        yield FinishedChunk(chunk, views.owners, views.table["canvas"], pixels, times)
+        yield FinishedChunk(chunk, planned[0].rows, resized, times)
 
     def close(self) -> None:
         self._pillow.close()
+        if self._whitener is not None:
+            self._whitener.close()
         self._augmenter = None
         if self._dali is not None:
             self._dali.close()
 
-    def _decode(self, chunk: Chunk, side_threads: Executor) -> tuple[list[Decoded], float]:
+    def _decode(self, chunk: Chunk, thread_pool: Executor) -> tuple[list[Decoded], float]:
         """Pillow and DALI work side by side. What DALI refuses then goes to Pillow, which decodes or rejects it."""
-        with self._pillow.decoding(chunk, chunk.rows_on(Route.PILLOW), side_threads) as wait_for_pillow:
-            decoded, refused = self._dali.decode(chunk, side_threads) if self._dali else ([], np.empty(0, np.int64))
-            decoded += gather_pixels(chunk, self._stream.device, self._processor.whitens_transparency, side_threads)
+        with self._pillow.decoding(chunk, chunk.rows_on(Route.PILLOW), thread_pool) as wait_for_pillow:
+            decoded, refused = self._dali.decode(chunk, thread_pool) if self._dali else ([], np.empty(0, np.int64))
+            decoded += gather_pixels(chunk, self._stream.device, self._whitens, thread_pool)
             by_pillow = wait_for_pillow()
         pillow_done = time.perf_counter() if by_pillow else 0.0
         if len(refused):
-            with self._pillow.decoding(chunk, refused, side_threads) as wait_for_pillow:
+            with self._pillow.decoding(chunk, refused, thread_pool) as wait_for_pillow:
                 by_pillow += wait_for_pillow()
             if np.count_nonzero(chunk.headers["route"][refused] != Route.REJECTED) >= _SUSPICIOUS_REFUSALS:
                 warnings.warn(
@@ -96,15 +106,15 @@ class Decoders:
                 )
         return decoded + by_pillow, pillow_done
 
-    def _resize(self, row_count: int, decoded: list[Decoded], views: Views) -> torch.Tensor:
-        processor, table = self._processor, views.table
+    def _resize(self, processor: Processor, chunk: Chunk, decoded: list[Decoded], views: Views) -> torch.Tensor:
+        table = views.table
         if not len(table):
             return torch.empty(0, dtype=torch.uint8, device=self._stream.device)
-        places = np.empty((row_count, 2), np.int64)
+        places = np.empty((len(chunk.samples), 2), np.int64)
         for index, part in enumerate(decoded):
             places[part.rows, 0] = index
             places[part.rows, 1] = part.starts
-        table["buffer"], table["at"] = places[views.owners].T
+        table["buffer"], table["at"] = places[views.rows].T
         resize = [part.pixels for part in decoded], table, processor.resample, processor.resizes_in_float
         if self._augmenter is None or views.numbers is None:
             return resize_views(*resize, layout_of(processor))

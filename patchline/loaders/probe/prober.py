@@ -1,8 +1,9 @@
 """The probe stage: each file's size and decoder, from its header, and chunks that are small enough to decode."""
 
+import functools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -33,8 +34,10 @@ def flaw_reason(header: np.void) -> str:
 class Prober:
     """Call it with a chunk that has been read, from any thread. It decodes nothing."""
 
-    def __init__(self, config: LoaderConfig, geometries: GeometryTable, use_dali: bool, gpu_threads: int) -> None:
-        """`gpu_threads` is how many threads work for a GPU's decoders, and 0 without a GPU."""
+    def __init__(
+        self, config: LoaderConfig, geometries: Sequence[GeometryTable], use_dali: bool, gpu_threads: int
+    ) -> None:
+        """`geometries` has a table for each processor. `gpu_threads` work for a GPU's decoders: 0 without a GPU."""
         self._config = config
         self._geometries = geometries
         self._use_dali = use_dali
@@ -98,13 +101,14 @@ class Prober:
                 routes[row] = Route.HYBRID
 
     def _device_pixels(self, chunk: Chunk) -> np.ndarray:
-        """For each row, the largest of the decoded image, the image between the resize's two passes, and its view."""
+        """For each row, the larger of the decoded image and its views, each at its largest during the resize."""
         costs, rows = np.zeros(len(chunk.samples), np.int64), chunk.live_rows()
         sizes = chunk.headers["size"][rows]
-        canvases = self._geometries.look_up(sizes)["canvas"]
+        canvases = [table.look_up(sizes)["canvas"] for table in self._geometries]
+        resized = [np.maximum(sizes[:, 0], canvas[:, 0]) * canvas[:, 1] for canvas in canvases]
         routes = chunk.headers["route"][rows]
         decoded = sizes.prod(1) * np.where((routes == Route.PILLOW) | (routes == Route.IN_MEMORY), _HOST_COPIES, 1)
-        costs[rows] = np.maximum(decoded, np.maximum(sizes[:, 0], canvases[:, 0]) * canvases[:, 1])
+        costs[rows] = np.maximum(decoded, functools.reduce(np.add, resized))
         return costs
 
 

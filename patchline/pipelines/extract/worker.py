@@ -90,7 +90,7 @@ class Worker:
         batch_size = job.loader.batch_size or default_batch_size(encoder.processor, device)
         self._config = job.loader.for_extraction().model_copy(update={"batch_size": batch_size})
         self._processor = encoder.processor
-        self._engine = Engine(self._processor, self._config, self._backend)
+        self._engine = Engine([self._processor], self._config, self._backend)
         self._encoder = ShrinkingEncoder(encoder, job.features.dtype)
         self._decoding_shrunk = False
         self._folder = folder
@@ -116,7 +116,7 @@ class Worker:
             self._engine.release()
             torch.cuda.empty_cache()
             self._config = self._config.model_copy(update={"batch_size": (self._config.batch_size or 2) // 2})
-            self._engine = Engine(self._processor, self._config, self._backend)
+            self._engine = Engine([self._processor], self._config, self._backend)
         tally.rows = writer.rows
         tally.shrunk = ran_out or self._encoder.shrunk
         tally.overtaken = bool(writer.given_up)

@@ -18,7 +18,7 @@ from tests.loaders.chunks import chunk_of
 
 @pytest.fixture(scope="module")
 def probe(vit):
-    geometries = GeometryTable(patchline.load_processor(vit), None)
+    geometries = [GeometryTable(patchline.load_processor(vit), None)]
 
     def chunks(files, use_dali=True, gpu_threads=0, **config):
         return list(Prober(LoaderConfig(**config), geometries, use_dali, gpu_threads)(chunk_of(files)))

@@ -90,9 +90,9 @@ def as_dali_batch(contents: Sequence[Content]) -> TensorListCPU:
 class DaliDecoder:
     """Any thread may use it."""
 
-    def __init__(self, stream: SideStream, max_samples: int, threads: int, driver: NvjpegHandle) -> None:
+    def __init__(self, stream: SideStream, max_samples: int, threads: int, nvjpeg: NvjpegHandle) -> None:
         def start(route: Route) -> JpegPipeline:
-            driver.wait()
+            nvjpeg.wait()
             return JpegPipeline(route, stream, max_samples, threads)
 
         self._stream = stream
@@ -102,14 +102,14 @@ class DaliDecoder:
             for route in ROUTES
         }
 
-    def decode(self, chunk: Chunk, side_threads: Executor) -> tuple[list[Decoded], np.ndarray]:
+    def decode(self, chunk: Chunk, thread_pool: Executor) -> tuple[list[Decoded], np.ndarray]:
         """The images on DALI's routes, and the rows that DALI refused."""
         if self._stream.cuda is None:  # On the CPU, one decoder serves all routes.
             rows = np.flatnonzero(np.isin(chunk.headers["route"], ROUTES))
             results = self._run(Route.FULL_CHROMA, chunk, rows)
         else:  # The hybrid decoder works on the cores while the hardware decoder does its part.
             rows = chunk.rows_on(Route.HYBRID)
-            by_hybrid = side_threads.submit(self._run, Route.HYBRID, chunk, rows) if len(rows) else None
+            by_hybrid = thread_pool.submit(self._run, Route.HYBRID, chunk, rows) if len(rows) else None
             results = self._run(Route.FULL_CHROMA, chunk, chunk.rows_on(Route.FULL_CHROMA))
             results += self._run(Route.SUBSAMPLED, chunk, chunk.rows_on(Route.SUBSAMPLED))
             results += by_hybrid.result() if by_hybrid else []
