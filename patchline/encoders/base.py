@@ -11,6 +11,7 @@ from patchline.batch import Batch
 from patchline.configs.job import FeaturesConfig, Pooling
 from patchline.encoders.layers import segment_mean
 from patchline.errors import PatchlineError
+from patchline.io.model_files import ModelFiles
 from patchline.processors.plan import Processor
 
 TextTower = Callable[[list[str], torch.device, torch.dtype, bool], Tensor]  # The flag is `truncate`.
@@ -78,6 +79,7 @@ class Encoder(nn.Module):
         self.logit_scale: float | None = None if text is None else 1.0
         self.logit_bias: float | None = None if text is None else 0.0
         self._text = text
+        self._origin: ModelFiles | None = None  # what it was loaded from, which `search` compares with an output's
 
     @property
     def device(self) -> torch.device:

@@ -61,7 +61,9 @@ def load_encoder(
 
 def build_encoder(files: ModelFiles, device: torch.device, job: Job) -> Encoder:
     architecture, spec = _resolve(files, device, job)
-    return architecture.build(spec).eval()
+    encoder = architecture.build(spec).eval()
+    encoder._origin = files
+    return encoder
 
 
 def feature_shape(files: ModelFiles, job: Job) -> tuple[int, int]:

@@ -49,7 +49,7 @@ class Verdict:
     backend: str
 
 
-def verify(job: Job, count: int, progress: Callable[[int, int | None], None]) -> Verdict:
+def verify(job: Job, count: int, progress: Callable[[int, int | None], None], *, pixels_only: bool = False) -> Verdict:
     """Compare the pixels of `count` images, and their features too if the model has weights."""
     device = resolve_device(job.run.device)
     images = open_configured(job.source.paths, job.source)
@@ -57,7 +57,7 @@ def verify(job: Job, count: int, progress: Callable[[int, int | None], None]) ->
     processor = resolve_processor(files, job.processor)
     their_processor = reference.reference_processor(files, job.processor)
     encoder = None
-    if model_type(files) is not None and files.has_weights():
+    if not pixels_only and model_type(files) is not None and files.has_weights():
         own_embedding = FeaturesConfig(dim=job.features.dim)
         encoder = build_encoder(files, device, job.model_copy(update={"features": own_embedding}))
         their_encoder = reference.reference_encoder(files, job, encoder)
