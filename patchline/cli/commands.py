@@ -8,16 +8,16 @@ import typer
 
 from patchline.cli import display
 from patchline.configs.build import build_job, parse_assignment
-from patchline.configs.job import Job, json_schema
+from patchline.configs.job import Job, ModelConfig, json_schema
 from patchline.configs.job_file import load_job
 from patchline.errors import PatchlineError
 from patchline.io.model_files import DEFAULT_MODEL
 from patchline.io.waiting import url_timeout
-from patchline.pipelines.extract.extraction import run_job
+from patchline.pipelines.extract.extraction import Progress, run_job
 from patchline.pipelines.tools.info import check_parts, describe_job, describe_model, describe_output, is_output
 from patchline.pipelines.tools.page import check_page_path, write_page
 from patchline.pipelines.tools.search import is_finished, search
-from patchline.pipelines.tools.verify import verify
+from patchline.pipelines.tools.verify import Verdict, verify
 
 app = typer.Typer(
     help="Images to model-ready features at GPU speed, with the numbers Hugging Face would give.",
@@ -30,7 +30,9 @@ Sources = Annotated[
     list[str],
     typer.Argument(metavar="SOURCE...", help="Folders, globs, tar shards, Parquet files or lists of paths; or URLs."),
 ]
-Model = Annotated[str, typer.Option(metavar="ID_OR_DIR", help="A Hugging Face model id, or a local folder.")]
+Model = Annotated[
+    str, typer.Option(metavar="ID_OR_DIR", help="A Hugging Face model id, a local folder, or package.module:factory.")
+]
 Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda[:N]", help="auto takes the GPU if there is one.")]
 Assignments = Annotated[
     list[str] | None,
@@ -48,6 +50,11 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 def _settings(assignments: list[str] | None) -> dict[str, Any]:
     return dict(map(parse_assignment, assignments or ()))
+
+
+def _model_flag(model: str) -> dict[str, Any]:
+    """The default is left out, so that it does not clash with `--set models.KEY=...`."""
+    return {} if model == DEFAULT_MODEL else {"model": model}
 
 
 def _switches(refresh: bool, shard: str | None) -> dict[str, Any]:
@@ -88,8 +95,8 @@ def embed_command(
     assignments: Assignments = None,
 ) -> None:
     """Write each image's features to Parquet. Run again, it does only what is missing."""
-    flags = {"source": sources, "output": output, "model": model, "run.device": device, "loader.strict": strict}
-    _extract(build_job(flags, _switches(refresh, shard), _settings(assignments)), dry_run, as_json)
+    flags = {"source": sources, "output": output, "run.device": device, "loader.strict": strict}
+    _extract(build_job(flags, _model_flag(model), _switches(refresh, shard), _settings(assignments)), dry_run, as_json)
 
 
 @app.command("run")
@@ -113,15 +120,16 @@ def search_command(
     top: Annotated[int, typer.Option(metavar="K", min=1, help="How many to show.")] = 10,
     html: Annotated[str | None, typer.Option(metavar="FILE", help="Also write a page with thumbnails.")] = None,
     model: Annotated[
-        str | None, typer.Option(metavar="DIR", help="Where the output's model is, if it has moved.")
+        str | None, typer.Option(metavar="DIR", help="Where the output's model is, if it has moved; or its factory.")
     ] = None,
+    column: Annotated[str | None, typer.Option(metavar="KEY", help="Which of an output's models to use.")] = None,
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
     """Print the stored images that are nearest to a text or an image."""
     if html is not None:
         check_page_path(html, output)
-    matches = search(output, text, image=image, top=top, model=model, device=device)
+    matches = search(output, text, image=image, top=top, model=model, column=column, device=device)
     if as_json:
         display.show_json([{"id": match.id, "score": match.score} for match in matches])
     else:
@@ -129,7 +137,7 @@ def search_command(
     if not is_finished(output):
         display.say(f"{output} is not finished, so some images were not searched", error=True)
     if html is not None:
-        missing = write_page(html, output, matches, text, image)
+        missing = write_page(html, output, matches, text, image, column)
         without = f", without {missing} thumbnails: the source has moved or changed" if missing else ""
         display.say(f"Wrote {html}{without}", error=True)
 
@@ -143,12 +151,27 @@ def verify_command(
     assignments: Assignments = None,
 ) -> None:
     """Compare a sample of your images with transformers. Exits with 1 past the tolerance."""
-    job = build_job({"source": sources, "model": model, "run.device": device}, _settings(assignments))
-    with url_timeout(job.loader.url_timeout), display.progress_bar() as progress:
-        verdict = verify(job, samples, progress)
-    display.show_verdict(verdict)
-    if not all(comparison.passed for comparison in verdict.comparisons):
+    job = build_job({"source": sources, "run.device": device}, _model_flag(model), _settings(assignments))
+    passed = True
+    for key, alone in job.per_model().items():
+        with url_timeout(job.loader.url_timeout), display.progress_bar() as progress:
+            verdict = _verify(alone, samples, progress)
+        if key is not None:
+            display.say(f"{key}: {alone.model.name}")
+        display.show_verdict(verdict)
+        passed &= all(comparison.passed for comparison in verdict.comparisons)
+    if not passed:
         raise typer.Exit(1)
+
+
+def _verify(job: Job, samples: int, progress: Progress) -> Verdict:
+    """transformers has no counterpart of a factory's model, so only its pixels are compared."""
+    if not job.model.is_factory:
+        return verify(job, samples, progress)
+    if job.model.processor_from is None:
+        raise PatchlineError(f"to compare the pixels of {job.model.name}, name its processor in model.processor_from")
+    model = ModelConfig(name=job.model.processor_from)
+    return verify(job.model_copy(update={"model": model}), samples, progress, pixels_only=True)
 
 
 @app.command("info")

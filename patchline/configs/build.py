@@ -16,19 +16,40 @@ from patchline.processors.settings import NORM_KEYS
 
 _SECTIONS = sections()
 _KEYS = keys()
-_LISTS_OF_TEXT = (list[str], str | list[str] | None)
+_LISTS_OF_TEXT = (list[str], list[str] | None, str | list[str] | None)
 _PROCESSOR_KEYS = sorted({*NORM_KEYS, "image_processor_type"}.union(*(f.defaults for f in FAMILIES.values())))
+
+
+def split_entry(key: str) -> tuple[str, str]:
+    """Split a key within `models` into its entry and the job's key of the same meaning. Any other key has no entry.
+
+    So `models.dino.dtype` gives `models.dino.` and `model.dtype`, and `models.dino.features.dim` has `features.dim`.
+    """
+    first, *others = key.split(".")
+    if first != "models" or not others:
+        return "", key
+    name, *rest = others
+    return f"models.{name}.", ".".join(rest if rest[:1] in (["features"], ["processor"]) else ["model", *rest])
+
+
+def _join_entry(entry: str, key: str) -> str:
+    return entry + key.removeprefix("model.") if entry else key
 
 
 def full_key(key: str) -> str:
     """Expand a section's name to its main key: `model` stands for `model.name`."""
-    main_key = _SECTIONS[key].main_key if key in _SECTIONS else None
+    plain = split_entry(key)[1]
+    main_key = _SECTIONS[plain].main_key if plain in _SECTIONS else None
     return key if main_key is None else f"{key}.{main_key}"
+
+
+def _type_of(key: str) -> Any:
+    return _KEYS.get(split_entry(full_key(key))[1])
 
 
 def takes_text(key: str) -> bool:
     """Return whether a value such as `1.10` or `2024` is text under this key."""
-    return _KEYS.get(full_key(key)) in (str, str | None, *_LISTS_OF_TEXT)
+    return _type_of(key) in (str, str | None, *_LISTS_OF_TEXT)
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:
@@ -36,7 +57,7 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not (equals and key):
         raise PatchlineError(f"--set {text!r} must be KEY=VALUE, such as processor.max_soft_tokens=70")
-    is_list = _KEYS.get(full_key(key)) in _LISTS_OF_TEXT and value.startswith("[") and value.endswith("]")
+    is_list = _type_of(key) in _LISTS_OF_TEXT and value.startswith("[") and value.endswith("]")
     if takes_text(key) and value != "null" and not is_list:
         return key, value
     try:
@@ -56,7 +77,7 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
             raise PatchlineError(f"setting {key[:60]}...: keys may be nested at most {MAX_DEPTH} deep. Check its name")
         if isinstance(value, Mapping):
             yield from flatten(value, f"{key}.")
-        elif not (value is None and (key in _SECTIONS or key == "processor")):
+        elif not (value is None and split_entry(key)[1] in (*_SECTIONS, "processor", "models")):
             yield full_key(key), os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
@@ -74,16 +95,18 @@ def build_job(*layers: Mapping[str, Any], places: Mapping[str, str] | None = Non
                     branch[parent] = {}
                 branch = branch[parent]
             branch[last] = value
-            if value is None and key in _KEYS:
+            if value is None and split_entry(key)[1] in _KEYS:
                 del branch[last]
     try:
         job = Job.model_validate(tree)
     except pydantic.ValidationError as error:
         raise PatchlineError("; ".join(_explain(problem, origins) for problem in error.errors())) from None
-    for name, value in job.processor.items():
-        # A false value may switch off an option of the model's JSON that we do not implement.
-        if name not in _PROCESSOR_KEYS and (value or difflib.get_close_matches(name, _PROCESSOR_KEYS, 1, 0.9)):
-            raise PatchlineError(_unknown(f"processor.{name}", origins))
+    overrides = {"": job.processor} | {f"models.{key}.": entry.processor for key, entry in job.models.items()}
+    for entry, processor in overrides.items():
+        for name, value in processor.items():
+            # A false value may switch off an option of the model's JSON that we do not implement.
+            if name not in _PROCESSOR_KEYS and (value or difflib.get_close_matches(name, _PROCESSOR_KEYS, 1, 0.9)):
+                raise PatchlineError(_unknown(f"{entry}processor.{name}", origins))
     return job
 
 
@@ -100,9 +123,14 @@ def _explain(problem: Mapping[str, Any], origins: Mapping[str, str]) -> str:
         return _unknown(key, origins)
     place = origins.get(_given(key, origins), "")
     cause = problem["msg"].removeprefix("Value error, ")
+    plain = split_entry(key)[1]
+    if not key:
+        return cause
+    if key == "models":
+        return f"{place}models needs a key for each model, such as models.dino=facebook/dinov2-small"
     if problem["type"] == "model_type":
-        return f"{place}{key} is a section: set one of {', '.join(k for k in _KEYS if k.startswith(f'{key}.'))}"
-    if key in _SECTIONS:
+        return f"{place}{key} is a section: set one of {', '.join(k for k in _KEYS if k.startswith(f'{plain}.'))}"
+    if plain in _SECTIONS:
         return f"{place}{key}: {cause}"
     choices = problem["ctx"]["expected"].split("'")[1::2] if problem["type"] == "literal_error" else []
     hint = "".join(f" (did you mean {near}?)" for near in difflib.get_close_matches(str(problem["input"]), choices, 1))
@@ -112,7 +140,9 @@ def _explain(problem: Mapping[str, Any], origins: Mapping[str, str]) -> str:
 def _unknown(key: str, origins: Mapping[str, str]) -> str:
     """Word the error for an unknown key, with the nearest valid one."""
     given = _given(key, origins)
-    valid = [*_KEYS, *(f"processor.{name}" for name in _PROCESSOR_KEYS), *_SECTIONS, "processor"]
+    valid = [*_KEYS, *(f"processor.{name}" for name in _PROCESSOR_KEYS), *_SECTIONS, "processor", "models"]
+    if entry := split_entry(given)[0]:
+        valid = [_join_entry(entry, name) for name in valid if name.startswith(("model.", "features.", "processor."))]
     same_ending = [name for name in valid if name.endswith(f".{given.rpartition('.')[2]}")]
     near = difflib.get_close_matches(given, same_ending or valid, 1, cutoff=0)[0]
     return f"{origins.get(given, '')}there is no setting {given} (did you mean {near}?)"

@@ -1,5 +1,6 @@
 """The schema of a job. Flags, `--set`, YAML files and Python arguments all build this one object."""
 
+import os
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -17,6 +18,11 @@ MAX_IMAGE_PIXELS = 250_000_000  # A 200 MP phone photo is 16320 x 12240.
 MAX_FILE_BYTES = 2**30
 MAX_BATCH_PIXELS = 250_000_000
 SHUFFLE_BUFFER = 2048
+
+_FACTORY = re.compile(r"[^\W\d]\w*(\.\w+)*:[^\W\d]\w*(\.\w+)*")
+_MODEL_KEY = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
+_SHARED_COLUMNS = ("id", "width", "height", "label")
+_COLUMN_ENDINGS = ("", "_grid_rows", "_grid_columns", "_top_label", "_top_score", "_match_score")  # after a model's key
 
 
 def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
@@ -64,10 +70,17 @@ class SourceConfig(Section):
 
 class ModelConfig(Section):
     main_key = "name"
-    name: str = _about("A Hugging Face model id, or a folder.", DEFAULT_MODEL)
+    name: str = _about("A Hugging Face model id, a folder, or package.module:factory.", DEFAULT_MODEL)
     revision: str | None = _about("A branch, tag or commit on the Hub.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _about("What the model computes in.", "auto")
-    trust_remote_code: bool = _about("Lets the adapter run code from the model's repository.", False)
+    trust_remote_code: bool = _about("Lets a factory run, or code from the model's repository.", False)
+    processor_from: str | None = _about("For a module of your own: the Hub id or folder whose processor it needs.")
+    compile: bool = _about("Runs torch.compile on a model that has no packed encoder.", False)
+
+    @property
+    def is_factory(self) -> bool:
+        """Whether the name is that of a Python function that makes the model."""
+        return _FACTORY.fullmatch(self.name) is not None and not os.path.isdir(self.name)
 
 
 class AugmentConfig(Section):
@@ -151,6 +164,15 @@ class FeaturesConfig(Section):
     normalize: bool | None = _about("L2-normalises. On by default, except for tokens and logits.")
     dim: Count | None = _about("A shorter width that the model is trained for.")
     dtype: Literal["float32", "float16"] = _about("As stored.", "float32")
+    match: str | None = _about("A column of captions. Each image's cosine to its own is stored.", min_length=1)
+    classes: list[str] | None = _about("Texts to choose a zero-shot label from.", min_length=1)
+
+    @field_validator("classes")
+    @classmethod
+    def _distinct(cls, value: list[str] | None) -> list[str] | None:
+        if value is not None and (len(set(value)) < len(value) or not all(map(str.strip, value))):
+            raise ValueError("each class needs a text of its own")
+        return value
 
     @property
     def normalizes(self) -> bool:
@@ -160,6 +182,20 @@ class FeaturesConfig(Section):
     def _logits_have_no_layer(self) -> Self:
         if self.pooling == "logits" and self.layer is not None:
             raise ValueError("logits come from the last layer: drop layer, or choose another pooling")
+        return self
+
+
+class ModelEntry(ModelConfig):
+    """One of `models`. What it does not set comes from the job's `model`, `processor` and `features`."""
+
+    name: str = _about("A Hugging Face model id, a folder, or package.module:factory.", "")
+    processor: dict[str, Any] = _about("Overrides of the keys in this model's processor JSON.", {})
+    features: FeaturesConfig = FeaturesConfig()
+
+    @model_validator(mode="after")
+    def _has_name(self) -> Self:
+        if not self.name:
+            raise ValueError("it has no name: give a Hub id or a folder, or check the spelling of its key")
         return self
 
 
@@ -214,11 +250,39 @@ class Job(Section):
 
     source: SourceConfig = SourceConfig()
     model: ModelConfig = ModelConfig()
+    models: dict[str, ModelEntry] = _about("Several models for one pass, each under the name of its column.", {})
     processor: dict[str, Any] = _about("Overrides of the keys in the model's processor JSON.", {})
     loader: LoaderConfig = LoaderConfig()
     features: FeaturesConfig = FeaturesConfig()
     output: OutputConfig = OutputConfig()
     run: RunConfig = RunConfig()
+
+    def per_model(self) -> dict[str | None, "Job"]:
+        """Map each key of `models` to the job of that model alone. A job without `models` is itself, under None."""
+        jobs: dict[str | None, Job] = {}
+        for key, entry in self.models.items():
+            shared = self.model_dump(exclude_unset=True, include={"model", "features"})
+            own = entry.model_dump(exclude_unset=True, exclude={"processor"})
+            features = FeaturesConfig(**shared.get("features", {}) | own.pop("features", {}))
+            model = ModelConfig(**shared.get("model", {}) | own)
+            alone = {"model": model, "processor": self.processor | entry.processor, "features": features, "models": {}}
+            jobs[key] = self.model_copy(update=alone)
+        return jobs or {None: self}
+
+    @model_validator(mode="after")
+    def _models_fit_together(self) -> Self:
+        if self.models and {"name", "revision"} & self.model.model_fields_set:
+            raise ValueError("the job has both a model and models: move that model and its revision into models")
+        taken = set(_SHARED_COLUMNS)
+        for key in self.models:
+            columns = {key.lower() + ending for ending in _COLUMN_ENDINGS}  # SQL engines ignore the case.
+            if not _MODEL_KEY.fullmatch(key):
+                raise ValueError(f"models.{key}: the key names a column, so use a letter, then letters, digits, _ or -")
+            if columns & taken:
+                raise ValueError(f"models.{key}: the column {min(columns & taken)} is taken. Choose another key")
+            taken |= columns
+        self.per_model()  # A model's own settings may not go with the shared ones.
+        return self
 
 
 def sections(section: type[Section] = Job, prefix: str = "") -> dict[str, type[Section]]:
@@ -248,4 +312,6 @@ def json_schema() -> dict[str, Any]:
     paths["type"] = ["string", "array"]
     for name, short in {"source": paths, "model": text, "output": text}.items():
         properties[name] = {"anyOf": [short, properties[name]]}
+    entry = properties["models"]["additionalProperties"]
+    properties["models"]["additionalProperties"] = {"anyOf": [text, entry]}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from patchline.configs.build import build_job, flatten, full_key, takes_text
+from patchline.configs.build import build_job, flatten, full_key, split_entry, takes_text
 from patchline.configs.job import Job
 from patchline.configs.yaml_loader import YamlLoader
 from patchline.errors import PatchlineError, first_line
@@ -16,6 +16,8 @@ from patchline.text import decode_text, is_url
 
 _VARIABLE = re.compile(r"\$(?:(\$)|([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(?::-([^}]*))?\})", re.ASCII)
 _NULL = "tag:yaml.org,2002:null"
+_PATH_KEYS = ("source.root", "source.include", "source.exclude", "output.path")
+_MODEL_KEYS = ("model.name", "model.processor_from")  # Each holds a Hub id or a path.
 
 
 def load_job(path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Job:
@@ -30,11 +32,11 @@ def load_job(path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Job:
 
     if "source.paths" not in typed and settings.get("source.root") is None:
         settings["source.root"] = folder
-    for key in ("source.root", "source.include", "source.exclude", "output.path", "model.name"):
-        written = settings.get(key)
+    for key, written in settings.items():
         if written and isinstance(written, str):
-            is_path = key != "model.name" or written.startswith(".") or os.path.isdir(beside_the_file(written))
-            settings[key] = beside_the_file(written) if is_path else written
+            is_model = split_entry(key)[1] in _MODEL_KEYS
+            if key in _PATH_KEYS or (is_model and (written.startswith(".") or os.path.isdir(beside_the_file(written)))):
+                settings[key] = beside_the_file(written)
     job = build_job(settings, typed, places=file.places)
     if not job.source.paths:
         raise PatchlineError(f"{file.name} has no source: add a line such as `source: photos/`")

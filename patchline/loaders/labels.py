@@ -51,7 +51,7 @@ class Labels:
             return self._indices.get(folder) if slash else None
         value = metadata.get(self._name)
         if value is None:
-            value = _nested_value(metadata, self._name)
+            value = nested_value(metadata, self._name)
         if self._are_floats and (isinstance(value, int) or (self._reads_decimals and _is_decimal(value))):
             value = float(value)
         is_blank = value == "" if isinstance(value, str) else isinstance(value, float) and math.isnan(value)
@@ -117,14 +117,14 @@ class Labels:
                 f"labels is {self._name!r}, but {source.name} has no such column: "
                 f"use one of {columns}, or 'folders' for class folders"
             )
-        return values + [_nested_value(row, self._name) for row in rows]
+        return values + [nested_value(row, self._name) for row in rows]
 
 
 def _is_decimal(value: Any) -> bool:
     return isinstance(value, str) and _NUMBER.fullmatch(value) is not None
 
 
-def _nested_value(row: Any, name: str) -> Any:
+def nested_value(row: Any, name: str) -> Any:
     """The value under `name`, in which a dot may lead into a mapping or into JSON text. None if there is none."""
     if (mapping := _as_mapping(row)) is None:
         return None
@@ -132,7 +132,7 @@ def _nested_value(row: Any, name: str) -> Any:
         return mapping[name]
     for at, character in enumerate(name):
         if character == "." and name[:at] in mapping:
-            return _nested_value(mapping[name[:at]], name[at + 1 :])
+            return nested_value(mapping[name[:at]], name[at + 1 :])
     return None
 
 

@@ -16,7 +16,7 @@ import torch
 
 from patchline.batch import Batch
 from patchline.configs.build import build_job
-from patchline.configs.job import MAX_BATCH_PIXELS, MAX_FILE_BYTES, MAX_IMAGE_PIXELS, SHUFFLE_BUFFER
+from patchline.configs.job import MAX_BATCH_PIXELS, MAX_FILE_BYTES, MAX_IMAGE_PIXELS, SHUFFLE_BUFFER, Job
 from patchline.configs.job import Backend as BackendName
 from patchline.configs.job_file import load_job
 from patchline.devices import resolve_device, resolve_ranks
@@ -171,7 +171,7 @@ class Loader:
         job = load_job(path, settings or {})
         with waiting.url_timeout(job.loader.url_timeout):
             source = open_configured(job.source.paths, job.source)
-        processor = load_processor(job.model.name, revision=job.model.revision, **job.processor)
+        processor = options.get("processor") or _processor_of(job)
         from_file: dict[str, Any] = {"processor": processor, "device": job.run.device, **job.loader.model_dump()}
         return cls(source, **from_file | options)
 
@@ -377,3 +377,11 @@ class Loader:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _processor_of(job: Job) -> Processor:
+    """Load the processor that a job's file names."""
+    model = job.model
+    if job.models or (model.is_factory and model.processor_from is None):
+        raise PatchlineError("the file names no single processor, which a Loader needs: pass processor= as well")
+    return load_processor(model.processor_from or model.name, revision=model.revision, **job.processor)

@@ -16,6 +16,20 @@ def test_values_are_yaml_except_where_the_key_takes_text():
     assert (built.model.revision, built.loader.strict) == ("1.10", True)
 
 
+def test_each_of_several_models_takes_what_it_does_not_set_from_the_job():
+    shared = "model.dtype=float16", "features.dtype=float16", "features.pooling=cls", "processor.resample=2"
+    own = "models.b.features.pooling=model", "models.b.features.classes=[no, 1]", "models.b.processor.size=3"
+    a, b = job(*shared, "models.a=1.10", "models.b=y", "models.b.revision=1.10", *own).per_model().values()
+    assert a == job(*shared, "model=1.10")
+    assert (b.model.name, b.model.revision, b.model.dtype) == ("y", "1.10", "float16")
+    assert (b.features.pooling, b.features.dtype, b.features.classes) == ("model", "float16", ["no", "1"])
+    assert b.processor == {"resample": 2, "size": 3}
+    with pytest.raises(PatchlineError, match="both a model and models"):
+        job("model=x", "models.a=y")
+    with pytest.raises(PatchlineError, match="logits come from the last layer"):
+        job("features.layer=-2", "models.a=y", "models.a.features.pooling=logits")
+
+
 @pytest.mark.parametrize(
     ("assignment", "message"),
     [
@@ -31,6 +45,15 @@ def test_values_are_yaml_except_where_the_key_takes_text():
         ("run.workers=2", r"need run\.ray"),
         ("loader.augment.crop_scale=[0.5, 1]", "no effect without crop"),
         ("loader.batch_size", "KEY=VALUE"),
+        ("models.a.dtpye=float32", r"did you mean models\.a\.dtype"),
+        ("models={a: {name: x, pooling: cls}}", r"did you mean models\.a\.features\.pooling"),
+        ("models={a: {name: x, processor: {sise: 3}}}", r"did you mean models\.a\.processor\.size"),
+        ("models.a.dtype=float32", r"models\.a: it has no name"),
+        ("models=[a, b]", "a key for each model"),
+        ("models={ID: x}", "the column id is taken"),
+        ("models={a: x, a_top_label: y}", "the column a_top_label is taken"),
+        ("models={a b: x}", "the key names a column"),
+        ("features.classes=[cat, cat]", "a text of its own"),
         ("processor.size={", "not a YAML value"),
     ],
 )

@@ -114,6 +114,8 @@ def test_the_json_schema_is_current_and_takes_the_recipes():
 def inputs(tmp_path, monkeypatch):
     shards = {f"{n}.tar": tar_of({"a.jpg": PHOTOS[n].read_bytes()}) for n in range(2)}
     write_files(tmp_path, shards | {f"classes/{photo.stem}/1.jpg": photo.read_bytes() for photo in PHOTOS})
+    write_files(tmp_path, {"captions.csv": "path,caption\n" + "".join(f"{photo},{photo.stem}\n" for photo in PHOTOS)})
+    monkeypatch.setenv("CAPTIONED", str(tmp_path / "captions.csv"))
     for name, path in {"OUT": "out", "CLASSES": "classes", "SHARDS": "{0..1}.tar"}.items():
         monkeypatch.setenv(name, str(tmp_path / path))
 

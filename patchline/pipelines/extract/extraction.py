@@ -9,17 +9,19 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from patchline.configs.job import Job, SourceConfig
+from patchline.configs.job import FeaturesConfig, Job, SourceConfig
 from patchline.errors import PatchlineError, scrubbed
 from patchline.io.waiting import url_timeout
 from patchline.loaders.labels import Labels
 from patchline.loaders.sample import no_usable_image
 from patchline.loaders.sources import SourceSpec, open_configured
 from patchline.loaders.sources.base import Source, total_count
-from patchline.pipelines.extract.description import describe, pin_model
+from patchline.pipelines.extract.captions import check_captions
+from patchline.pipelines.extract.description import describe
 from patchline.pipelines.extract.guards import check_difference, check_ids
 from patchline.pipelines.extract.launch import own_device, own_share
 from patchline.pipelines.extract.local_ray import import_ray
+from patchline.pipelines.extract.models import OwnModels, pin_models
 from patchline.pipelines.extract.origin import check_same_source
 from patchline.pipelines.extract.planning import SourceDiff, SourceInputs
 from patchline.pipelines.extract.ray_workers import RayWorkers
@@ -35,19 +37,20 @@ from patchline.pipelines.store.manifest import (
     check_same_features,
     mark_unfinished,
     require_manifest,
+    stored_models,
     write_manifest,
 )
 from patchline.pipelines.store.reconcile import counts, reconcile
-from patchline.pipelines.store.rows import no_rows
+from patchline.pipelines.store.rows import ModelColumns, no_rows
 
 Progress = Callable[[int, int | None], None]
 _ATTEMPTS = 3
 
 
-def run_job(job: Job, source: SourceSpec | None, progress: Progress | None) -> Report:
-    """Run a job. `source` is a Python source, or None to read `job.source.paths`."""
+def run_job(job: Job, source: SourceSpec | None, progress: Progress | None, own: OwnModels | None = None) -> Report:
+    """Run a job. `source` is a Python source, or None to read `job.source.paths`. `own` has Python's models."""
     with url_timeout(job.loader.url_timeout):
-        extraction = Extraction(job, source)
+        extraction = Extraction(job, source, own)
         with exit_on_sigterm(), contextlib.closing(extraction):
             return extraction.run(progress or (lambda done, total: None))
 
@@ -63,10 +66,15 @@ def _class_folders(job: Job, source: Source) -> list[str]:
         return []
 
 
+def _no_rows_of(manifest: dict[str, Any]) -> Any:
+    models = stored_models(manifest).items()
+    return no_rows([ModelColumns(key, FeaturesConfig(**x["config"]["features"]), x["dim"]) for key, x in models])
+
+
 class Extraction:
     """A job that has passed its checks, with its source, its output and its workers."""
 
-    def __init__(self, job: Job, source: SourceSpec | None) -> None:
+    def __init__(self, job: Job, source: SourceSpec | None, own: OwnModels | None = None) -> None:
         """Check the job without writing anything. Quick checks come first, so that a typo waits for no download."""
         if job.output.path is None:
             raise PatchlineError("the job has no output: add a line such as `output: features/`")
@@ -83,7 +91,11 @@ class Extraction:
         self.inputs = SourceInputs(self.source, _class_folders(job, self.source))
         if job.run.ray and self.inputs.is_stream:
             raise PatchlineError("a Python stream cannot be sent to Ray's workers: pass a list, or drop run.ray")
-        self.job, self._model = pin_model(job)
+        if self.stored is None:
+            for column in filter(None, {alone.features.match for alone in job.per_model().values()}):
+                check_captions(column, self.source)
+        self.job = job
+        self.models = pin_models(job, own or {})
         self._workers: Worker | RayWorkers | None = None
         self._loading_seconds = 0.0
         if self.stored is not None:
@@ -93,7 +105,7 @@ class Extraction:
         started = time.perf_counter()
         self._claim()
         if self.job.run.refresh and self.stored is not None:
-            clear_damage(self.folder, no_rows(self.job.features, self.stored["dim"]))
+            clear_damage(self.folder, _no_rows_of(self.stored))
         ledger = Ledger(self.folder)
         if self.job.run.moved:
             self._renew_stamps(ledger)
@@ -142,7 +154,7 @@ class Extraction:
             self._workers.close()
 
     def _description(self) -> dict[str, Any]:
-        return describe(self.job, self._model, self.source, self.stored, self._workers.setup if self._workers else None)
+        return describe(self.job, self.models, self.source, self.stored, self._workers.setup if self._workers else None)
 
     def _remember_source(self) -> dict[str, Any]:
         """Record where the source is now, for search's thumbnails, even if the run had nothing to do."""
@@ -156,23 +168,27 @@ class Extraction:
     def _start_workers(self) -> Worker | RayWorkers:
         if self._workers is None:
             started = time.perf_counter()
-            job = self.job
-            self._workers = (
-                RayWorkers(job, self.folder) if self._device is None else Worker(job, self._device, self.folder)
-            )
+            if self._device is None:
+                self._workers = RayWorkers(self.job, self.models, self.folder)
+            else:
+                self._workers = Worker(self.job, self.models, self._device, self.folder)
             self._loading_seconds = time.perf_counter() - started
         return self._workers
 
     def _claim(self) -> None:
         """Create the manifest, or check the job against the existing one.
 
-        The model is loaded first for a new output, because only a model that loads may claim a folder. It is also
-        loaded if the output has shortened features and the job does not, because only the model knows its full width.
+        The models are loaded first for a new output, because only models that load may claim a folder.
         """
-        if self.stored is None or (self.job.features.dim is None and self.stored["config"]["features"]["dim"]):
+        if self.stored is None or self._may_have_other_width(self.stored):
             self._start_workers()
         if self.stored is not None or not write_manifest(self.folder, self._description(), replace=False):
             check_same_features(self.folder, require_manifest(self.folder), self._description())
+
+    def _may_have_other_width(self, stored: dict[str, Any]) -> bool:
+        """Only a loaded model knows its full width. And the code of a user's module may change, with equal weights."""
+        was_cut = {key: model["config"]["features"]["dim"] for key, model in stored_models(stored).items()}
+        return any(x.job.features.dim is None and (was_cut[x.key] or x.module is not None) for x in self.models)
 
     def _renew_stamps(self, ledger: Ledger) -> None:
         """Store the stamps of a source that was only moved or copied, so that later runs see no change either."""

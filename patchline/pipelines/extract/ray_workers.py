@@ -1,8 +1,9 @@
-"""Workers as Ray actors, one for each GPU. Only tasks and counts cross processes."""
+"""Workers as Ray actors, one for each GPU. No pixels or features cross processes."""
 
 import contextlib
 import logging
 import math
+import pickle
 import socket
 import warnings
 from collections import deque
@@ -16,6 +17,7 @@ from patchline.configs.job import Job
 from patchline.devices import default_threads, resolve_device
 from patchline.errors import JobError, PatchlineError, first_line
 from patchline.pipelines.extract.local_ray import import_ray, start_local_ray
+from patchline.pipelines.extract.models import PinnedModel
 from patchline.pipelines.extract.planning import Task
 from patchline.pipelines.extract.termination import keep_sigterm_handler
 from patchline.pipelines.extract.worker import Setup, Tally, Worker
@@ -32,13 +34,15 @@ class _Actor:
     def __init__(self) -> None:
         self._done = 0
 
-    def start(self, job: Job, device: str, folder: Folder, neighbours: int) -> Setup | PatchlineError:
-        """Load the model. `neighbours` is how many workers share this node's cores."""
+    def start(
+        self, job: Job, models: Sequence[PinnedModel], device: str, folder: Folder, neighbours: int
+    ) -> Setup | PatchlineError:
+        """Load the models. `neighbours` is how many workers share this node's cores."""
         threads = job.loader.threads or default_threads(neighbours)
         torch.set_num_threads(threads)
         job = job.model_copy(update={"loader": job.loader.model_copy(update={"threads": threads})})
         try:
-            self._worker = Worker(job, resolve_device(device), folder)
+            self._worker = Worker(job, models, resolve_device(device), folder)
         except PatchlineError as error:
             return error
         return self._worker.setup
@@ -73,7 +77,7 @@ class _WorkerState:
 class RayWorkers:
     """A pool of Ray actors with the interface of one `Worker`."""
 
-    def __init__(self, job: Job, folder: Folder) -> None:
+    def __init__(self, job: Job, models: Sequence[PinnedModel], folder: Folder) -> None:
         self._ray = import_ray()
         self._owns_ray = not self._ray.is_initialized()
         self._workers: list[_WorkerState] = []
@@ -83,7 +87,7 @@ class RayWorkers:
         try:
             with keep_sigterm_handler():
                 self._connect(job)
-            self._start(job, folder)
+            self._start(job, models, folder)
         except BaseException:
             self.close()
             raise
@@ -103,7 +107,7 @@ class RayWorkers:
                     f"run.ray: there is no cluster at {job.run.ray} ({first_line(error)}). Start one, or use local"
                 ) from error
 
-    def _start(self, job: Job, folder: Folder) -> None:
+    def _start(self, job: Job, models: Sequence[PinnedModel], folder: Folder) -> None:
         """Start the actors, and wait until the first has loaded the model."""
         gpus = int(self._ray.cluster_resources().get("GPU", 0))
         device = ("cuda" if gpus else "cpu") if job.run.device == "auto" else job.run.device
@@ -119,7 +123,7 @@ class RayWorkers:
         self._actor_class = self._ray.remote(_Actor).options(
             num_cpus=0, num_gpus=int(device == "cuda"), max_concurrency=2, scheduling_strategy="SPREAD"
         )
-        self._arguments = (job, device, folder, math.ceil(count / max(len(nodes), 1)))
+        self._arguments = (job, self._share(models), device, folder, math.ceil(count / max(len(nodes), 1)))
         if device == "cuda" and self._ray.available_resources().get("GPU", 0) < 1:
             warnings.warn("none of Ray's GPUs is free, so the job waits for one", stacklevel=1)
         self._workers = [_WorkerState() for _ in range(count)]
@@ -127,6 +131,16 @@ class RayWorkers:
             self._replace(worker)
         while not self._setups:
             self._collect(Tally())
+
+    def _share(self, models: Sequence[PinnedModel]) -> Any:
+        """Put the models in Ray's object store, once for all actors."""
+        try:
+            return self._ray.put([model.for_another_process() for model in models])
+        except (TypeError, RuntimeError, pickle.PicklingError) as error:
+            raise PatchlineError(
+                f"the model cannot be sent to Ray's workers ({first_line(error)}): "
+                "name a function that makes it, as package.module:factory"
+            ) from error
 
     def run(self, tasks: Sequence[Task], advance: Callable[[int], None]) -> Tally:
         """Hand each task to an idle worker. One that dies or raises is replaced, and its task counts as failed."""

@@ -1,4 +1,4 @@
-"""One device's loader, encoder and writer, working through tasks without a pause between them."""
+"""One device's loader, encoders and writer, working through tasks without a pause between them."""
 
 import contextlib
 import itertools
@@ -10,9 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from patchline.configs.job import Job
-from patchline.encoders.load import build_encoder
 from patchline.errors import PatchlineError, first_line
-from patchline.io.model_files import ModelFiles
 from patchline.loaders.collate import Collated
 from patchline.loaders.decode.backend import Backend
 from patchline.loaders.engine import Engine
@@ -20,6 +18,8 @@ from patchline.loaders.sample import strict_error
 from patchline.loaders.schedule.steps import Step
 from patchline.loaders.sources import UserStream
 from patchline.pipelines.extract.encoding import Encoding, ShrinkingEncoder
+from patchline.pipelines.extract.extractor import make_extractors
+from patchline.pipelines.extract.models import PinnedModel
 from patchline.pipelines.extract.planning import Task
 from patchline.pipelines.store.folder import Folder
 from patchline.pipelines.store.parts import part_name
@@ -38,8 +38,8 @@ _BATCHES_IN_FLIGHT = 2
 class Setup:
     """What a worker made of the job's `auto`s."""
 
-    dim: int
-    dtype: str
+    dims: dict[str | None, int]  # by each model's key, as are the dtypes
+    dtypes: dict[str | None, str]
     device: str
     backend: str
     batch_size: int
@@ -80,24 +80,27 @@ def default_batch_size(processor: Processor, device: torch.device) -> int:
 class Worker:
     """Embeds tasks on one device, and writes their parts to `folder`."""
 
-    def __init__(self, job: Job, device: torch.device, folder: Folder) -> None:
+    def __init__(self, job: Job, models: Sequence[PinnedModel], device: torch.device, folder: Folder) -> None:
         self._backend = Backend(job.loader.backend, device)  # This comes first, so that it starts beside the weights.
-        try:
-            encoder = build_encoder(ModelFiles(job.model.name, job.model.revision), device, job)
-        except BaseException:
-            self._backend.release()
-            raise
-        batch_size = job.loader.batch_size or default_batch_size(encoder.processor, device)
-        self._config = job.loader.for_extraction().model_copy(update={"batch_size": batch_size})
-        self._processor = encoder.processor
-        self._engine = Engine([self._processor], self._config, self._backend)
-        self._encoder = ShrinkingEncoder(encoder, job.features.dtype)
+        with contextlib.ExitStack() as held:
+            held.callback(self._backend.release)
+            encoders = {model.key: held.enter_context(model.loaded(device)) for model in models}
+            extractors = make_extractors(job, models, list(encoders.values()))
+            wanted = [encoder.processor for encoder in encoders.values()]
+            self._processors = list(dict.fromkeys(wanted))  # Models with equal processors share a view.
+            self._batch_indices = list(map(self._processors.index, wanted))
+            batch_size = job.loader.batch_size or min(default_batch_size(processor, device) for processor in wanted)
+            self._config = job.loader.for_extraction().model_copy(update={"batch_size": batch_size})
+            self._engine = Engine(self._processors, self._config, self._backend)
+            self._held = held.pop_all()
+        self._encoder = ShrinkingEncoder(extractors)
         self._decoding_shrunk = False
         self._folder = folder
-        self._no_rows = no_rows(job.features, encoder.dim)
+        self._no_rows = no_rows([extractor.columns for extractor in extractors])
         self._depth = _BATCHES_IN_FLIGHT if device.type == "cuda" else 0
-        dtype = str(encoder.dtype).removeprefix("torch.")
-        self.setup = Setup(encoder.dim, dtype, str(device), self._backend.name, batch_size)
+        dims = {key: encoder.dim for key, encoder in encoders.items()}
+        dtypes = {key: str(encoder.dtype).removeprefix("torch.") for key, encoder in encoders.items()}
+        self.setup = Setup(dims, dtypes, str(device), self._backend.name, batch_size)
 
     def run(self, tasks: Sequence[Task], advance: Callable[[int], None]) -> Tally:
         """Do `tasks`, queueing work for the device and collecting it later. `advance` gets the inputs done."""
@@ -116,7 +119,7 @@ class Worker:
             self._engine.release()
             torch.cuda.empty_cache()
             self._config = self._config.model_copy(update={"batch_size": (self._config.batch_size or 2) // 2})
-            self._engine = Engine([self._processor], self._config, self._backend)
+            self._engine = Engine(self._processors, self._config, self._backend)
         tally.rows = writer.rows
         tally.shrunk = ran_out or self._encoder.shrunk
         tally.overtaken = bool(writer.given_up)
@@ -129,7 +132,7 @@ class Worker:
         with contextlib.closing(writer), contextlib.closing(self._engine.run(work, join_steps=join_steps)) as batches:
             for collated in batches:
                 with tally.timing("encoder"):
-                    in_flight.append((collated, [] if collated.batch is None else self._encoder.start(collated.batch)))
+                    in_flight.append((collated, self._start(collated)))
                 while len(in_flight) > self._depth:
                     advance(self._collect(*in_flight.popleft(), writer, tally))
             while in_flight:
@@ -140,7 +143,13 @@ class Worker:
         tally.seconds |= {"decoding": batches.waited["cpu_decoding"] + batches.waited["batching"]}
 
     def close(self) -> None:
-        self._engine.release()
+        """Free the decoders, and give back the modules of the user's."""
+        self._held.close()
+
+    def _start(self, collated: Collated) -> list[Encoding]:
+        if not collated.batches:
+            return []
+        return self._encoder.start([collated.batches[index] for index in self._batch_indices])
 
     def _steps(self, task: Task, writer: Writer) -> Iterator[Step]:
         """A task's steps, and then one without inputs that marks its end."""

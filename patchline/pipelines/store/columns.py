@@ -33,13 +33,14 @@ def column_types(rows: Sequence[Mapping[str, Any]], known: Mapping[str, Any] | N
     return common_types(found)
 
 
-def carried_columns(rows: Sequence[Mapping[str, Any]], types: ColumnTypes) -> dict[str, Any]:
-    """Convert metadata to arrays. A name that clashes with an output column, in any case, gets `source_` in front."""
+def carried_columns(rows: Sequence[Mapping[str, Any]], types: ColumnTypes, own: Iterable[str] = ()) -> dict[str, Any]:
+    """Convert metadata to arrays. A name that clashes with the output's `own`, in any case, gets `source_` in front."""
     names = dict.fromkeys(name for row in (types.shared, *rows) for name in row)
+    taken = {*OWN_COLUMNS, *map(str.lower, own)}
     columns = {}
     for name in names:
         stored = as_id(str(name))
-        while stored.lower() in OWN_COLUMNS or (stored != name and stored in names):
+        while stored.lower() in taken or (stored != name and stored in names):
             stored = f"source_{stored}"
         array = _array([row.get(name) for row in rows], types.own.get(name))
         columns[stored] = _widened(array, _common_type(array.type, types.shared.get(name, array.type)))

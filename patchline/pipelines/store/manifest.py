@@ -11,7 +11,8 @@ from patchline.processors.description import describe_plan
 
 FORMAT_VERSION = 1
 MANIFEST = "_manifest.json"
-_KEYS = {"model", "revision", "dim", "plan", "config", "finished", "counts"}
+_KEYS = {"config", "finished", "counts"}
+_MODEL_KEYS = {"model", "revision", "dim", "plan", "config"}
 _LITTER = {".DS_Store", "Thumbs.db", "lost+found"}
 
 Manifest = dict[str, Any]
@@ -33,14 +34,25 @@ def read_manifest(folder: Folder) -> Manifest | None:
         raise PatchlineError(f"{folder.name} has output format {version}, and this patchline knows 1: upgrade it")
     if version != FORMAT_VERSION or not _is_whole(manifest):
         raise PatchlineError(f"{file.location} is damaged, or is not patchline's: restore it, or choose another folder")
-    return manifest | {"plan": migrate_plan(manifest["plan"])}
+    return manifest if "models" in manifest else manifest | {"plan": migrate_plan(manifest["plan"])}
+
+
+def stored_models(manifest: Mapping[str, Any]) -> dict[str | None, Manifest]:
+    """Map each key of `models` to what the manifest says of that model. An output of one `model` has it under None."""
+    return dict(manifest["models"]) if "models" in manifest else {None: dict(manifest)}
 
 
 def _is_whole(manifest: Manifest) -> bool:
     try:
-        _identity(manifest)
-        describe_plan(migrate_plan(manifest["plan"]))
-        return manifest.keys() >= _KEYS and manifest["config"].keys() >= {"model", "processor", "loader", "run"}
+        models = stored_models(manifest).values()
+        for model in models:
+            _identity(model)
+            describe_plan(migrate_plan(model["plan"]))
+        _source_identity(manifest)
+        has_models = all(x.keys() >= _MODEL_KEYS and x["config"].keys() >= {"model", "processor"} for x in models)
+        return (
+            bool(models) and has_models and manifest.keys() >= _KEYS and manifest["config"].keys() >= {"loader", "run"}
+        )
     except (KeyError, TypeError, AttributeError, ValueError):
         return False
 
@@ -76,35 +88,62 @@ def mark_unfinished(folder: Folder) -> None:
         write_manifest(folder, manifest | {"finished": False}, replace=True)
 
 
-def _identity(manifest: Mapping[str, Any]) -> dict[str, Any]:
-    """Collect the settings that change features or ids. A local model is known by its files' hash, not its path."""
-    features = manifest["config"]["features"]
-    source = manifest["config"]["source"]
-    is_local = str(manifest["revision"]).startswith("sha256:")
+def _identity(model: Mapping[str, Any]) -> dict[str, Any]:
+    """Collect the settings that change a model's columns. A local model is known by its hash, and not by its name."""
+    features = model["config"]["features"]
+    is_local = str(model["revision"]).startswith("sha256:")
     return {
-        "model": "a local folder" if is_local else manifest["model"],
-        "revision": manifest["revision"],
-        "processor": manifest["plan"],
+        "model": "a local model" if is_local else model["model"],
+        "revision": model["revision"],
+        "processor": model["plan"],
         **{f"features.{key}": features[key] for key in ("pooling", "normalize", "dtype")},
-        "features.dim": manifest["dim"],
-        **{f"source.{key}": source[key] for key in ("image_column", "id_column")},
+        **{f"features.{key}": features.get(key) for key in ("layer", "match", "classes")},  # 0.1.0 stored none of them.
+        "features.dim": model["dim"],
     }
+
+
+def _source_identity(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """Collect the settings that change the ids."""
+    return {f"source.{key}": manifest["config"]["source"][key] for key in ("image_column", "id_column")}
+
+
+def _differences(there: Mapping[str, Any], here: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    return {key: (there[key], here[key]) for key in there if there[key] != here[key]}
 
 
 def check_same_features(folder: Folder, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
     """Refuse a job whose features would not be comparable with the stored ones, and say what differs."""
-    there, here = _identity(stored), _identity(wanted)
-    different = {key: (there[key], here[key]) for key in there if there[key] != here[key]}
+    there, here = stored_models(stored), stored_models(wanted)
+    listed, pin = [], ""
+    if there.keys() != here.keys():
+        keys = (", ".join(filter(None, models)) or "not set" for models in (there, here))
+        listed.append(_describe_difference("models", *keys))
+    for key in (key for key in there if key in here):
+        different = _model_differences(there[key], here[key])
+        prefix = "" if key is None else f"for {key}, "
+        listed += (prefix + _describe_difference(name, *values) for name, values in different.items())
+        if "revision" in different and here[key]["config"]["model"]["revision"]:
+            pin += f" ({'model' if key is None else f'models.{key}'}.revision={there[key]['revision']})"
+    different = _differences(_source_identity(stored), _source_identity(wanted))
+    listed += (_describe_difference(name, *values) for name, values in different.items())
+    if listed:
+        raise PatchlineError(
+            f"output {folder.name} holds other features: {'; '.join(listed)}. "
+            f"Use its settings{pin}, or choose another output"
+        )
+
+
+def _model_differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Compare two models' settings. Of another model altogether, only that is worth saying."""
+    different = _differences(_identity(stored), _identity(wanted))
+    if stored.get("own_model") != wanted.get("own_model"):
+        ways = ("loaded in Python" if model.get("own_model") else "given by name" for model in (stored, wanted))
+        return {"model": (f"{stored['model']}, {next(ways)},", f"{wanted['model']}, {next(ways)},")}
     if "model" in different or ("revision" in different and stored["model"] != wanted["model"]):
-        different = {"model": (stored["model"], wanted["model"])}
-    if not different:
-        return
-    listed = "; ".join(_describe_difference(key, *values) for key, values in different.items())
-    can_pin = "revision" in different and wanted["config"]["model"]["revision"]
-    pin = f" (model.revision={stored['revision']})" if can_pin else ""
-    raise PatchlineError(
-        f"output {folder.name} holds other features: {listed}. Use its settings{pin}, or choose another output"
-    )
+        return {"model": (stored["model"], wanted["model"])}
+    if "revision" in different and stored.get("own_model"):
+        return {f"the hash of the weights of {stored['model']}": different["revision"]}
+    return different
 
 
 def _describe_difference(key: str, there: Any, here: Any) -> str:

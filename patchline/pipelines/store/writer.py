@@ -100,7 +100,7 @@ class Writer:
         try:
             table = pa.concat_tables([entry.rows for entry in entries])
             metadata = [row for entry in entries for row in entry.metadata]
-            for name, column in carried_columns(metadata, column_types).items():
+            for name, column in carried_columns(metadata, column_types, table.column_names).items():
                 table = table.append_column(name, column)
             if classes:
                 table = with_labels(table, classes)

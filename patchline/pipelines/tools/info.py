@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+import torch
+
 from patchline.configs.build import flatten
 from patchline.configs.job import DecodeConfig, Job
 from patchline.encoders.load import describe_route, feature_shape
@@ -12,10 +14,11 @@ from patchline.io.model_files import ModelFiles
 from patchline.loaders.sample import Reject
 from patchline.loaders.sources.counts import count_shards
 from patchline.pipelines.extract.extraction import Extraction
+from patchline.pipelines.extract.models import PinnedModel, pin_model
 from patchline.pipelines.store.damage import inspect_parts, missing_parts
 from patchline.pipelines.store.folder import Folder
 from patchline.pipelines.store.ledger import Ledger, list_parts
-from patchline.pipelines.store.manifest import MANIFEST, require_manifest
+from patchline.pipelines.store.manifest import MANIFEST, Manifest, require_manifest, stored_models
 from patchline.pipelines.store.parts import part_name
 from patchline.pipelines.store.reconcile import counts
 from patchline.processors.description import describe_plan
@@ -37,10 +40,27 @@ def is_output(name: str) -> bool:
 
 def describe_model(job: Job) -> dict[str, Any]:
     """Describe a model's processor and encoder, without fetching its weights."""
+    if job.model.is_factory:
+        return _describe_own_model(pin_model(job))
     files = ModelFiles(job.model.name, job.model.revision)
     processor = resolve_processor(files, job.processor)
     origin = {"model": files.name, "revision": files.revision or "none (a local folder)"}
     return origin | processor.describe() | {"encoder": describe_route(files)}
+
+
+def _describe_own_model(model: PinnedModel) -> dict[str, Any]:
+    origin = {key: model.identity[key] for key in ("model", "revision")}
+    return origin | model.processor.describe() | {"encoder": f"your own {type(model.module).__name__}"}
+
+
+def _describe_stored_model(model: Manifest) -> dict[str, Any]:
+    origin = {key: model[key] for key in ("model", "revision", "dim")}
+    return origin | {"plan": describe_plan(model["plan"]), "config": model["config"]}
+
+
+def _by_model(facts: dict[str | None, dict[str, Any]]) -> dict[str, Any]:
+    """Put each model's facts under its key. Those of a job's only `model` stand alone."""
+    return facts.get(None, {"models": facts})
 
 
 def describe_output(output: str) -> dict[str, Any]:
@@ -54,8 +74,8 @@ def describe_output(output: str) -> dict[str, Any]:
         "units_left": sum(unit.is_pending for unit in ledger.units.values()),
         **counts(ledger),
         "rejects_by_cause": causes(ledger.rejects),
-        **{key: manifest[key] for key in ("format_version", "model", "revision", "dim")},
-        "plan": describe_plan(manifest["plan"]),
+        "format_version": manifest["format_version"],
+        **_by_model({key: _describe_stored_model(model) for key, model in stored_models(manifest).items()}),
         "config": manifest["config"],
     }
 
@@ -88,15 +108,17 @@ def describe_job(job: Job) -> dict[str, Any]:
     count_shards(sample)
     typical = sum(part.count or 0 for part in sample) // max(len(sample), 1)
     images = sum(typical if part.count is None else part.count for part in parts)
-    dim, tokens = feature_shape(ModelFiles(job.model.name, job.model.revision), job)
-    row_bytes = tokens * dim * (4 if job.features.dtype == "float32" else 2) + _OTHER_BYTES
+    models = {}
+    row_bytes = _OTHER_BYTES
+    for model in extraction.models:
+        models[model.key], feature_bytes = _describe_features(model)
+        row_bytes += feature_bytes
     ledger = Ledger(extraction.folder)
     difference = extraction.compare(ledger)
     for_training = job.loader.model_dump(exclude_defaults=True, exclude=set(DecodeConfig.model_fields))
     if extraction.inputs.classes:
         del for_training["labels"]
-    return describe_model(job) | {
-        "features": f"{job.features.pooling}, {dim} x {job.features.dtype}",
+    return _by_model(models) | {
         "source": scrubbed(extraction.source.name),
         "images": images,
         "images_are_estimated": len(sample) < len(uncounted),
@@ -108,3 +130,19 @@ def describe_job(job: Job) -> dict[str, Any]:
         "run": job.run.model_dump(exclude_none=True),
         "for_training_only": [key for key, _ in flatten(for_training, "loader.")],
     }
+
+
+def _describe_features(model: PinnedModel) -> tuple[dict[str, Any], int]:
+    """Describe one of a job's models with what it extracts, and estimate the bytes of that for an image."""
+    job = model.job
+    if model.module is None:
+        facts = describe_model(job)
+        dim, tokens = feature_shape(ModelFiles(job.model.name, job.model.revision), job)
+    else:
+        facts = _describe_own_model(model)
+        with model.loaded(torch.device("cpu")) as encoder:
+            dim = encoder.dim
+        typical_tokens = model.processor.geometry(480, 640).area // 16**2
+        tokens = typical_tokens if job.features.pooling == "tokens" else 1
+    facts["features"] = f"{job.features.pooling}, {dim} x {job.features.dtype}"
+    return facts, tokens * dim * (4 if job.features.dtype == "float32" else 2)

@@ -20,9 +20,9 @@ from patchline.loaders.sources import open_configured
 from patchline.loaders.sources.base import Listed
 from patchline.pipelines.store.folder import Folder
 from patchline.pipelines.store.ledger import Ledger
-from patchline.pipelines.store.manifest import require_manifest
+from patchline.pipelines.store.manifest import require_manifest, stored_models
 from patchline.pipelines.store.parts import part_numbers
-from patchline.pipelines.tools.search import Match
+from patchline.pipelines.tools.search import Match, choose_model
 
 _SIDE = 320
 _START = """<!doctype html>
@@ -58,7 +58,9 @@ def check_page_path(path: str, output: str) -> None:
             raise PatchlineError(f"{path} exists, and is not a page of search results: choose another name")
 
 
-def write_page(path: str, output: str, matches: Sequence[Match], text: str | None, image: str | None) -> int:
+def write_page(
+    path: str, output: str, matches: Sequence[Match], text: str | None, image: str | None, column: str | None = None
+) -> int:
     """Write the matches as a page. Returns how many of their images could not be shown."""
     folder = Folder(output)
     manifest = require_manifest(folder)
@@ -71,7 +73,10 @@ def write_page(path: str, output: str, matches: Sequence[Match], text: str | Non
     ]
     title = _text(text or f"Like {image}")
     query = _thumbnail(Sample("", image)) if image else ""
-    about = _text(f"The {len(matches)} nearest in {folder.name}, by cosine, with {manifest['model']}")
+    column = choose_model(folder, manifest, column)
+    about = _text(
+        f"The {len(matches)} nearest in {folder.name}, by cosine, with {stored_models(manifest)[column]['model']}"
+    )
     header = f"<title>{title}</title>\n<header><h1>{title}</h1><p>{about}</p>{query}</header>"
     page = f"{_START}{header}\n<ol>\n{''.join(items)}</ol>\n"
     try:

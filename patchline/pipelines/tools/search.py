@@ -8,18 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from patchline.configs.build import build_job
-from patchline.devices import resolve_device
-from patchline.encoders.load import build_encoder
+from patchline.encoders.custom import OwnModel
 from patchline.errors import PatchlineError
-from patchline.io.model_files import ModelFiles
-from patchline.loaders.loader import Loader
-from patchline.loaders.sample import Sample
 from patchline.pipelines.store.damage import missing_parts
 from patchline.pipelines.store.folder import Folder
 from patchline.pipelines.store.ledger import missing_error
-from patchline.pipelines.store.manifest import Manifest, require_manifest
+from patchline.pipelines.store.manifest import Manifest, require_manifest, stored_models
 from patchline.pipelines.store.parts import part_numbers, read_verified
+from patchline.pipelines.store.rows import column_name
+from patchline.pipelines.tools.query import encode_query
 
 _ROWS_AT_ONCE = 4096
 
@@ -39,7 +36,8 @@ def search(
     *,
     image: str | os.PathLike[str] | bytes | None = None,
     top: int = 10,
-    model: str | os.PathLike[str] | None = None,
+    model: str | os.PathLike[str] | OwnModel | None = None,
+    column: str | None = None,
     device: str | torch.device = "auto",
 ) -> list[Match]:
     """Find the images of an output that are nearest to a text or to an image, by cosine.
@@ -49,8 +47,10 @@ def search(
         text: What to look for. The output's model must have a text side.
         image: An image's path or bytes, in place of `text`.
         top: How many matches to return.
-        model: The folder of the output's model, if it is local and has been moved.
-        device: Where the query is encoded.
+        model: The output's model: a loaded encoder, which saves loading it for each query; its folder, if it has been
+            moved; or a model of your own, as `embed` took it.
+        column: Which of an output's `models` to search by.
+        device: Where the query is encoded. `auto` leaves a loaded model where it is.
 
     Returns:
         The matches, the best first, each with its `id`, `score` and `part`.
@@ -65,12 +65,24 @@ def search(
         raise PatchlineError(f"top is {top!r}, but must be a whole number above zero")
     folder = Folder(os.fspath(output))
     manifest = require_manifest(folder)
-    if manifest["config"]["features"]["pooling"] == "tokens":
+    key = choose_model(folder, manifest, column)
+    stored = stored_models(manifest)[key]
+    if stored["config"]["features"]["pooling"] == "tokens":
         raise PatchlineError(f"{folder.name} holds patch tokens: search needs one vector for each image")
-    return nearest(folder, _query(manifest, text, image, model, resolve_device(device)), top)
+    return nearest(folder, encode_query(stored, text, image, model, device), top, column_name(key))
 
 
-def nearest(folder: Folder, query: np.ndarray, top: int) -> list[Match]:
+def choose_model(folder: Folder, manifest: Manifest, column: str | None) -> str | None:
+    """Return the key of the model whose features are in `column`. An output with one model needs no column."""
+    keys = {column_name(key): key for key in stored_models(manifest)}
+    if column is None and len(keys) == 1:
+        return next(iter(keys.values()))
+    if column is None or column not in keys:
+        raise PatchlineError(f"{folder.name} has features under {', '.join(keys)}: name one with --column")
+    return keys[column]
+
+
+def nearest(folder: Folder, query: np.ndarray, top: int, column: str) -> list[Match]:
     """Scan every part for the `top` rows with the highest cosine to `query`. A damaged or deleted part raises."""
 
     def best(matches: list[Match]) -> list[Match]:
@@ -78,8 +90,8 @@ def nearest(folder: Folder, query: np.ndarray, top: int) -> list[Match]:
 
     def best_in(name: str, parquet: Any) -> tuple[list[Match], int]:
         found: list[Match] = []
-        for rows in parquet.iter_batches(_ROWS_AT_ONCE, columns=["id", "embedding"]):
-            values = rows["embedding"].flatten().to_numpy().reshape(len(rows), -1).astype(np.float32, copy=False)
+        for rows in parquet.iter_batches(_ROWS_AT_ONCE, columns=["id", column]):
+            values = rows[column].flatten().to_numpy().reshape(len(rows), -1).astype(np.float32, copy=False)
             scores = values @ query / np.maximum(np.linalg.norm(values, axis=1) * np.linalg.norm(query), 1e-30)
             chosen = np.argsort(-scores, kind="stable")[:top]
             found = best(found + [Match(rows["id"][index].as_py(), float(scores[index]), name) for index in chosen])
@@ -101,39 +113,3 @@ def nearest(folder: Folder, query: np.ndarray, top: int) -> list[Match]:
 
 def is_finished(output: str) -> bool:
     return bool(require_manifest(Folder(output))["finished"])
-
-
-def _query(
-    manifest: Manifest,
-    text: str | None,
-    image: str | os.PathLike[str] | bytes | None,
-    model: str | os.PathLike[str] | None,
-    device: torch.device,
-) -> np.ndarray:
-    """Encode a query with the model and the processor that made the output, and refuse any other."""
-    config = manifest["config"]
-    if config["model"]["trust_remote_code"] and model is None:
-        raise PatchlineError(f"{manifest['model']} runs code of its own: name it with --model to allow that")
-    if config["model"]["revision"] is None and not os.path.isdir(model or manifest["model"]):
-        raise PatchlineError(f"the output's model is not at {model or manifest['model']}: name its folder with --model")
-    files = ModelFiles(model or manifest["model"], config["model"]["revision"])
-    if files.version() != manifest["revision"]:
-        raise PatchlineError(
-            f"model {files.name} is {files.version()}, but the output was made with {manifest['revision']}: "
-            "name that one with --model"
-        )
-    job = build_job({key: config[key] for key in ("model", "processor", "features")}, {"model.dtype": "auto"})
-    encoder = build_encoder(files, device, job)
-    if image is not None and encoder.processor.to_dict() != manifest["plan"]:
-        raise PatchlineError(f"the processor of {files.name} is not the one that the output was made with: restore it")
-    if image is None:
-        return encoder.encode_text(text or "")[0].cpu().numpy()
-    name = "the query" if isinstance(image, bytes) else os.fspath(image)
-    # For one image, Pillow is done before DALI has started.
-    options = {"device": device, "backend": "pillow", "rank": 0, "world_size": 1}
-    with Loader([Sample(name, image)], encoder.processor, **options) as loader:  # type: ignore[arg-type]
-        try:
-            (batch,) = loader
-        except PatchlineError:
-            raise PatchlineError(f"{name}: {loader.rejects[0].reason}. Give another image") from None
-    return encoder(batch)[0].cpu().numpy()

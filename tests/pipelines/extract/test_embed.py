@@ -69,7 +69,7 @@ def test_patch_tokens_in_float16(tmp_path, tiny_model, device):
         assert np.array_equal(
             np.stack(row.embedding).reshape(row.grid_rows, row.grid_columns, -1), expected.half().cpu()
         )
-    assert manifest(tmp_path)["config"]["features"] == {
+    assert manifest(tmp_path)["config"]["features"] == dict.fromkeys(("layer", "match", "classes")) | {
         "pooling": "tokens",
         "normalize": False,
         "dim": 128,

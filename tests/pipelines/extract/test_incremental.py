@@ -13,7 +13,7 @@ import pytest
 
 import patchline
 from patchline import PatchlineError, Sample
-from patchline.pipelines.extract import worker
+from patchline.pipelines.extract import models
 from patchline.pipelines.store import writer
 from tests.helpers import jpeg, tar_of, write_files
 from tests.outputs import assert_same, embed, photos, snapshot, stored
@@ -31,7 +31,7 @@ def as_parquet(files):
 def test_with_nothing_to_do_nothing_is_loaded_or_written(tmp_path, tiny_vit, monkeypatch):
     source = write_files(tmp_path / "in", photos(10, bad_every=5))
     first, before = embed(source, tmp_path / "out", tiny_vit), snapshot(tmp_path / "out")
-    monkeypatch.setattr(worker, "build_encoder", None)
+    monkeypatch.setattr(models, "build_encoder", None)
     again = embed(source, tmp_path / "out", tiny_vit, {"loader.batch_size": 7})
     assert (first.written, again.written, again.embedded, again.rejects, again.finished) == (
         8,

@@ -5,16 +5,20 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import patchline
 from patchline import PatchlineError, Sample
 from patchline.io.files import LocalFile
 from patchline.pipelines.extract.local_ray import LOCAL_ONLY, start_local_ray
 from tests.helpers import SAMPLES, jpeg, tar_of, write_files
-from tests.outputs import assert_same, embed, photos, stored
+from tests.outputs import QUICK, assert_same, embed, photos, stored
+from tests.own_models import network
 
 ON_RAY = {"run.ray": "auto", "run.workers": 2}
 
@@ -116,3 +120,22 @@ def test_without_ray_the_extra_is_named(tmp_path, tiny_vit, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(PatchlineError, match="`ray` extra"):
         embed([jpeg()], tmp_path, tiny_vit, ON_RAY)
+
+
+def test_several_models_of_every_kind_run_on_workers(cluster, tmp_path, tiny_vit):
+    source = write_files(tmp_path / "in", photos(6))
+    encoder = patchline.load_encoder(tiny_vit, device="cpu")
+    models = {
+        "named": tiny_vit,
+        "loaded": encoder,
+        "module": (network(1), tiny_vit),
+        "made": "tests.own_models:network",
+    }
+    settings = QUICK | {"models.made": {"processor_from": tiny_vit, "trust_remote_code": True}, "run.device": "cpu"}
+    patchline.embed(source, tmp_path / "here", models=models, settings=settings)
+    assert patchline.embed(source, tmp_path / "ray", models=models, settings=settings | {"run.ray": "auto"}).finished
+    for key in models:
+        np.testing.assert_allclose(*(np.stack(stored(tmp_path / x)[0][key]) for x in ("here", "ray")), atol=1e-5)
+    encoder.lock = threading.Lock()
+    with pytest.raises(PatchlineError, match="cannot be sent to Ray's workers"):
+        embed(source, tmp_path / "locked", encoder, ON_RAY)

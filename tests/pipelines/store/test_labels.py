@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
-from patchline.pipelines.extract import worker
+from patchline.pipelines.extract import models
 from tests.fixtures.release_0_1 import cases
 from tests.helpers import jpeg, tar_of, write_files
 from tests.outputs import embed, photos, snapshot, stored
@@ -36,7 +36,7 @@ def test_stored_rows_get_their_labels_without_the_model(tmp_path, tiny_vit, monk
     embed(source, out, tiny_vit)
     rows = stored(out)[0]
     with monkeypatch.context() as patch:
-        patch.setattr(worker, "build_encoder", None)
+        patch.setattr(models, "build_encoder", None)
         embed(source, out, tiny_vit, LABELLED)
     assert labels(out) == LABELS
     pd.testing.assert_frame_equal(stored(out)[0].drop(columns="label"), rows)
