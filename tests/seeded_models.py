@@ -24,14 +24,17 @@ VISION_CONFIGS = {
 }
 
 
-@torch.no_grad()
 def seeded(class_name, **settings):
     model_class = getattr(transformers, class_name)
     torch.manual_seed(0)
-    model = model_class(model_class.config_class(**settings))
+    return with_random_weights(model_class(model_class.config_class(**settings)))
+
+
+@torch.no_grad()
+def with_random_weights(model):
     for parameter in model.parameters():
         if parameter.ndim > 1:
-            parameter.normal_(0, parameter[0].numel() ** -0.5)
+            parameter.normal_(0, max(parameter[0].numel(), 1) ** -0.5)
         else:
             parameter.add_(0.2 * torch.randn_like(parameter))
     return model.eval()

@@ -162,7 +162,7 @@ def show_verdict(verdict: Verdict) -> None:
     results = verdict.comparisons
     cosines = [result.cosine for result in results if result.cosine is not None]
     errors = [result.mean_error for result in results]
-    say(f"Compared {len(results):,} with transformers ({verdict.device}, {verdict.backend})")
+    say(f"Compared {len(results):,} with {verdict.library} ({verdict.device}, {verdict.backend})")
     say(f"Pixel error in 8-bit levels: mean {statistics.fmean(errors):.4f}, worst image {max(errors):.4f}")
     if cosines:
         say(f"Embedding cosine: mean {statistics.fmean(cosines):.6f}, worst image {min(cosines):.6f}")

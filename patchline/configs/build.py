@@ -13,11 +13,14 @@ from patchline.configs.yaml_loader import MAX_DEPTH, YamlLoader
 from patchline.errors import PatchlineError
 from patchline.processors.families import FAMILIES
 from patchline.processors.settings import NORM_KEYS
+from patchline.processors.timm_transforms import TRANSFORM_KEYS
 
 _SECTIONS = sections()
 _KEYS = keys()
 _LISTS_OF_TEXT = (list[str], list[str] | None, str | list[str] | None)
-_PROCESSOR_KEYS = sorted({*NORM_KEYS, "image_processor_type"}.union(*(f.defaults for f in FAMILIES.values())))
+_PROCESSOR_KEYS = sorted(
+    {*NORM_KEYS, *TRANSFORM_KEYS, "image_processor_type"}.union(*(f.defaults for f in FAMILIES.values()))
+)
 
 
 def split_entry(key: str) -> tuple[str, str]:

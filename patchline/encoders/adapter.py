@@ -2,72 +2,111 @@
 
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from patchline.batch import Batch
-from patchline.configs.job import FeaturesConfig, Pooling
-from patchline.encoders.base import Encoder, PatchTokens, check_features
+from patchline.configs.job import Pooling
+from patchline.encoders.base import Encoder, PatchTokens, TextTower, check_features, check_layer
+from patchline.encoders.heads import stored_labels, warn_of_classifier
 from patchline.encoders.spec import EncoderSpec, FeatureSize
 from patchline.encoders.transformers_parts import TEXT_SIDE, load_without
 from patchline.errors import PatchlineError, first_line
-from patchline.io.model_files import ModelFiles
-from patchline.processors.plan import Processor
+from patchline.processors.plan import Grids, Processor
 
 Outputs = dict[Pooling, Tensor | PatchTokens]
 _MOST_LEADING_TOKENS = 16  # class, distillation and register tokens
 
 
-class Adapter(Encoder):
-    """A transformers vision model, or a VLM's vision tower with its projector."""
+class LibraryEncoder(Encoder):
+    """Another library's module, fed by `Batch.to_hf`. Each subclass reads its library's outputs."""
 
-    def __init__(
-        self,
-        files: ModelFiles,
-        processor: Processor,
-        features: FeaturesConfig,
-        device: torch.device,
-        dtype: torch.dtype,
-        trust_remote_code: bool,
-    ) -> None:
-        super().__init__(processor, features, dim=0)
-        self.model, self._has_pooler = load_without(files, TEXT_SIDE, device, dtype, trust_remote_code)
-        if getattr(self.model.config, "mask_ratio", 0):
-            raise PatchlineError(f"model {files.name} hides patches at random: set mask_ratio to 0 in its config.json")
-        blank = _blank_batch(processor, device)
-        try:  # Only running the model shows what it offers.
-            with torch.no_grad():
-                offered = self.outputs(blank.to_hf(dtype), blank.grids)
-        except Exception as error:
-            raise PatchlineError(
-                f"model {files.name} does not run on its processor's output alone ({first_line(error)}): "
-                "call it yourself with patchline.Loader and batch.to_hf()"
-            ) from error
-        widths = {name: (out.values if isinstance(out, PatchTokens) else out).shape[1] for name, out in offered.items()}
-        self.dim = check_features(features, widths)
+    model: Any
 
     def _encode(self, batch: Batch) -> Tensor | PatchTokens:
         return self.outputs(batch.to_hf(self.dtype), batch.grids)[self.pooling]
 
-    def outputs(self, inputs: Mapping[str, Tensor], grids: list[tuple[int, int]]) -> Outputs:
+    def outputs(self, inputs: Mapping[str, Tensor], grids: Grids) -> Outputs:
         """Run the model on the processor's tensors. Returns, for each pooling on offer, its vectors or tokens."""
-        is_tower = hasattr(self.model, "get_image_features")
-        function = self.model.get_image_features if is_tower else self.model.forward
+        raise NotImplementedError
+
+    def _layers(self, inputs: Mapping[str, Tensor]) -> range:
+        """Run the model to find the values that `layer` may take."""
+        return range(0)
+
+    def _checked_dim(self, spec: EncoderSpec) -> int:
+        """Return the feature width, or refuse the choice of features. Only running the model shows what it offers."""
+        blank = _blank_batch(spec.processor, spec.device)
+        inputs = blank.to_hf(spec.dtype)
+        try:
+            with torch.no_grad():
+                layers = range(0) if self.layer is None else self._layers(inputs)
+                offered = self.outputs(inputs, blank.grids) if self.layer is None or self.layer in layers else {}
+        except Exception as error:
+            raise PatchlineError(
+                f"model {spec.files.name} does not run on its processor's output alone ({first_line(error)}): "
+                "call it yourself with patchline.Loader and batch.to_hf()"
+            ) from error
+        check_layer(spec.features, layers)
+        widths = {name: (out.values if isinstance(out, PatchTokens) else out).shape[1] for name, out in offered.items()}
+        return check_features(spec.features, widths, layers=layers)
+
+
+class Adapter(LibraryEncoder):
+    """A transformers vision model or image classifier, or a VLM's vision tower with its projector."""
+
+    def __init__(self, spec: EncoderSpec, text: TextTower | None = None) -> None:
+        super().__init__(spec.processor, spec.features, 0, text)
+        files = spec.files
+        as_classifier = self.pooling == "logits"
+        loaded = load_without(files, TEXT_SIDE, spec.device, spec.dtype, spec.trust_remote_code, as_classifier)
+        self.model = loaded.model
+        self._has_pooler = loaded.has_pooler
+        if getattr(self.model.config, "mask_ratio", 0):
+            raise PatchlineError(f"model {files.name} hides patches at random: set mask_ratio to 0 in its config.json")
+        self.dim = self._checked_dim(spec)
+        if as_classifier:
+            self.labels = stored_labels(files, spec.config)
+        elif loaded.left_out_a_classifier:
+            warn_of_classifier(spec)
+        if text is not None:
+            weights = spec.checkpoint()  # The module's copies are rounded to its dtype.
+            self.logit_scale = math.exp(weights.number("logit_scale", 0.0))
+            self.logit_bias = weights.number("logit_bias", 0.0)
+
+    @property
+    def _is_tower(self) -> bool:
+        return hasattr(self.model, "get_image_features")
+
+    def _run(self, inputs: Mapping[str, Tensor]) -> Any:
+        function = self.model.get_image_features if self._is_tower else self.model.forward
         accepted = inspect.signature(function).parameters
-        result = function(**{key: value.to(self.device) for key, value in inputs.items() if key in accepted})
+        options = {} if self.layer is None else {"output_hidden_states": True}
+        return function(**{key: value.to(self.device) for key, value in inputs.items() if key in accepted}, **options)
+
+    def _layers(self, inputs: Mapping[str, Tensor]) -> range:
+        if self.processor.kind != "images":  # The hidden states of patches lie in each model's own order.
+            return range(0)
+        count = len(getattr(self._run(inputs), "hidden_states", None) or ())
+        return range(-count, count)
+
+    def outputs(self, inputs: Mapping[str, Tensor], grids: Grids) -> Outputs:
+        result = self._run(inputs)
+        if self.pooling == "logits":
+            return {"logits": result.logits}
         canvas = inputs["pixel_values"].shape[-2], inputs["pixel_values"].shape[-1]
-        if is_tower:
+        if self.layer is not None:
+            return with_plain_embedding(self._from_hidden_state(result.hidden_states[self.layer], canvas))
+        if self._is_tower:
             return self._from_tower(getattr(result, "pooler_output", result), grids, canvas)
         pooled = getattr(result, "image_embeds", getattr(result, "pooler_output", None)) if self._has_pooler else None
         outputs = self._from_hidden_state(result.last_hidden_state, canvas)
-        if pooled is not None:
-            return {"model": pooled.flatten(1), **outputs}
-        return {"model": outputs["cls" if "cls" in outputs else "mean"], **outputs}
+        return with_plain_embedding(outputs) if pooled is None else {"model": pooled.flatten(1), **outputs}
 
-    def _from_tower(self, features: Any, grids: list[tuple[int, int]], canvas: tuple[int, int]) -> Outputs:
+    def _from_tower(self, features: Any, grids: Grids, canvas: tuple[int, int]) -> Outputs:
         """Read `get_image_features`: the tokens that a language model would get, or a two-tower model's embedding."""
         patches = self.processor.patches
         if isinstance(features, Tensor) and features.ndim == 2 and self.processor.kind in ("images", "naflex"):
@@ -76,7 +115,7 @@ class Adapter(Encoder):
         if patches is not None:
             shrink = patches.merge * patches.pool
             tokens = PatchTokens(values, [(rows // shrink, columns // shrink) for rows, columns in grids])
-        elif grid := _proportional_grid(len(values) // len(grids), canvas):
+        elif grid := proportional_grid(len(values) // len(grids), canvas):
             tokens = PatchTokens(values, [grid] * len(grids))
         else:
             return dict.fromkeys(("model", "mean"), values.view(len(grids), -1, values.shape[1]).float().mean(1))
@@ -85,37 +124,49 @@ class Adapter(Encoder):
         return dict.fromkeys(("model", "mean", "tokens"), tokens)
 
     def _from_hidden_state(self, hidden: Tensor, canvas: tuple[int, int]) -> Outputs:
-        """Split the last hidden state into a class token and a grid of patch tokens, as far as its shape shows."""
-        if hidden.ndim == 4:  # a convolutional network's [images, channels, rows, columns]
-            maps = PatchTokens(
-                hidden.permute(0, 2, 3, 1).flatten(0, 2), [(hidden.shape[2], hidden.shape[3])] * len(hidden)
-            )
-            return dict.fromkeys(("mean", "tokens"), maps)
-        patch = getattr(self.model.config, "patch_size", None)
+        """Split a hidden state into a class token and a grid of patch tokens, as far as its shape shows."""
+        if hidden.ndim == 4:
+            return from_feature_maps(hidden)
+        config = getattr(self.model.config, "vision_config", self.model.config)
+        patch: Any = getattr(config, "patch_size", None)
+        sides = [patch] * 2 if isinstance(patch, int) else patch
         count = hidden.shape[1]
-        grid = (canvas[0] // patch, canvas[1] // patch) if isinstance(patch, int) else None
+        grid = (canvas[0] // sides[0], canvas[1] // sides[1]) if sides and len(sides) == 2 else None
         if grid is None or not 0 <= count - math.prod(grid) <= _MOST_LEADING_TOKENS:
-            grid = _proportional_grid(count, canvas)  # Swin, for one, merges patches between its stages.
+            grid = proportional_grid(count, canvas)  # Swin, for one, merges patches between its stages.
         if grid is None:
             return {}
-        leading = count - math.prod(grid)
-        tokens = PatchTokens(hidden[:, leading:].flatten(0, 1), [grid] * len(hidden))
-        outputs: Outputs = {"cls": hidden[:, 0], "mean": tokens} if leading else {"mean": tokens}
-        if not hasattr(self.model.config, "mask_ratio"):  # An MAE shuffles its tokens even when it hides none.
-            outputs["tokens"] = tokens
+        outputs = from_sequences(hidden, grid)
+        if hasattr(config, "mask_ratio"):  # An MAE shuffles its tokens even when it hides none.
+            del outputs["tokens"]
         return outputs
 
 
-def build(spec: EncoderSpec) -> Adapter:
-    return Adapter(spec.files, spec.processor, spec.features, spec.device, spec.dtype, spec.trust_remote_code)
+def from_feature_maps(maps: Tensor) -> Outputs:
+    """Read a convolutional network's `[images, channels, rows, columns]`."""
+    tokens = PatchTokens(maps.permute(0, 2, 3, 1).flatten(0, 2), [(maps.shape[2], maps.shape[3])] * len(maps))
+    return dict.fromkeys(("mean", "tokens"), tokens)
 
 
-def feature_size(spec: EncoderSpec) -> FeatureSize:
+def from_sequences(hidden: Tensor, grid: tuple[int, int]) -> Outputs:
+    """Read a transformer's `[images, tokens, width]`, whose last tokens are the patches of a grid."""
+    leading = hidden.shape[1] - math.prod(grid)
+    tokens = PatchTokens(hidden[:, leading:].flatten(0, 1), [grid] * len(hidden))
+    first: Outputs = {"cls": hidden[:, 0]} if leading else {}
+    return first | {"mean": tokens, "tokens": tokens}
+
+
+def with_plain_embedding(outputs: Outputs) -> Outputs:
+    """Offer the class token, or else the mean, as the embedding of a hidden state that no trained pooler reads."""
+    return {"model": outputs["cls" if "cls" in outputs else "mean"], **outputs}
+
+
+def feature_size(build: Callable[[EncoderSpec], Encoder], spec: EncoderSpec) -> FeatureSize:
     """Load the model, because only running it shows how wide its features are."""
     return FeatureSize(build(spec).dim)
 
 
-def _proportional_grid(count: int, canvas: tuple[int, int]) -> tuple[int, int] | None:
+def proportional_grid(count: int, canvas: tuple[int, int]) -> tuple[int, int] | None:
     """Return the grid of `count` tokens that has the image's aspect ratio, if there is one."""
     rows = math.isqrt(count * canvas[0] // canvas[1])
     return (rows, count // rows) if rows and rows * rows * canvas[1] == count * canvas[0] else None

@@ -39,18 +39,29 @@ class PatchTokens:
         return [part.unflatten(0, grid) for part, grid in zip(self.values.split(self.counts), self.grids, strict=True)]
 
 
-def check_features(features: FeaturesConfig, widths: dict[Pooling, int], shorter: Sequence[int] = ()) -> int:
-    """Return the feature width, or refuse a pooling or a `dim` that the model does not offer.
+def check_features(
+    features: FeaturesConfig, widths: dict[Pooling, int], shorter: Sequence[int] = (), layers: range = range(0)
+) -> int:
+    """Return the feature width, or refuse a pooling, a `layer` or a `dim` that the model does not offer.
 
     `widths` has the full width of each pooling on offer, and `shorter` the cuts that the model is trained for.
     """
+    check_layer(features, layers)
     if features.pooling not in widths:
-        raise PatchlineError(f"pooling is {features.pooling!r}, but this model offers only {', '.join(widths)}")
+        cause = "has no trained classifier, and " if features.pooling == "logits" else ""
+        raise PatchlineError(f"pooling is {features.pooling!r}, but this model {cause}offers only {', '.join(widths)}")
     full = widths[features.pooling]
     dims = [full, *(dim for dim in shorter if dim < full)]
     if features.dim is not None and features.dim not in dims:
         raise PatchlineError(f"dim is {features.dim}, but this model is trained for {', '.join(map(str, dims))}")
     return features.dim or full
+
+
+def check_layer(features: FeaturesConfig, layers: range) -> None:
+    """Refuse a `layer` that is not among those on offer."""
+    if features.layer is not None and features.layer not in layers:
+        offer = f"has layers {layers[0]} to {layers[-1]}" if layers else "offers only its output: drop it"
+        raise PatchlineError(f"layer is {features.layer}, but this model {offer}")
 
 
 class Encoder(nn.Module):
@@ -133,10 +144,12 @@ class Encoder(nn.Module):
         queries = [texts] if isinstance(texts, str) else list(texts)
         if self._text is None:
             raise PatchlineError(
-                "this model has no text side that patchline knows: use EmbeddingGemma 2, SigLIP or CLIP"
+                "this model has no text side that patchline knows: use EmbeddingGemma 2, SigLIP, CLIP or open_clip's"
             )
         if self.pooling != "model":
             raise PatchlineError(f"text shares a space only with the model's own embedding, not with {self.pooling!r}")
+        if self.layer is not None:
+            raise PatchlineError(f"text shares a space only with the model's output, not with layer {self.layer}")
         if not queries or not all(isinstance(query, str) for query in queries):
             raise PatchlineError(f"encode_text takes a string or a list of at least one, not {texts!r:.80}")
         with torch.no_grad():

@@ -1,7 +1,10 @@
 """Read single tensors from a model's weight files."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+import re
+import zipfile
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,9 +12,10 @@ from safetensors import safe_open
 from torch import Tensor
 
 from patchline.errors import PatchlineError, first_line
-from patchline.io.model_files import WEIGHT_FILES, ModelFiles
+from patchline.io.model_files import ModelFiles
 
 Read = Callable[..., Tensor]  # `read(name, *shape)` returns the tensor of that name, which must have that shape.
+Renames = Sequence[tuple[str, str]]  # regular expressions for stored names, each with its replacement
 
 
 class Checkpoint:
@@ -22,19 +26,27 @@ class Checkpoint:
         self._device = device
         self._dtype = dtype
         self._open = functools.cache(functools.partial(_open, files))
-        self.names = self._index()  # maps each tensor's name to its file
+        # Maps each tensor's name to its file, and to its name in that file.
+        self.names = {name: (filename, name) for name, filename in self._index().items()}
 
     def _index(self) -> dict[str, str]:
-        for filename in WEIGHT_FILES:
-            if self._files.find(filename):
-                return dict.fromkeys(self._open(filename), filename)
-            if index := self._files.json(f"{filename}.index.json"):
-                return dict(index.get("weight_map", {}))
-        raise self._files.missing(f"weights ({' or '.join(WEIGHT_FILES)})")
+        weights = self._files.require_weights()
+        if weights.is_index:
+            return dict((self._files.json(weights.name) or {}).get("weight_map", {}))
+        return dict.fromkeys(self._open(weights.name), weights.name)
+
+    def rename(self, renames: Renames) -> None:
+        """Offer the tensors under other names, so that one reader serves each way of saving a model."""
+        for pattern, replacement in renames:
+            self.names = {re.sub(pattern, replacement, name): place for name, place in self.names.items()}
 
     def read(self, name: str, *shape: int) -> Tensor:
-        """Copy a tensor to the device. A stored shape other than `shape` is an error."""
-        return self._convert(name, self._stored(name, shape)[:])
+        """Copy a tensor to the device. A stored shape other than `shape` is an error, leading ones apart."""
+        return self._convert(name, self._stored(name, shape)[:]).view(shape)
+
+    def as_stored(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """Read tensors on the host, in the dtype of their files."""
+        return {name: self._find(name)[...] for name in names}
 
     def rows(self, name: str, rows: Sequence[int], *shape: int) -> Tensor:
         """Copy a few rows of a large table to the device, without reading the rest."""
@@ -43,7 +55,7 @@ class Checkpoint:
 
     def number(self, name: str, default: float) -> float:
         """Read a tensor of one element at its stored precision, or return `default` if there is none of that name."""
-        return float(self._open(self.names[name])[name][...]) if name in self.names else default
+        return float(self._find(name)[...]) if name in self.names else default
 
     def under(self, prefix: str) -> Read:
         """Return a `read` for the names that start with `prefix` and a dot."""
@@ -54,17 +66,26 @@ class Checkpoint:
             raise PatchlineError(f"model {self._files.name}: {name} is {tensor.dtype}. Use unquantised weights")
         return tensor.to(self._device, self._dtype, copy=True)
 
-    def _stored(self, name: str, shape: tuple[int, ...]) -> Any:
-        stored = self._open(self.names[name]).get(name) if name in self.names else None
+    def _find(self, name: str) -> Any:
+        filename, stored_name = self.names.get(name, (None, name))
+        stored = self._open(filename).get(stored_name) if filename else None
         if stored is None:
             raise PatchlineError(f"model {self._files.name}: the weights lack {name}. Save the whole model again")
+        return stored
+
+    def _stored(self, name: str, shape: tuple[int, ...]) -> Any:
+        stored = self._find(name)
         found = list(stored.shape if isinstance(stored, Tensor) else stored.get_shape())
-        if found != list(shape):
+        if _without_leading_ones(found) != _without_leading_ones(shape):
             raise PatchlineError(
                 f"model {self._files.name}: {name} is {found}, but config.json implies {list(shape)}. "
                 "Use the config that was saved with these weights"
             )
         return stored
+
+
+def _without_leading_ones(shape: Sequence[int]) -> list[int]:
+    return list(itertools.dropwhile(lambda size: size == 1, shape))
 
 
 def _open(files: ModelFiles, filename: str) -> dict[str, Any]:
@@ -74,7 +95,8 @@ def _open(files: ModelFiles, filename: str) -> dict[str, Any]:
         raise files.missing(filename)
     try:
         if filename.endswith(".bin"):
-            return dict(torch.load(path, "cpu", weights_only=True, mmap=True))  # weights_only runs no pickled code
+            # weights_only runs no pickled code. A file in the format from before PyTorch 1.6 cannot be mapped.
+            return dict(torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
         handle = safe_open(path, "pt")
         names = handle.keys()
         return {name: handle.get_slice(name) for name in names}

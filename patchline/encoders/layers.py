@@ -46,6 +46,8 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": tanh_gelu,
     "gelu_pytorch_tanh": tanh_gelu,
     "quick_gelu": quick_gelu,
+    "relu": F.relu,
+    "silu": F.silu,
 }
 
 

@@ -10,9 +10,10 @@ from patchline.configs.build import build_job
 from patchline.configs.job import Job, Pooling
 from patchline.devices import resolve_device
 from patchline.encoders.base import Encoder
+from patchline.encoders.heads import names_a_classifier, warn_of_other_heads
 from patchline.encoders.registry import find_architecture
-from patchline.encoders.spec import Architecture, EncoderSpec
-from patchline.io.model_files import DEFAULT_MODEL, ModelFiles
+from patchline.encoders.spec import EncoderSpec
+from patchline.io.model_files import DEFAULT_MODEL, OPEN_CLIP_CONFIG, ModelFiles
 from patchline.processors.load import resolve_processor
 
 _TYPICAL_SIZE = (480, 640)
@@ -27,20 +28,23 @@ def load_encoder(
     revision: str | None = None,
     processor: Mapping[str, Any] | None = None,
     pooling: Pooling = "model",
+    layer: int | None = None,
     normalize: bool | None = None,
     dim: int | None = None,
     trust_remote_code: bool = False,
 ) -> Encoder:
-    """Load the encoder of a Hub model or a local folder: a packed one if there is one, or else transformers' model.
+    """Load the encoder of a Hub model or a local folder: a packed one if there is one, or else its library's model.
 
     Args:
-        model: A Hugging Face model id, or a local folder.
+        model: A Hugging Face model id or a local folder, in the format of transformers, timm or open_clip.
         device: `auto`, `cpu`, `cuda` or `cuda:N`. `auto` takes the GPU if there is one.
         dtype: What the model computes in. `auto` is bfloat16 on a GPU that has it, and otherwise float32.
         revision: A branch, tag or commit on the Hub.
         processor: Overrides of keys in the processor's JSON, such as `{"max_soft_tokens": 70}`.
-        pooling: `model` for the model's own embedding, `cls`, the `mean` of the patch tokens, or all `tokens`.
-        normalize: Whether to L2-normalise the features. The default is on, except for `tokens`.
+        pooling: `model` for the model's own embedding, `cls`, the `mean` of the patch tokens, all `tokens`, or
+            the `logits` of the checkpoint's trained classifier.
+        layer: A hidden state to pool in place of the output, numbered as in transformers: -1 is the last.
+        normalize: Whether to L2-normalise the features. The default is on, except for `tokens` and `logits`.
         dim: A shorter width that the model is trained for.
         trust_remote_code: Whether code from the model's repository may run.
 
@@ -54,22 +58,23 @@ def load_encoder(
     settings = {
         "model": {"dtype": str(dtype).removeprefix("torch."), "trust_remote_code": trust_remote_code},
         "processor": processor or {},
-        "features": {"pooling": pooling, "normalize": normalize, "dim": dim},
+        "features": {"pooling": pooling, "layer": layer, "normalize": normalize, "dim": dim},
     }
     return build_encoder(ModelFiles(model, revision), resolve_device(device), build_job(settings))
 
 
 def build_encoder(files: ModelFiles, device: torch.device, job: Job) -> Encoder:
-    architecture, spec = _resolve(files, device, job)
-    encoder = architecture.build(spec).eval()
+    spec = encoder_spec(files, device, job)
+    encoder = find_architecture(files).build(spec).eval()
     encoder._origin = files
+    warn_of_other_heads(spec)
     return encoder
 
 
 def feature_shape(files: ModelFiles, job: Job) -> tuple[int, int]:
     """Return the features' width, and how many vectors a typical photo gives. Only the adapter loads weights for it."""
-    architecture, spec = _resolve(files, torch.device("cpu"), job)
-    dim, patch_size = architecture.feature_size(spec)
+    spec = encoder_spec(files, torch.device("cpu"), job)
+    dim, patch_size = find_architecture(files).feature_size(spec)
     if job.features.pooling != "tokens":
         return dim, 1
     patches = spec.processor.patches
@@ -79,22 +84,25 @@ def feature_shape(files: ModelFiles, job: Job) -> tuple[int, int]:
 
 def describe_route(files: ModelFiles) -> str:
     """Say which encoder a model gets, for `patchline info`."""
-    name = model_type(files)
-    return "none: there is no config.json" if name is None else find_architecture(name).route
+    config = model_config(files)
+    if config is None:
+        return "none: there is no config.json"
+    route = find_architecture(files).route
+    return f"{route}; its trained classifier runs only with pooling logits" if names_a_classifier(config) else route
 
 
-def model_type(files: ModelFiles) -> str | None:
-    """Read the `model_type` of config.json. Returns None for a folder that holds only a processor."""
-    config = files.json("config.json")
-    return None if config is None else str(config.get("model_type"))
+def model_config(files: ModelFiles) -> dict[str, Any] | None:
+    """Read the model's config. Returns None for a folder that holds only a processor."""
+    return files.json(OPEN_CLIP_CONFIG if files.library == "open_clip" else "config.json")
 
 
-def _resolve(files: ModelFiles, device: torch.device, job: Job) -> tuple[Architecture, EncoderSpec]:
-    config = files.json("config.json")
+def encoder_spec(files: ModelFiles, device: torch.device, job: Job) -> EncoderSpec:
+    """Resolve a job's choices for a model, without fetching its weights."""
+    config = model_config(files)
     if config is None:
         raise files.missing("config.json")
     has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    spec = EncoderSpec(
+    return EncoderSpec(
         files=files,
         config=config,
         processor=resolve_processor(files, job.processor),
@@ -103,4 +111,3 @@ def _resolve(files: ModelFiles, device: torch.device, job: Job) -> tuple[Archite
         dtype=getattr(torch, job.model.dtype.replace("auto", "bfloat16" if has_bfloat16 else "float32")),
         trust_remote_code=job.model.trust_remote_code,
     )
-    return find_architecture(str(config.get("model_type"))), spec

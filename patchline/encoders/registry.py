@@ -1,33 +1,68 @@
 """The one place that says which encoder runs a model."""
 
 import functools
+from collections.abc import Callable
 
 from patchline.encoders import adapter
+from patchline.encoders.base import Encoder
+from patchline.encoders.heads import stored_labels
 from patchline.encoders.models import embedding_gemma, vit
-from patchline.encoders.models.vit_variants import VARIANTS, Variant
-from patchline.encoders.spec import Architecture
+from patchline.encoders.models.vit_modules import open_clip_blueprint, timm_blueprint
+from patchline.encoders.models.vit_variants import VARIANTS, read_config
+from patchline.encoders.open_clip_adapter import OpenClipAdapter
+from patchline.encoders.spec import Architecture, EncoderSpec
+from patchline.encoders.timm_adapter import TimmAdapter
+from patchline.io.model_files import ModelFiles
 
-
-def _vit(variant: Variant) -> Architecture:
-    return Architecture(
-        f"patchline's packed vision transformer ({variant.name})",
-        functools.partial(vit.build, variant),
-        functools.partial(vit.feature_size, variant),
-    )
-
-
-# The keys are values of `model_type` in config.json.
+# The keys are values of `model_type` in config.json. The vision transformers' rows are in `VARIANTS`.
 ARCHITECTURES = {
     "embedding_gemma2": Architecture(
         "patchline's packed EmbeddingGemma 2, on the 3D QK-norm path",
         embedding_gemma.build,
         embedding_gemma.feature_size,
     ),
-    **{model_type: _vit(variant) for model_type, variant in VARIANTS.items()},
 }
 
 
-def find_architecture(model_type: str) -> Architecture:
-    """Return the packed encoder for a model type, or the transformers adapter if it has none."""
-    fallback = Architecture(f"the transformers adapter ({model_type})", adapter.build, adapter.feature_size)
-    return ARCHITECTURES.get(model_type, fallback)
+def find_architecture(files: ModelFiles) -> Architecture:
+    """Return a model's packed encoder, or its library's adapter if no packed one implements all of its config."""
+    config = files.json("config.json") or {}
+    if architecture := ARCHITECTURES.get(str(config.get("model_type"))):
+        return architecture
+    blueprint = _vit_blueprint(files)
+    if blueprint is None:
+        return library_adapter(files)
+    return Architecture(
+        f"patchline's packed vision transformer ({blueprint.variant.name})",
+        functools.partial(vit.build, blueprint),
+        functools.partial(vit.feature_size, blueprint),
+    )
+
+
+def library_adapter(files: ModelFiles) -> Architecture:
+    """Return the encoder that runs a model with its own library."""
+    config = files.json("config.json") or {}
+    if files.library == "timm":
+        return _adapter(f"the timm adapter ({config['architecture']})", TimmAdapter)
+    if files.library == "open_clip":
+        return _adapter("the open_clip adapter", OpenClipAdapter)
+    model_type = str(config.get("model_type"))
+    text_side = VARIANTS[model_type].text_side if model_type in VARIANTS else None
+    build = functools.partial(adapter.Adapter, text=text_side(files) if text_side else None)
+    return _adapter(f"the transformers adapter ({model_type})", build)
+
+
+def _adapter(route: str, build: Callable[[EncoderSpec], Encoder]) -> Architecture:
+    return Architecture(route, build, functools.partial(adapter.feature_size, build))
+
+
+def _vit_blueprint(files: ModelFiles) -> vit.Blueprint | None:
+    if files.library == "timm":
+        return timm_blueprint(files)
+    if files.library == "open_clip":
+        return open_clip_blueprint(files)
+    stored = files.json("config.json") or {}
+    variant = VARIANTS.get(str(stored.get("model_type")))
+    if variant is None or (config := read_config(variant, stored)) is None:
+        return None
+    return vit.Blueprint(variant, config, functools.partial(stored_labels, files, stored))

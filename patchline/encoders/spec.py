@@ -22,7 +22,7 @@ class EncoderSpec:
     """A model and a job's choices for it, resolved before any weights are fetched."""
 
     files: ModelFiles
-    config: Mapping[str, Any]  # config.json
+    config: Mapping[str, Any]  # config.json, or open_clip's config
     processor: Processor
     features: FeaturesConfig
     device: torch.device

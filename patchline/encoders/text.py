@@ -30,10 +30,12 @@ class TextSide:
         self._files = files
         self._model: Any = None
         self._tokenizer: Any = None
+        self._place: tuple[torch.device, torch.dtype] | None = None
 
     def __call__(self, texts: list[str], device: torch.device, dtype: torch.dtype, truncate: bool) -> Tensor:
-        if self._model is None or (self._model.device, self._model.dtype) != (device, dtype):
+        if self._place != (device, dtype):
             self._load(device, dtype)
+            self._place = device, dtype
         chunks = (texts[at : at + _QUERIES_AT_ONCE] for at in range(0, len(texts), _QUERIES_AT_ONCE))
         return torch.cat([self._encode(chunk, truncate) for chunk in chunks])
 
@@ -46,7 +48,7 @@ class TextSide:
             raise files.missing("tokenizer")
         with quietly(files) as origin:
             self._tokenizer = AutoTokenizer.from_pretrained(**origin, trust_remote_code=False)
-        self._model, _ = load_without(files, IMAGE_SIDE, device, dtype)
+        self._model = load_without(files, IMAGE_SIDE, device, dtype).model
 
     def _encode(self, texts: list[str], truncate: bool) -> Tensor:
         raise NotImplementedError

@@ -1,17 +1,29 @@
-"""Loading one side of a transformers model. The other sides' weights are never read."""
+"""Loading one side of a transformers model. The other sides' weights are never read, nor their shards fetched."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from patchline.encoders.checkpoint import Checkpoint
 from patchline.errors import PatchlineError, first_line
 from patchline.io.model_files import ModelFiles
 
 TEXT_SIDE = ("language_model", "text_model", "lm_head")
 IMAGE_SIDE = ("vision_model", "vision_tower", "embed_vision")
 _AUDIO_SIDE = ("audio_tower", "embed_audio")
+# Qwen2-VL and others store their language model without its name, which transformers adds as it loads.
+_UNNAMED_LANGUAGE_MODEL = re.compile(r"model\.(layers|embed_tokens|norm)\.")
+
+
+class Loaded(NamedTuple):
+    """A transformers model, and what its checkpoint turned out to hold."""
+
+    model: Any
+    has_pooler: bool
+    left_out_a_classifier: bool
 
 
 @contextlib.contextmanager
@@ -22,7 +34,7 @@ def quietly(files: ModelFiles) -> Iterator[dict[str, Any]]:
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
-        yield {"pretrained_model_name_or_path": files.folder or files.name, "revision": files.revision}
+        yield files.origin()
     except (PatchlineError, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -41,32 +53,64 @@ def load_without(
     device: torch.device,
     dtype: torch.dtype,
     trust_remote_code: bool = False,
-) -> tuple[Any, bool]:
-    """Load the base model without its `unwanted` submodules.
+    as_classifier: bool = False,
+) -> Loaded:
+    """Load the base model, or the image classifier, without its `unwanted` submodules.
 
-    Also returns whether the checkpoint holds the model's pooler. Any other missing weight is an error.
+    A missing weight is an error, unless it is the pooler's.
     """
     import transformers
 
+    unwanted = (*unwanted, *_AUDIO_SIDE)
     with quietly(files) as origin:
         config = transformers.AutoConfig.from_pretrained(**origin, trust_remote_code=trust_remote_code)
-        base: Any
-        if "CLIPVisionModelWithProjection" in (config.architectures or ()):
-            base = transformers.CLIPVisionModelWithProjection
-        else:
-            with torch.device("meta"):
-                base = type(transformers.AutoModel.from_config(config, trust_remote_code=trust_remote_code))
+        skeleton = _skeleton(config, trust_remote_code, as_classifier)
+        base: Any = type(skeleton)
 
         def build_and_prune(self: Any, *arguments: Any, **options: Any) -> None:
             base.__init__(self, *arguments, **options)  # on the meta device, so nothing is allocated yet
-            for name in (*unwanted, *_AUDIO_SIDE):
+            for name in unwanted:
                 if hasattr(self, name):
                     setattr(self, name, None)
 
         # transformers finds a class's weight renamings and attention support by its name and module.
         pruned: Any = type(base.__name__, (base,), {"__init__": build_and_prune, "__module__": base.__module__})
-        model, loading = pruned.from_pretrained(**origin, config=config, dtype=dtype, output_loading_info=True)
+        source = _source(files, [name for name in unwanted if hasattr(skeleton, name)])
+        model, loading = pruned.from_pretrained(**source, config=config, dtype=dtype, output_loading_info=True)
     gaps = sorted(name for name in loading["missing_keys"] if not name.endswith(("mask_token", "num_batches_tracked")))
+    if any("classifier" in name for name in gaps):
+        raise _no_classifier()
     if serious := [name for name in gaps if not name.startswith("pooler.")]:
         raise PatchlineError(f"model {files.name}: the weights lack {serious[0]}, which would be random")
-    return model.to(device).eval().requires_grad_(False), not gaps
+    left_out = any("classifier" in name for name in loading["unexpected_keys"])
+    return Loaded(model.to(device).eval().requires_grad_(False), not gaps, left_out)
+
+
+def _no_classifier() -> PatchlineError:
+    return PatchlineError("pooling is 'logits', but this model has no trained classifier: choose another pooling")
+
+
+def _skeleton(config: Any, trust_remote_code: bool, as_classifier: bool) -> Any:
+    """Build the model without weights, which shows its class and its parts."""
+    import transformers
+
+    auto = transformers.AutoModelForImageClassification if as_classifier else transformers.AutoModel
+    is_known = type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+    if as_classifier and not (is_known or auto.__name__ in getattr(config, "auto_map", ())):
+        raise _no_classifier()
+    with torch.device("meta"):
+        if "CLIPVisionModelWithProjection" in (config.architectures or ()):
+            return transformers.CLIPVisionModelWithProjection(config)
+        return auto.from_config(config, trust_remote_code=trust_remote_code)
+
+
+def _source(files: ModelFiles, unwanted: Sequence[str]) -> dict[str, Any]:
+    """Tell `from_pretrained` where the weights are. It would fetch every shard, so it gets the wanted tensors."""
+    weights = files.weights()
+    if weights is None or not (weights.is_index and unwanted):
+        return files.origin() | {"variant": weights and weights.variant}
+    checkpoint = Checkpoint(files, torch.device("cpu"), torch.float32)
+    names = [name for name in checkpoint.names if not {*unwanted, "lm_head"} & set(name.split("."))]
+    if "language_model" in unwanted:
+        names = [name for name in names if not _UNNAMED_LANGUAGE_MODEL.match(name)]
+    return {"pretrained_model_name_or_path": None, "state_dict": checkpoint.as_stored(names)}

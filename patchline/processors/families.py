@@ -22,8 +22,8 @@ class Family:
 
 
 _HALF = {"image_mean": [0.5, 0.5, 0.5], "image_std": [0.5, 0.5, 0.5]}
-_IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
-_OPENAI = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
+IMAGENET_NORM = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+OPENAI_NORM = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
 _CONVERTS = {"do_convert_rgb": True}
 _BILINEAR, _BICUBIC = {"resample": 2}, {"resample": 3}
 _COMMON = {"do_resize": True, "do_rescale": True, "rescale_factor": 1 / 255, "do_normalize": True} | _HALF | _BICUBIC
@@ -39,11 +39,13 @@ def _shortest(side: int) -> dict[str, Any]:
 
 _FIXED = _COMMON | _square(224) | {"default_to_square": True, "do_center_crop": False, "crop_size": None}
 _CROPPED = _FIXED | {"do_center_crop": True, "crop_size": 224}
-_CLIP = _CROPPED | _CONVERTS | _OPENAI | _shortest(224)
+_CLIP = _CROPPED | _CONVERTS | OPENAI_NORM | _shortest(224)
 _MOBILENET = _CROPPED | _BILINEAR | _shortest(256)
 _EFFICIENTNET = _FIXED | _square(346) | {"crop_size": 289, "include_top": True, "rescale_offset": False}
-_SAPIENS = _FIXED | _BILINEAR | _IMAGENET | {"size": {"height": 1024, "width": 768}, "crop_size": 224, "do_pad": False}
-_MERGED = _COMMON | _CONVERTS | _OPENAI | {"patch_size": 14, "merge_size": 2, "temporal_patch_size": 2}
+_SAPIENS = (
+    _FIXED | _BILINEAR | IMAGENET_NORM | {"size": {"height": 1024, "width": 768}, "crop_size": 224, "do_pad": False}
+)
+_MERGED = _COMMON | _CONVERTS | OPENAI_NORM | {"patch_size": 14, "merge_size": 2, "temporal_patch_size": 2}
 _QWEN = _MERGED | {"size": {"shortest_edge": 3136, "longest_edge": 1003520}, "min_pixels": None, "max_pixels": None}
 _GLM = _QWEN | {"size": {"shortest_edge": 12544, "longest_edge": 11760000}}
 _SIGLIP = _FIXED | _CONVERTS | {"default_to_square": False}
@@ -58,7 +60,7 @@ FAMILIES = {
         Family("ViT", "images", ("vit", "vit_mae", "vit_msn", "ijepa", "swin", "swinv2"), _FIXED | _BILINEAR),
         Family("DeiT", "images", ("deit",), _CROPPED | _square(256)),
         Family("Bit", "images", ("bit", "dinov2", "dinov2_with_registers"), _CLIP),
-        Family("DINOv3ViT", "images", ("dinov3_vit",), _FIXED | _BILINEAR | _IMAGENET, resizes_in_float=True),
+        Family("DINOv3ViT", "images", ("dinov3_vit",), _FIXED | _BILINEAR | IMAGENET_NORM, resizes_in_float=True),
         Family(
             "ConvNext",
             "images",

@@ -20,9 +20,14 @@ class Span(NamedTuple):
     def whole(cls, size: int) -> "Span":
         return cls(size, 0, size, 0, size)
 
-    def centred(self, canvas: int) -> "Span":
-        """Return the span after a centre crop to `canvas`, which pads where the image is too small."""
-        shift = (canvas - self.canvas) // 2 if canvas > self.canvas else -((self.canvas - canvas) // 2)
+    def centred(self, canvas: int, rounds_to_even: bool = False) -> "Span":
+        """Return the span after a centre crop to `canvas`, which pads where the image is too small.
+
+        Where the crop would start on half a pixel, transformers rounds down, and timm to the even pixel.
+        """
+        excess = self.canvas - canvas
+        start = round(excess / 2) if rounds_to_even else excess // 2
+        shift = -excess // 2 if excess < 0 else -start
         low = max(self.offset + shift, 0)
         high = min(self.offset + shift + self.length, canvas)
         return Span(self.resized, self.start + low - self.offset - shift, high - low, low, canvas)

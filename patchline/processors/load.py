@@ -13,6 +13,7 @@ from patchline.processors.kinds import KINDS
 from patchline.processors.plan import Layout, Processor, Resample
 from patchline.processors.read import read_settings
 from patchline.processors.settings import Settings
+from patchline.processors.timm_transforms import transform_processor
 
 _SUPPORTED = f"Supported processors: {', '.join(FAMILIES)}"
 _RESAMPLE: tuple[Resample, ...] = ("nearest", "lanczos", "bilinear", "bicubic")  # by Pillow's numbers
@@ -63,12 +64,17 @@ def load_input_norm(
         >>> norm = patchline.load_input_norm("facebook/dinov2-small")
         >>> pixel_values = norm(torch.zeros(1, 3, 224, 224, dtype=torch.uint8), torch.bfloat16)
     """
-    settings = read_settings(ModelFiles(model, revision), overrides)
+    files = ModelFiles(model, revision)
+    if files.library != "transformers":
+        return InputNorm(*transform_processor(files, overrides).affine, layout or "images", enabled=enabled)
+    settings = read_settings(files, overrides)
     kind = KINDS[settings.family.kind if settings.family else "images"]
     return InputNorm(*resolve_affine(settings), layout or kind.layout, enabled=enabled)
 
 
 def resolve_processor(files: ModelFiles, overrides: Mapping[str, Any]) -> Processor:
+    if files.library != "transformers":
+        return transform_processor(files, overrides)
     settings = read_settings(files, overrides)
     family = _supported_family(settings)
     sizing = KINDS[family.kind].resolve_sizing(settings, family)

@@ -62,6 +62,7 @@ class Processor:
     patches: Patches | None
     affine: Affine
     whitens_transparency: bool = False  # `do_convert_rgb`: a colour that a file declares transparent becomes white
+    rounds_crops_to_even: bool = False  # timm's and open_clip's centre crop
 
     @property
     def layout(self) -> Layout:
@@ -82,7 +83,8 @@ class Processor:
             if not (rows.resized and columns.resized):
                 raise BadImageError(f"refused by the processor: resizing {width} x {height} leaves no pixels")
             for crop_height, crop_width in self.crops:
-                rows, columns = rows.centred(crop_height), columns.centred(crop_width)
+                rows = rows.centred(crop_height, self.rounds_crops_to_even)
+                columns = columns.centred(crop_width, self.rounds_crops_to_even)
             geometry = Geometry(rows, columns)
             if len(self._geometries) < _REMEMBERED_SIZES:
                 self._geometries[height, width] = geometry
@@ -97,10 +99,11 @@ class Processor:
         patches = None
         if self.patches is not None:
             patches = {"size": self.patches.size, "layout": self.layout, "merge": self.patches.merge}
+        rounding = {"rounding": "to_even"} if self.rounds_crops_to_even else {}
         return {
             "processor": f"{self.family}ImageProcessor",
             "size": self.size_rule.to_dict(),
-            "crops": [{"height": height, "width": width} for height, width in self.crops],
+            "crops": [{"height": height, "width": width, **rounding} for height, width in self.crops],
             "resample": self.resample,
             "patches": patches,
             "weight": [_six_digits(value) for value in self.affine.weight],

@@ -15,7 +15,7 @@ _IMAGE_KEYS = {"image_processor_type", "image_mean", "image_std", "size", "do_re
 
 
 def read_settings(files: ModelFiles, overrides: Mapping[str, Any]) -> Settings:
-    filename, stored = _locate(files)
+    filename, stored = _locate(files, overrides)
     origin = f"{files.name}/{filename}" + (" with overrides" if overrides else "")
     class_name = overrides.get("image_processor_type") or _class_name(files, stored)
     family = FAMILIES.get(re.sub(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", str(class_name)))
@@ -35,7 +35,7 @@ def read_settings(files: ModelFiles, overrides: Mapping[str, Any]) -> Settings:
     return Settings(origin, class_name, family, values)
 
 
-def _locate(files: ModelFiles) -> tuple[str, dict[str, Any]]:
+def _locate(files: ModelFiles, overrides: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     """Return the name of the file that holds the image settings, and those settings."""
     combined = files.json("processor_config.json") or {}
     if isinstance(combined.get("image_processor"), dict):
@@ -45,6 +45,8 @@ def _locate(files: ModelFiles) -> tuple[str, dict[str, Any]]:
     for filename, content in (("preprocessor_config.json", flat), ("processor_config.json", combined)):
         if _IMAGE_KEYS & content.keys():
             return filename, content
+    if overrides.get("image_processor_type") and files.find("config.json"):
+        return "config.json", {}  # A pipeline's image encoder, for one, is saved apart from its processor.
     raise files.missing("image settings (processor_config.json or preprocessor_config.json)")
 
 

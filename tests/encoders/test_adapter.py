@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -8,7 +9,9 @@ from safetensors.torch import load_file, save_file
 import patchline
 from patchline import PatchlineError
 from tests.helpers import jpeg, relative_error, write_files
-from tests.seeded_models import SMALL, TEXT, VISION_CONFIGS, saved, seeded
+from tests.seeded_models import MROPE, SMALL, TEXT, TOWER, VISION_CONFIGS, saved, seeded
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*has a trained classifier")
 
 FILES = [jpeg(0, (200, 120)), jpeg(1, (90, 260))]
 SQUARE = {"size": {"height": 64, "width": 64}}
@@ -72,6 +75,34 @@ def test_vision_models(tmp_path, device, class_name, settings, family, grid):
     hidden = outputs.last_hidden_state
     maps = hidden.permute(0, 2, 3, 1) if hidden.ndim == 4 else hidden[:, -grid[0] * grid[1] :].unflatten(1, grid)
     assert relative_error(torch.stack(encode(tmp_path, device, pooling="tokens")[2].unpack()), maps) < 1e-5
+
+
+def test_a_layer_is_transformers_hidden_state(tmp_path, tiny_model):
+    model = seeded("ResNetModel", **RESNET)
+    _, batch, tokens = encode(saved(tmp_path, model, "ViT", **SQUARE), pooling="tokens", layer=-3)
+    maps = model(**batch.to_hf(), output_hidden_states=True).hidden_states[-3].detach()
+    assert relative_error(torch.stack(tokens.unpack()), maps.permute(0, 2, 3, 1)) < 1e-5
+    with pytest.raises(PatchlineError, match="layer is -4, but this model has layers -3 to 2"):
+        encode(tmp_path, layer=-4)
+    with pytest.raises(PatchlineError, match="layer is -1, but this model offers only its output"):
+        encode(tiny_model, layer=-1)
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "processor"),
+    [("Qwen2_5_VL", "Qwen2VL", {}), ("GlmOcr", "Glm46V", {}), ("Gemma3", "Gemma3", SQUARE)],
+)
+def test_the_shards_of_a_language_model_are_not_needed(tmp_path, name, family, processor):
+    qwen = {"text_config": TEXT | MROPE, "vision_config": TOWER | {"fullatt_block_indexes": [1]}}
+    model = seeded(f"{name}ForConditionalGeneration", **(VISION_CONFIGS | {"Qwen2_5_VL": qwen}).get(name, GEMMA3))
+    expected = encode(saved(tmp_path, model, family, **processor))[2]
+    weights = load_file(tmp_path / "model.safetensors")
+    (tmp_path / "model.safetensors").unlink()
+    vision = {key: value for key, value in weights.items() if re.search("visual|vision|projector", key)}
+    save_file(vision, tmp_path / "vision.safetensors", {"format": "pt"})
+    shards = {key: "vision.safetensors" if key in vision else "absent.safetensors" for key in weights}
+    write_files(tmp_path, {"model.safetensors.index.json": json.dumps({"metadata": {}, "weight_map": shards})})
+    assert torch.equal(encode(tmp_path)[2], expected)
 
 
 def test_weights_that_would_be_random_are_never_used(tmp_path):

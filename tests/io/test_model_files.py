@@ -7,10 +7,14 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import torch
 from huggingface_hub import constants, hf_hub_download
 
 import patchline
 from patchline import PatchlineError
+from patchline.io.model_files import ModelFiles
+from tests.helpers import jpeg
+from tests.seeded_models import SMALL, saved, seeded
 
 MODEL = "someone/model"
 HANG_UP = 0
@@ -24,10 +28,10 @@ class Hub(BaseHTTPRequestHandler):
     """Serves `server.files`, in which a number stands for that status."""
 
     def do_HEAD(self):
-        content = self.server.files.get(self.path.rpartition("/")[2], 404)
+        content = self.server.files.get(self.path.partition("/resolve/")[2].partition("/")[2], 404)
         if content == HANG_UP:
             return
-        body = json.dumps(content).encode()
+        body = content if isinstance(content, bytes) else json.dumps(content).encode()
         self.send_response(content if isinstance(content, int) else 200)
         self.send_header("X-Repo-Commit", "a" * 40)
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
@@ -106,3 +110,20 @@ def test_json_that_is_nested_too_deep_is_named(tmp_path, filename, depth):
     (tmp_path / filename).write_text('{"size": ' + "[" * depth + "]" * depth + "}")
     with pytest.raises(PatchlineError, match=f"/{filename} may be nested at most 64 deep"):
         patchline.load_processor(tmp_path)
+
+
+@pytest.mark.parametrize("class_name", ["ViTModel", "DeiTModel"])
+def test_a_model_in_a_subfolder(hub, tmp_path, class_name):
+    folder = saved(tmp_path / "model", seeded(class_name, **SMALL, image_size=32), "ViT", size=32)
+    hub.update({f"parts/vision/{path.name}": path.read_bytes() for path in folder.iterdir()})
+    local, remote = (patchline.load_encoder(name, device="cpu") for name in (folder, f"{MODEL}/parts/vision"))
+    (batch,) = patchline.Loader([jpeg()], remote.processor, device="cpu", backend="pillow")
+    assert torch.equal(remote(batch), local(batch))
+    assert ModelFiles(f"{MODEL}/parts/vision").version() == "a" * 40
+
+
+def test_timms_ways_of_naming_a_model(hub):
+    assert patchline.load_processor(f"hf-hub:{MODEL}") == patchline.load_processor(MODEL)
+    hub.clear()
+    with pytest.raises(PatchlineError, match=r"a timm model is timm/resnet18\.a1_in1k\)"):
+        patchline.load_encoder("resnet18.a1_in1k")

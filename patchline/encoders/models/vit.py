@@ -1,6 +1,8 @@
-"""One packed encoder for SigLIP, CLIP, DINOv2 and ViT. `vit_variants` holds what differs between them."""
+"""One packed encoder for SigLIP, CLIP, DINOv2, DINOv3 and plain ViTs. `vit_variants` holds what differs."""
 
 import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,47 +10,85 @@ from torch import Tensor, nn
 
 from patchline.batch import Batch
 from patchline.configs.job import FeaturesConfig, Pooling
-from patchline.encoders.base import Encoder, PatchTokens, TextTower, check_features
+from patchline.encoders.base import Encoder, PatchTokens, TextTower, check_features, check_layer
 from patchline.encoders.checkpoint import Checkpoint, Read
-from patchline.encoders.layers import ACTIVATIONS, LayerNorm, Linear, Mlp, frozen, swiglu
-from patchline.encoders.models.vit_variants import Variant, VitConfig, vision_settings
+from patchline.encoders.heads import names_a_classifier, warn_of_classifier
+from patchline.encoders.layers import ACTIVATIONS, LayerNorm, Linear, Mlp, frozen, segment_mean, swiglu
+from patchline.encoders.models.vit_variants import PoolNames, Projection, Variant, VitConfig
 from patchline.encoders.spec import EncoderSpec, FeatureSize
 from patchline.errors import PatchlineError
 from patchline.ops import InputNorm
 from patchline.ops.kernels.attention import Sequences, attention
-from patchline.processors.plan import Processor
+from patchline.ops.kernels.qkv_norm_rope import rope_
+from patchline.processors.plan import Grids, Processor
+
+
+class Blueprint(NamedTuple):
+    """All that is known of one vision transformer before its weights are fetched."""
+
+    variant: Variant
+    config: VitConfig
+    read_labels: Callable[[], list[str]] = list  # names the classes of its classifier, should it have one
 
 
 def _read_norm(read: Read, name: str, config: VitConfig) -> LayerNorm:
     return LayerNorm(read, name, config.hidden_size, config.layer_norm_eps)
 
 
-def _read_mlp(read: Read, names: tuple[str, str], config: VitConfig, scale: Tensor | None = None) -> Mlp:
-    is_gated = config.use_swiglu_ffn
+def _read_stacked(read: Read, names: Sequence[str], rows: Sequence[int], columns: int) -> Linear:
+    """Read several layers with the same input as one."""
+    layers = [Linear.read(read, name, count, columns) for name, count in zip(names, rows, strict=True)]
+    biases: list[Tensor] = [layer.bias for layer in layers if layer.bias is not None]
+    return Linear(torch.cat([layer.weight for layer in layers]), torch.cat(biases))
+
+
+def _read_mlp(read: Read, names: tuple[str, ...], config: VitConfig, scale: Tensor | None = None) -> Mlp:
+    """Read an MLP. A gated one has its gate and its values in two layers, or in one of twice the width."""
+    *up_names, down_name = names
+    is_gated = config.use_swiglu_ffn or config.use_gated_mlp
     width, inner = config.hidden_size, config.mlp_width
-    up_name, down_name = ("mlp.weights_in", "mlp.weights_out") if is_gated else names
-    up = Linear.read(read, up_name, 2 * inner if is_gated else inner, width)
+    up = _read_stacked(read, up_names, [(2 * inner if is_gated else inner) // len(up_names)] * len(up_names), width)
     down = Linear.read(read, down_name, width, inner, scale)
     return Mlp(up, down, swiglu if is_gated else ACTIVATIONS[config.hidden_act])
 
 
-class Block(nn.Module):
-    """A pre-norm transformer block. DINOv2's layer scales are folded into its weights."""
+def _mlp_names(weights: Checkpoint, variant: Variant, config: VitConfig) -> tuple[str, ...]:
+    if not (config.use_swiglu_ffn or config.use_gated_mlp):
+        return variant.mlp
+    if any(name.endswith("mlp.weights_in.weight") for name in weights.names):
+        return "mlp.weights_in", "mlp.down_proj"
+    return "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
 
-    def __init__(self, read: Read, variant: Variant, config: VitConfig) -> None:
+
+def _read_qkv(read: Read, variant: Variant, config: VitConfig) -> Linear:
+    width = config.hidden_size
+    rows = 3 * width // len(variant.qkv)
+    weight = torch.cat([read(f"{name}.weight", rows, width) for name in variant.qkv])
+    if not config.qkv_bias:
+        return Linear(weight, None)
+    layers = zip(variant.qkv, (config.query_bias, config.key_bias, config.value_bias), strict=False)
+    biases = [read(f"{name}.bias", rows) if has_bias else weight.new_zeros(rows) for name, has_bias in layers]
+    return Linear(weight, torch.cat(biases))
+
+
+class Block(nn.Module):
+    """A pre-norm transformer block. Layer scales are folded into its weights."""
+
+    def __init__(self, read: Read, variant: Variant, config: VitConfig, mlp_names: tuple[str, ...]) -> None:
         super().__init__()
         self.heads = config.num_attention_heads
         width = config.hidden_size
         scales = [read(name, width) for name in variant.layer_scales] if variant.layer_scales else [None, None]
-        bias = torch.cat([read(f"{name}.bias", width) for name in variant.qkv]) if config.qkv_bias else None
-        self.qkv = Linear(torch.cat([read(f"{name}.weight", width, width) for name in variant.qkv]), bias)
+        self.qkv = _read_qkv(read, variant, config)
         self.out = Linear.read(read, variant.attention_out, width, width, scales[0])
-        self.mlp = _read_mlp(read, variant.mlp, config, scales[1])
+        self.mlp = _read_mlp(read, mlp_names, config, scales[1])
         self.attention_norm, self.mlp_norm = (_read_norm(read, name, config) for name in variant.norms)
 
-    def forward(self, stream: Tensor, shifts: Tensor, sequences: Sequences) -> None:
+    def forward(self, stream: Tensor, shifts: Tensor, sequences: Sequences, rope: Tensor | None) -> None:
         """Update `stream` in place. `shifts` are the biases that it lacks: before the attention, and before the MLP."""
         qkv = self.qkv(self.attention_norm(stream, shifts[0])).view(len(stream), 3 * self.heads, -1)
+        if rope is not None:
+            rope_(qkv, rope, self.heads)
         self.out.add_to(stream, attention(qkv, self.heads, sequences, scale=qkv.shape[2] ** -0.5).flatten(1))
         self.mlp.down.add_to(stream, self.mlp.hidden(self.mlp_norm(stream, shifts[1])))
 
@@ -56,17 +96,16 @@ class Block(nn.Module):
 class AttentionPool(nn.Module):
     """SigLIP's head: one learned query attends to an image's tokens."""
 
-    def __init__(self, read: Read, config: VitConfig) -> None:
+    def __init__(self, read: Read, names: PoolNames, config: VitConfig) -> None:
         super().__init__()
         self.heads = config.num_attention_heads
         width = config.hidden_size
-        weight = read("head.attention.in_proj_weight", 3 * width, width)
-        bias = read("head.attention.in_proj_bias", 3 * width)
-        self.query = frozen(F.linear(read("head.probe", 1, 1, width), weight[:width], bias[:width]))
-        self.kv = Linear(weight[width:].clone(), bias[width:].clone())
-        self.out = Linear.read(read, "head.attention.out_proj", width, width)
-        self.norm = _read_norm(read, "head.layernorm", config)
-        self.mlp = _read_mlp(read, ("head.mlp.fc1", "head.mlp.fc2"), config)
+        qkv = _read_stacked(read, names.qkv, [3 * width] if len(names.qkv) == 1 else [width, 2 * width], width)
+        self.query = frozen(qkv(read(names.probe, 1, 1, width))[..., :width].clone())
+        self.kv = Linear(qkv.weight[width:].clone(), None if qkv.bias is None else qkv.bias[width:].clone())
+        self.out = Linear.read(read, names.out, width, width)
+        self.norm = _read_norm(read, names.norm, config)
+        self.mlp = _read_mlp(read, names.mlp, config)
 
     def forward(self, tokens: Tensor, sequences: Sequences) -> Tensor:
         kv = self.kv(tokens)
@@ -94,58 +133,107 @@ class Embeddings(nn.Module):
         self.patch = config.patch_size
         width = config.hidden_size
         native = variant.native_resolution
-        is_clip_like = variant.positions.endswith(".weight")  # Its tables have no leading batch dimension.
         self.input_norm = InputNorm(*processor.affine, "channels_last" if native else "channels_first")
         shape = (3 * self.patch**2,) if native else (3, self.patch, self.patch)
         bias = read(f"{variant.patch_embedding}.bias", width) if variant.patch_bias else None
         self.projection = Linear(read(f"{variant.patch_embedding}.weight", width, *shape).flatten(1), bias)
         self.side = math.isqrt(config.num_patches) if native else config.image_size // self.patch
-        count = self.side**2 + (variant.cls_token is not None)
-        table = read(variant.positions, *(() if is_clip_like else (1,)), count, width).view(count, width)
-        self.positions = frozen(table[count - self.side**2 :].clone())
-        leading = [table[:0]]
-        if variant.cls_token is not None:
-            leading.append(table[:1] + read(variant.cls_token, *(() if is_clip_like else (1, 1)), width).view(1, width))
-        if config.num_register_tokens:
-            leading.append(read("embeddings.register_tokens", 1, config.num_register_tokens, width)[0])
-        self.leading = frozen(torch.cat(leading))
+        counts = [(variant.cls_token, 1), (variant.registers, config.num_register_tokens)]
+        tokens = [read(name, count, width) for name, count in counts if name and count]
+        leading = torch.cat([self.projection.weight.new_empty(0, width), *tokens])
+        self.positions = None
+        if variant.positions is not None:
+            covered = {"patches": 0, "class_token": int(variant.cls_token is not None), "registers": len(leading)}
+            extra = covered[variant.positions_cover]
+            table = read(variant.positions, extra + self.side**2, width)
+            leading[:extra] += table[:extra]
+            self.positions = frozen(table[extra:].clone())
+        self.leading = frozen(leading)
 
-    def forward(self, batch: Batch) -> tuple[Tensor, list[tuple[int, int]]]:
-        if self.variant.native_resolution:
-            tables = {grid: self._positions(grid) for grid in set(batch.grids)}
-            tokens = self.projection(self.input_norm(batch.pixels, self.positions.dtype))
+    def forward(self, batch: Batch) -> tuple[Tensor, Grids]:
+        dtype = self.leading.dtype
+        if self.variant.native_resolution and self.positions is not None:
+            tables = {grid: self._resized(self.positions, grid) for grid in set(batch.grids)}
+            tokens = self.projection(self.input_norm(batch.pixels, dtype))
             return tokens.add_(torch.cat([tables[grid] for grid in batch.grids])), batch.grids
         # Like the convolution that it stands for, this drops a remainder narrower than a patch.
         patches = batch.pixels.unfold(2, self.patch, self.patch).unfold(3, self.patch, self.patch)
         grid = patches.shape[2], patches.shape[3]
         patches = patches.permute(0, 2, 3, 1, 4, 5).reshape(len(batch), math.prod(grid), -1)
-        tokens = self.projection(self.input_norm(patches, self.positions.dtype)).add_(self._positions(grid))
+        tokens = self.projection(self.input_norm(patches, dtype))
+        if self.positions is not None:
+            tokens.add_(self._resized(self.positions, grid))
         if len(self.leading):
             tokens = torch.cat([self.leading.expand(len(batch), -1, -1), tokens], 1)
         return tokens.flatten(0, 1), [grid] * len(batch)
 
-    def _positions(self, grid: tuple[int, int]) -> Tensor:
+    def _resized(self, positions: Tensor, grid: tuple[int, int]) -> Tensor:
         """Return the position embeddings of a grid, interpolated if the model was trained on another."""
         if grid == (self.side, self.side):
-            return self.positions
-        square = self.positions.float().T.reshape(1, -1, self.side, self.side)
+            return positions
+        square = positions.float().T.reshape(1, -1, self.side, self.side)
         resized = F.interpolate(square, grid, mode=str(self.variant.resize_positions), antialias=self.variant.antialias)
-        return resized[0].flatten(1).T.to(self.positions.dtype)
+        return resized[0].flatten(1).T.to(positions.dtype)
+
+
+def _rope_table(config: VitConfig, grids: Grids, leading: int, device: torch.device) -> Tensor:
+    """Build DINOv3's rotations for `rope_`, from each patch's centre in [-1, 1]. Leading tokens are not rotated."""
+    pairs = config.hidden_size // config.num_attention_heads // 4
+    frequencies = 2 * math.pi / config.rope_theta ** (torch.arange(pairs, device=device) / pairs)
+    axes = [(2 * torch.arange(count, device=device) + 1) / count - 1 for count in grids[0]]
+    centres = torch.stack(torch.meshgrid(axes, indexing="ij"), 2).flatten(0, 1)
+    angles = F.pad((centres[..., None] * frequencies).flatten(1), (0, 0, leading, 0))
+    return torch.stack([angles.cos(), angles.sin()], 1)[:, :, None].repeat(len(grids), 1, 1, 1)
+
+
+def _projected_width(projection: Projection, config: VitConfig) -> int:
+    return (config.pooler_output_size or config.hidden_size) if projection.is_pooler else config.projection_dim
+
+
+def _read_projection(weights: Checkpoint, prefix: str, variant: Variant, config: VitConfig) -> Linear | None:
+    """Read the model's projection. A checkpoint saved without one has its pooled tokens as its embedding."""
+    projection = variant.projection
+    if projection is None:
+        return None
+    name = projection.name.format(prefix=prefix)
+    rows, columns = _projected_width(projection, config), config.hidden_size
+    if projection.is_optional and f"{name}.weight" not in weights.names:
+        return None
+    if projection.is_transposed:
+        return Linear(weights.read(name, columns, rows).T.contiguous(), None)
+    if projection.has_bias:
+        return Linear.read(weights.read, name, rows, columns)
+    return Linear(weights.read(f"{name}.weight", rows, columns), None)
+
+
+def _has_classifier(weights: Checkpoint, variant: Variant) -> bool:
+    return variant.classifier_input is not None and f"{variant.classifier}.weight" in weights.names
+
+
+def _checked_dim(blueprint: Blueprint, features: FeaturesConfig, has_projection: bool, has_classifier: bool) -> int:
+    variant, config, read_labels = blueprint
+    width = config.hidden_size
+    widths: dict[Pooling, int] = {"model": width, "mean": width, "tokens": width}
+    if variant.projection and has_projection and features.layer is None:
+        widths["model"] = _projected_width(variant.projection, config)
+    if variant.cls_token is not None:
+        widths["cls"] = width
+    if has_classifier:
+        widths["logits"] = len(read_labels()) if features.pooling == "logits" else 0
+    return check_features(features, widths, layers=_layers(config))
+
+
+def _layers(config: VitConfig) -> range:
+    """The values of `layer`. The hidden states are the first block's input, and then each block's output."""
+    return range(-config.num_hidden_layers - 1, config.num_hidden_layers + 1)
 
 
 class Vit(Encoder):
     """A vision transformer whose tokens stay packed from the patch embedding to the pooling."""
 
-    def __init__(
-        self,
-        weights: Checkpoint,
-        variant: Variant,
-        config: VitConfig,
-        processor: Processor,
-        features: FeaturesConfig,
-        text: TextTower | None,
-    ) -> None:
-        width = config.hidden_size
+    def __init__(self, weights: Checkpoint, blueprint: Blueprint, spec: EncoderSpec, text: TextTower | None) -> None:
+        variant, config, read_labels = blueprint
+        weights.rename(variant.renames)
         ending = f"{variant.patch_embedding}.weight"
         prefix = next((name.removesuffix(ending) for name in weights.names if name.endswith(ending)), "")
 
@@ -153,72 +241,115 @@ class Vit(Encoder):
             return lambda name, *shape: weights.read(prefix + start + name, *shape)
 
         read = under("")
-        # A checkpoint saved without its head has the class token, or else the mean, as its embedding.
-        head = None
-        if variant.head == "projection" and "visual_projection.weight" in weights.names:
-            head = Linear(weights.read("visual_projection.weight", config.projection_dim, width), None)
-        elif variant.head == "pooler" and f"{prefix}pooler.dense.weight" in weights.names:
-            head = Linear.read(read, "pooler.dense", config.pooler_output_size or width, width)
-        widths: dict[Pooling, int] = {"model": len(head.weight) if head else width, "mean": width, "tokens": width}
-        if variant.cls_token is not None:
-            widths["cls"] = width
-        super().__init__(processor, features, check_features(features, widths), text)
+        projection = _read_projection(weights, prefix, variant, config)
+        has_classifier = _has_classifier(weights, variant)
+        dim = _checked_dim(blueprint, spec.features, projection is not None, has_classifier)
+        super().__init__(spec.processor, spec.features, dim, text)
         self.variant = variant
-        self.head = head
+        self.config = config
+        self.embeddings = Embeddings(read, variant, config, spec.processor)
+        self.first_norm = _read_norm(read, variant.first_norm, config) if variant.first_norm else nn.Identity()
+        depth = config.num_hidden_layers if self.layer is None else self.layer % (config.num_hidden_layers + 1)
+        mlp_names = _mlp_names(weights, variant, config)
+        self.blocks = nn.ModuleList(
+            Block(under(f"{variant.layer}.{index}."), variant, config, mlp_names) for index in range(depth)
+        )
+        self.last_norm = _read_norm(read, variant.last_norm, config)
+        self.pool = None
+        if isinstance(variant.pool, PoolNames) and config.vision_use_head:
+            self.pool = AttentionPool(read, variant.pool, config)
+        self.projection = projection
+        self.classifier = None
+        if self.pooling == "logits":
+            columns = config.hidden_size * (2 if variant.classifier_input == "cls_and_mean" else 1)
+            self.classifier = Linear.read(weights.read, variant.classifier, dim, columns)
+            self.labels = read_labels()
+        elif has_classifier:
+            warn_of_classifier(spec)
         if text is not None:
             self.logit_scale = math.exp(weights.number("logit_scale", 0.0))
             self.logit_bias = weights.number("logit_bias", 0.0)
-        self.embeddings = Embeddings(read, variant, config, processor)
-        self.first_norm = _read_norm(read, variant.first_norm, config) if variant.first_norm else nn.Identity()
-        self.blocks = nn.ModuleList(
-            Block(under(f"{variant.layer}.{index}."), variant, config) for index in range(config.num_hidden_layers)
-        )
-        self.last_norm = _read_norm(read, variant.last_norm, config)
-        self.pool = AttentionPool(read, config) if variant.head == "attention" and config.vision_use_head else None
 
     def _encode(self, batch: Batch) -> Tensor | PatchTokens:
         stream, grids = self.embeddings(batch)
-        stream = self.first_norm(stream)
         leading = len(self.embeddings.leading)
         sequences = Sequences.of([leading + rows * columns for rows, columns in grids], stream.device)
+        stream = self._run_blocks(self.first_norm(stream), grids, sequences)
+        if self.classifier is not None:
+            return self.classifier(self._classifier_input(stream, grids, sequences))
+        if self.pooling == "model" and self.layer is None:
+            return self._embedding(stream, grids, sequences)
+        if self.pooling in ("model", "cls") and self.variant.cls_token is not None:
+            return self._class_tokens(stream, grids)
+        return self._patch_tokens(stream, grids)
+
+    def _run_blocks(self, stream: Tensor, grids: Grids, sequences: Sequences) -> Tensor:
+        """Return the chosen layer's hidden state, or else the last one with the norm that belongs to it."""
         blocks = [block for block in self.blocks if isinstance(block, Block)]
+        if not blocks:
+            return stream
+        rope = None
+        if self.variant.positions is None:
+            rope = _rope_table(self.config, grids, len(self.embeddings.leading), stream.device)
         biases: list[Tensor] = [x.bias for block in blocks for x in (block.out, block.mlp.down) if x.bias is not None]
         shifts = F.pad(torch.stack(biases), (0, 0, 1, 0)).cumsum(0, dtype=torch.float32)
         for index, block in enumerate(blocks):
-            block(stream, shifts[2 * index :], sequences)
-        is_clip = self.variant.head == "projection"  # Its last norm belongs to its head, not to the tokens.
-        stream = stream.add_(shifts[-1]) if is_clip else self.last_norm(stream, shifts[-1])
+            block(stream, shifts[2 * index :], sequences, rope)
+        if self.variant.norms_after_pooling or self.layer is not None:
+            return stream.add_(shifts[-1])
+        return self.last_norm(stream, shifts[-1])
 
-        if self.pooling == "model" and self.pool is not None:
-            return self.pool(stream, sequences)
-        if not leading:
-            return PatchTokens(stream, grids)
-        tokens = stream.view(len(batch), -1, stream.shape[1])
-        if self.pooling in ("mean", "tokens"):
-            return PatchTokens(tokens[:, leading:].flatten(0, 1), grids)
-        first = tokens[:, 0]
-        if self.pooling == "cls":
-            return first
-        first = self.last_norm(first) if is_clip else first
-        if self.head is None:
-            return first
-        return self.head(first) if is_clip else self.head(first).tanh()
+    def _class_tokens(self, stream: Tensor, grids: Grids) -> Tensor:
+        return stream.unflatten(0, (len(grids), -1))[:, 0]
+
+    def _patch_tokens(self, stream: Tensor, grids: Grids) -> PatchTokens:
+        if leading := len(self.embeddings.leading):
+            stream = stream.unflatten(0, (len(grids), -1))[:, leading:].flatten(0, 1)
+        return PatchTokens(stream, grids)
+
+    def _mean(self, stream: Tensor, grids: Grids) -> Tensor:
+        """Average each image's patch tokens, in float32."""
+        tokens = self._patch_tokens(stream, grids)
+        return segment_mean(tokens.values, tokens.counts)
+
+    def _embedding(self, stream: Tensor, grids: Grids, sequences: Sequences) -> Tensor:
+        if self.pool is not None:
+            pooled = self.pool(stream, sequences)
+        elif self.variant.pool == "cls":
+            pooled = self._class_tokens(stream, grids)
+        else:
+            pooled = self._mean(stream, grids)
+        if self.variant.norms_after_pooling:
+            pooled = self.last_norm(pooled.to(stream.dtype))
+        if self.projection is None:
+            return pooled
+        projected = self.projection(pooled.to(stream.dtype))
+        return projected.tanh() if self.variant.projection and self.variant.projection.is_pooler else projected
+
+    def _classifier_input(self, stream: Tensor, grids: Grids, sequences: Sequences) -> Tensor:
+        kind = self.variant.classifier_input
+        if kind == "embedding":
+            return self._embedding(stream, grids, sequences).to(stream.dtype)
+        if kind == "cls":
+            return self._class_tokens(stream, grids)
+        mean = self._mean(stream, grids).to(stream.dtype)
+        return mean if kind == "mean" else torch.cat([self._class_tokens(stream, grids), mean], 1)
 
 
-def build(variant: Variant, spec: EncoderSpec) -> Vit:
-    config = spec.parse(VitConfig, vision_settings(variant, spec.config))
-    _check_processor(variant, config, spec.processor)
-    text_side = variant.text_side(spec.files) if variant.text_side else None
-    return Vit(spec.checkpoint(), variant, config, spec.processor, spec.features, text_side)
+def build(blueprint: Blueprint, spec: EncoderSpec) -> Vit:
+    _check_processor(blueprint.variant, blueprint.config, spec.processor)
+    check_layer(spec.features, _layers(blueprint.config))
+    text_side = blueprint.variant.text_side
+    return Vit(spec.checkpoint(), blueprint, spec, text_side(spec.files) if text_side else None)
 
 
-def feature_size(variant: Variant, spec: EncoderSpec) -> FeatureSize:
-    """Estimate the features' size from config.json, assuming that the checkpoint holds the model's head."""
-    config = spec.parse(VitConfig, vision_settings(variant, spec.config))
-    pooling = spec.features.pooling
-    head_widths = {"projection": config.projection_dim, "pooler": config.pooler_output_size}
-    head_width = head_widths.get(variant.head) if pooling == "model" else None
-    return FeatureSize(check_features(spec.features, {pooling: head_width or config.hidden_size}), config.patch_size)
+def feature_size(blueprint: Blueprint, spec: EncoderSpec) -> FeatureSize:
+    """Estimate the features' size from the config, assuming that the checkpoint holds the model's projection."""
+    has_classifier = names_a_classifier(spec.config)
+    if spec.features.pooling == "logits" and not has_classifier:  # A config that was saved alone names no task.
+        has_classifier = _has_classifier(spec.checkpoint(), blueprint.variant)
+    dim = _checked_dim(blueprint, spec.features, has_projection=True, has_classifier=has_classifier)
+    return FeatureSize(dim, blueprint.config.patch_size)
 
 
 def _check_processor(variant: Variant, config: VitConfig, processor: Processor) -> None:
@@ -232,8 +363,8 @@ def _check_processor(variant: Variant, config: VitConfig, processor: Processor) 
         raise PatchlineError(f"{variant.name} needs whole images, but {processor.family} cuts them into patches")
     height, width = processor.geometry(512, 512).canvas
     trained = (height // patch, width // patch) == (config.image_size // patch,) * 2
-    if min(height, width) < patch or not (trained or variant.resize_positions):
+    if min(height, width) < patch or not (trained or variant.resize_positions or variant.positions is None):
         raise PatchlineError(
             f"the processor makes {width} x {height} images, but this {variant.name} is trained for "
-            f"{config.image_size} x {config.image_size}: correct its size or crop_size"
+            f"{config.image_size} x {config.image_size}: correct the processor's size"
         )

@@ -1,7 +1,8 @@
-"""The transformers side of a comparison. `verify`, the tests and the benchmarks all measure against this."""
+"""The other side of a comparison: transformers, timm or open_clip. `verify`, tests and benchmarks all use it."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -9,16 +10,20 @@ from PIL import Image
 from torch import Tensor
 
 from patchline.batch import Batch
-from patchline.configs.job import FeaturesConfig, Job
-from patchline.encoders.adapter import Adapter
+from patchline.configs.job import Job
+from patchline.encoders.adapter import LibraryEncoder
 from patchline.encoders.base import Encoder, PatchTokens
+from patchline.encoders.load import encoder_spec
 from patchline.encoders.models.embedding_gemma import EmbeddingGemma2
+from patchline.encoders.registry import library_adapter
+from patchline.encoders.timm_adapter import library_of
 from patchline.errors import PatchlineError, first_line
 from patchline.io.model_files import ModelFiles
 from patchline.loaders.decode.cpu.pillow import to_rgb
 from patchline.loaders.probe.pillow_header import is_deep_grey, open_image
 from patchline.ops import InputNorm
 from patchline.processors.read import read_settings
+from patchline.processors.timm_transforms import transform_settings
 
 
 def reference_image(data: bytes) -> Image.Image:
@@ -31,6 +36,8 @@ def reference_image(data: bytes) -> Image.Image:
 
 def reference_processor(files: ModelFiles, overrides: Mapping[str, Any]) -> Any:
     """Load transformers' processor. If AutoImageProcessor cannot read the JSON, build the class from our settings."""
+    if files.library != "transformers":
+        return _transform_as_processor(files, overrides)
     import transformers
 
     settings = read_settings(files, overrides)
@@ -40,15 +47,29 @@ def reference_processor(files: ModelFiles, overrides: Mapping[str, Any]) -> Any:
         changed |= {"size": size, "min_pixels": size["shortest_edge"], "max_pixels": size["longest_edge"]}
     try:
         try:
-            return transformers.AutoImageProcessor.from_pretrained(
-                files.folder or files.name, revision=files.revision, trust_remote_code=False, **changed
-            )
+            return transformers.AutoImageProcessor.from_pretrained(**files.origin(), trust_remote_code=False, **changed)
         except (OSError, ValueError):
             if settings.family is None:
                 raise
             return getattr(transformers, f"{settings.family.name}ImageProcessor")(**{**settings.values, **changed})
     except ImportError as error:
         raise PatchlineError(f"transformers' processor needs torchvision ({first_line(error)}): install it") from error
+
+
+def _transform_as_processor(files: ModelFiles, overrides: Mapping[str, Any]) -> Callable[..., dict[str, Tensor]]:
+    """Build timm's or open_clip's evaluation transform, to be called as transformers' processors are."""
+    values = dict(transform_settings(files, overrides).values)
+    with library_of(files) as library:
+        if files.library == "timm":
+            transform = library.data.create_transform(**values)
+        else:
+            transform = library.image_transform(values.pop("size"), is_train=False, **values)
+
+    def process(images: Image.Image | list[Image.Image], return_tensors: str = "pt") -> dict[str, Tensor]:
+        listed = images if isinstance(images, list) else [images]
+        return {"pixel_values": torch.stack([transform(image) for image in listed])}
+
+    return process
 
 
 def pixel_error(batch: Batch, theirs: Mapping[str, Tensor]) -> tuple[float, float]:
@@ -71,9 +92,7 @@ def reference_model(files: ModelFiles, device: torch.device, dtype: torch.dtype 
     """Load transformers' EmbeddingGemma 2, without its audio tower."""
     from transformers import AutoModel
 
-    model = AutoModel.from_pretrained(
-        files.folder or files.name, revision=files.revision, dtype=dtype, attn_implementation="sdpa", audio_config=None
-    )
+    model = AutoModel.from_pretrained(**files.origin(), dtype=dtype, attn_implementation="sdpa", audio_config=None)
     return model.to(device).eval()
 
 
@@ -104,14 +123,15 @@ def reference_features(model: Any, inputs: Mapping[str, Tensor], dim: int | None
 
 
 def reference_encoder(files: ModelFiles, job: Job, ours: Encoder) -> Callable[[Mapping[str, Tensor], Batch], Tensor]:
-    """Return a function from transformers' processor output to the model's own embedding of one image, in float32."""
+    """Return a function from the reference processor's output to one image's embedding or logits, in float32."""
     if isinstance(ours, EmbeddingGemma2):
         model = reference_model(files, ours.device)
         return lambda processed, batch: reference_features(model, reference_inputs(model, processed), ours.dim)
-    adapter = Adapter(files, ours.processor, FeaturesConfig(), ours.device, torch.float32, job.model.trust_remote_code)
+    spec = dataclasses.replace(encoder_spec(files, ours.device, job), dtype=torch.float32)
+    adapter = cast(LibraryEncoder, library_adapter(files).build(spec))
 
     def encode(processed: Mapping[str, Tensor], batch: Batch) -> Tensor:
-        result = adapter.outputs(processed, batch.grids)["model"]
+        result = adapter.outputs(processed, batch.grids)[ours.pooling]
         return result.values.mean(0, keepdim=True) if isinstance(result, PatchTokens) else result
 
     return encode

@@ -1,4 +1,4 @@
-"""Compare patchline with transformers on a sample of the user's own images."""
+"""Compare patchline with a model's own library on a sample of the user's own images."""
 
 import math
 import random
@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from patchline.configs.job import FeaturesConfig, Job
+from patchline.configs.job import FeaturesConfig, Job, Pooling
 from patchline.devices import resolve_device
-from patchline.encoders.load import build_encoder, model_type
+from patchline.encoders.load import build_encoder, model_config
 from patchline.errors import BadImageError, first_line
 from patchline.io.model_files import ModelFiles
 from patchline.loaders.loader import Loader
@@ -26,7 +26,7 @@ MIN_COSINE = 0.999
 
 @dataclass(frozen=True)
 class Comparison:
-    """How far one image's pixels and features are from transformers'."""
+    """How far one image's pixels and features are from the reference's."""
 
     id: str
     mean_error: float
@@ -47,6 +47,7 @@ class Verdict:
     rejects: list[Reject]
     device: str
     backend: str
+    library: str  # what patchline was compared with
 
 
 def verify(job: Job, count: int, progress: Callable[[int, int | None], None], *, pixels_only: bool = False) -> Verdict:
@@ -57,9 +58,11 @@ def verify(job: Job, count: int, progress: Callable[[int, int | None], None], *,
     processor = resolve_processor(files, job.processor)
     their_processor = reference.reference_processor(files, job.processor)
     encoder = None
-    if not pixels_only and model_type(files) is not None and files.has_weights():
-        own_embedding = FeaturesConfig(dim=job.features.dim)
-        encoder = build_encoder(files, device, job.model_copy(update={"features": own_embedding}))
+    if not pixels_only and model_config(files) is not None and files.has_weights():
+        pooling: Pooling = "logits" if job.features.pooling == "logits" else "model"
+        dim = job.features.dim if job.features.pooling == pooling and job.features.layer is None else None
+        job = job.model_copy(update={"features": FeaturesConfig(pooling=pooling, dim=dim)})
+        encoder = build_encoder(files, device, job)
         their_encoder = reference.reference_encoder(files, job, encoder)
 
     chosen = [_in_memory(item, job.loader.max_file_bytes) for item in _choose(images, count)]
@@ -73,7 +76,7 @@ def verify(job: Job, count: int, progress: Callable[[int, int | None], None], *,
                 image = reference.reference_image(read_bytes(contents[batch.ids[0]], job.loader.max_file_bytes))
                 theirs = their_processor(image, return_tensors="pt")
             except Exception as error:
-                problem = f"transformers refuses it ({first_line(error)})"
+                problem = f"{files.library} refuses it ({first_line(error)})"
                 comparisons.append(Comparison(batch.ids[0], float("inf"), float("inf"), problem=problem))
                 continue
             errors = reference.pixel_error(batch, theirs)
@@ -82,7 +85,7 @@ def verify(job: Job, count: int, progress: Callable[[int, int | None], None], *,
                 cosine = float(torch.cosine_similarity(encoder(batch), their_encoder(theirs, batch)))
             comparisons.append(Comparison(batch.ids[0], *errors, cosine))
     comparisons.sort(key=lambda comparison: (comparison.passed, -comparison.mean_error))
-    return Verdict(comparisons, loader.rejects, str(device), loader.backend)
+    return Verdict(comparisons, loader.rejects, str(device), loader.backend, files.library)
 
 
 def _choose(items: Iterable[Sample | Reject], count: int) -> list[Sample | Reject]:

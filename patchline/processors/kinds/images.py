@@ -71,6 +71,21 @@ class FitInside:
         return {"rule": "fit_inside", "height": self.height, "width": self.width}
 
 
+@dataclass(frozen=True)
+class Cover:
+    """The size rule that scales an image to the smallest size that covers a box."""
+
+    height: int
+    width: int
+
+    def __call__(self, height: int, width: int) -> tuple[int, int]:
+        ratio = min(height / self.height, width / self.width)
+        return round(height / ratio), round(width / ratio)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"rule": "cover", "height": self.height, "width": self.width}
+
+
 def resolve_sizing(settings: Settings, family: Family) -> Sizing:
     """Choose the resize and the centre crops, which together must give every image the same size."""
     rule: SizeRule = Unchanged()
@@ -124,7 +139,7 @@ def hf_converter(processor: Processor) -> ToHf:
     from patchline.processors.tensors import input_norm
 
     norm = input_norm(processor)
-    reports_crops = FAMILIES[processor.family].reports_crops
+    reports_crops = processor.family in FAMILIES and FAMILIES[processor.family].reports_crops
 
     def to_hf(pixels: torch.Tensor, grids: Grids, dtype: torch.dtype) -> dict[str, torch.Tensor]:
         inputs = {"pixel_values": norm(pixels, dtype)}

@@ -1,12 +1,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file
+from safetensors.torch import save_file
 
 import patchline
 from patchline import PatchlineError, ops
 from tests.helpers import jpeg, relative_error
 from tests.seeded_models import SMALL, TOKENS, saved, seeded
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*has a trained classifier")
 
 FILES = [jpeg(0, (200, 120)), jpeg(1, (90, 260)), jpeg(2, (100, 100))]
 VISION = SMALL | {"image_size": 64, "patch_size": 16}
@@ -39,6 +41,15 @@ MODELS = {
     "dinov2": ("Dinov2Model", DINO, "Bit", WIDE, 1),
     "dinov2, swiglu": ("Dinov2Model", DINO | {"use_swiglu_ffn": True}, "Bit", SQUARE, 1),
     "dinov2, registers": ("Dinov2WithRegistersModel", DINO, "Bit", WIDE, 5),
+    "dinov3": ("DINOv3ViTModel", VISION | {"num_register_tokens": 4}, "DINOv3ViT", WIDE, 5),
+    "dinov3, gated": (
+        "DINOv3ViTModel",
+        VISION | {"use_gated_mlp": True, "hidden_act": "silu", "query_bias": False, "rope_theta": 30.0},
+        "DINOv3ViT",
+        SQUARE,
+        1,
+    ),
+    "vit, relu and lists": ("ViTModel", VISION | {"hidden_act": "relu", "image_size": [64, 64]}, "ViT", SQUARE, 1),
 }
 
 
@@ -88,7 +99,7 @@ def test_every_pooling_matches_transformers(tmp_path, name):
             ours("cls")
 
 
-@pytest.mark.parametrize("name", ["siglip", "naflex", "clip", "dinov2, registers"])
+@pytest.mark.parametrize("name", ["siglip", "naflex", "clip", "dinov2, registers", "dinov3"])
 def test_on_the_kernels(tmp_path, kernel_device, name):
     model, folder = build(name, tmp_path)
     encoder = patchline.load_encoder(folder, device=kernel_device, normalize=False)
@@ -100,12 +111,61 @@ def test_on_the_kernels(tmp_path, kernel_device, name):
     assert relative_error(features, exact) < max(1.5 * relative_error(theirs, exact), 1e-5)
 
 
-def test_weights_in_a_pickle(tmp_path):
-    _, folder = build("clip", tmp_path)
+@pytest.mark.parametrize("name", ["siglip", "naflex", "clip", "vit", "dinov2, registers", "dinov3"])
+@pytest.mark.parametrize("layer", [0, -2, 2])
+def test_a_layer_is_transformers_hidden_state(tmp_path, device, name, layer):
+    (model, folder), leading = build(name, tmp_path), MODELS[name][-1]
+    options = {"device": device, "dtype": "float32", "layer": layer, "normalize": False}
+    encoder = patchline.load_encoder(folder, pooling="tokens", **options)
+    batch = batch_for(encoder)
+    tokens = encoder(batch)
+    function = getattr(model.to(device), "get_image_features", model)
+    hidden = function(**batch.to_hf(), output_hidden_states=True).hidden_states[layer].detach()
+    patches = [image[leading:][:count] for image, count in zip(hidden, tokens.counts, strict=True)]
+    assert relative_error(tokens.values, torch.cat(patches)) < 1e-5
+    embedding = hidden[:, 0] if leading else torch.stack([image.mean(0) for image in patches])
+    assert relative_error(patchline.load_encoder(folder, **options)(batch), embedding) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "name", ["siglip", "clip", "vit", "vit classifier", "dinov2, swiglu", "dinov2, registers", "dinov3, gated"]
+)
+def test_weights_under_the_names_of_a_state_dict(tmp_path, name):
+    model, folder = build(name, tmp_path)
     encoder = patchline.load_encoder(folder, device="cpu")
-    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
-    (folder / "model.safetensors").unlink()
+    save_file(model.state_dict(), folder / "model.safetensors")
     assert torch.equal(patchline.load_encoder(folder, device="cpu")(batch_for(encoder)), encoder(batch_for(encoder)))
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "size"),
+    [
+        ("vit", {"image_size": [32, 64]}, [32, 64]),
+        ("vit classifier", {"patch_size": [16, 8]}, [64, 64]),
+        ("dinov3", {"mlp_bias": False}, [64, 64]),
+        ("dinov3, gated", {"hidden_act": "gelu"}, [64, 64]),
+        ("clip", {"vision_config": VISION | {"hidden_act": "mish"}}, [64, 64]),
+    ],
+)
+def test_what_the_packed_encoder_does_not_know_goes_to_the_adapter(tmp_path, name, change, size):
+    class_name, settings, family, *_ = MODELS[name]
+    model = seeded(class_name, **settings | change)
+    encoder = patchline.load_encoder(saved(tmp_path, model, family, size=size, do_center_crop=False), device="cpu")
+    batch = batch_for(encoder)
+    assert type(encoder).__name__ == "Adapter"
+    assert relative_error(encoder(batch), F.normalize(their_outputs(model, batch.to_hf())[0])) < 1e-5
+    assert encoder.logit_scale == (pytest.approx(model.logit_scale.exp().item()) if name == "clip" else None)
+
+
+@pytest.mark.parametrize("name", ["siglip", "clip"])
+def test_the_logit_scale_and_bias_give_the_models_logits(tmp_path, name):
+    model, folder = build(name, tmp_path)
+    encoder = patchline.load_encoder(folder, device="cpu")
+    batch = batch_for(encoder)
+    with torch.no_grad():
+        outputs = model(input_ids=torch.tensor([[1, 5, 2]]), **batch.to_hf())
+    logits = encoder(batch) @ outputs.text_embeds.T * encoder.logit_scale + encoder.logit_bias
+    torch.testing.assert_close(logits, outputs.logits_per_image)
 
 
 def test_refusals(tmp_path):
@@ -114,6 +174,10 @@ def test_refusals(tmp_path):
         patchline.load_encoder(siglip, device="cpu", processor={"size": [96, 96]})
     with pytest.raises(PatchlineError, match="dim is 16, but this model is trained for 32"):
         patchline.load_encoder(siglip, device="cpu", dim=16)
+    with pytest.raises(PatchlineError, match="layer is 3, but this model has layers -3 to 2"):
+        patchline.load_encoder(siglip, device="cpu", layer=3)
+    with pytest.raises(PatchlineError, match="only with the model's output, not with layer -1"):
+        patchline.load_encoder(siglip, device="cpu", layer=-1).encode_text("a cat")
     with pytest.raises(PatchlineError, match="has no tokenizer"):
         patchline.load_encoder(siglip, device="cpu").encode_text("a cat")
     with pytest.raises(PatchlineError, match="only with the model's own embedding"):
@@ -135,3 +199,4 @@ def test_clip_text(tmp_path):
     assert encoder._text._model.vision_model is None
     with pytest.raises(PatchlineError, match="this model reads 77"):
         encoder.encode_text("a " * 80)
+    assert torch.equal(encoder.encode_text("a " * 80, truncate=True), encoder.encode_text("a " * 75))

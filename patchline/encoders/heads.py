@@ -1,0 +1,64 @@
+"""A checkpoint's trained head: the names of its classes, and a warning where the features leave it out."""
+
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from patchline.encoders.spec import EncoderSpec
+from patchline.errors import PatchlineError
+from patchline.io.model_files import ModelFiles
+
+_OTHER_TASK = re.compile(r"For\w*(Segmentation|Detection|Estimation)$")
+
+
+def label_list(files: ModelFiles, names: Any) -> list[str]:
+    """Read class names from config.json, which has them as a list, or by their numbers."""
+    if isinstance(names, dict) and set(names) == set(map(str, range(len(names)))):
+        names = [names[str(index)] for index in range(len(names))]
+    if not isinstance(names, list):
+        raise PatchlineError(f"{files.name}/config.json: the classes must be numbered from 0 with no gaps. Fix them")
+    return [str(name) for name in names]
+
+
+def unnamed_labels(count: int) -> list[str]:
+    return [f"LABEL_{index}" for index in range(count)]
+
+
+def stored_labels(files: ModelFiles, config: Mapping[str, Any]) -> list[str]:
+    """Return the classes in transformers' config.json, which leaves out its default of two unnamed ones."""
+    if config.get("id2label"):
+        return label_list(files, config["id2label"])
+    return unnamed_labels(config.get("num_labels", 2))
+
+
+def names_a_classifier(config: Mapping[str, Any]) -> bool:
+    """Return whether config.json, transformers' or timm's, is that of an image classifier."""
+    if "architecture" in config:
+        return bool(config.get("num_classes"))
+    return any("ForImageClassification" in str(name) for name in config.get("architectures") or ())
+
+
+def _is_the_default(spec: EncoderSpec) -> bool:
+    """Whoever chose a pooling or a layer has asked for features from before the head, and needs no warning."""
+    return spec.features.pooling == "model" and spec.features.layer is None
+
+
+def warn_of_classifier(spec: EncoderSpec) -> None:
+    if _is_the_default(spec):
+        warnings.warn(
+            f"model {spec.files.name} has a trained classifier, and its embedding comes from before that: "
+            "set pooling to logits for the scores of its classes",
+            stacklevel=1,
+        )
+
+
+def warn_of_other_heads(spec: EncoderSpec) -> None:
+    """Warn if the checkpoint is for a task, such as segmentation, whose head patchline does not run."""
+    tasks = [name for name in map(str, spec.config.get("architectures") or ()) if _OTHER_TASK.search(name)]
+    if tasks and _is_the_default(spec):
+        warnings.warn(
+            f"model {spec.files.name} is a {tasks[0]}, and its embedding comes from before that head: "
+            "for the head's output, call the model yourself with patchline.Loader and batch.to_hf()",
+            stacklevel=1,
+        )
