@@ -151,6 +151,22 @@ def as_column(values: Sequence[Any]) -> Tensor | list[Any]:
     return list(values)
 
 
+def blank_batch(processor: Processor, device: torch.device, count: int = 1) -> Batch:
+    """Make a batch of black images, on which a model shows what it returns."""
+    height, width = processor.geometry(224, 224).canvas
+    patches = processor.patches
+    rows, columns = (height // patches.size, width // patches.size) if patches else (1, 1)
+    shape = (count * rows * columns, patches.width) if patches else (count, 3, height, width)
+    return Batch(
+        ids=[""] * count,
+        pixels=torch.zeros(shape, dtype=torch.uint8, device=device),
+        grids=[(rows, columns)] * count,
+        sizes=[(224, 224)] * count,
+        metadata=[{}] * count,
+        processor=processor,
+    )
+
+
 def split_batch(batch: Batch, count: int) -> list[Batch]:
     """Split a batch into views of at most `count` images each, which have no labels."""
     parts = []

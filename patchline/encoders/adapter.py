@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from patchline.batch import Batch
+from patchline.batch import Batch, blank_batch
 from patchline.configs.job import Pooling
 from patchline.encoders.base import Encoder, PatchTokens, TextTower, check_features, check_layer
 from patchline.encoders.heads import stored_labels, warn_of_classifier
 from patchline.encoders.spec import EncoderSpec, FeatureSize
 from patchline.encoders.transformers_parts import TEXT_SIDE, load_without
 from patchline.errors import PatchlineError, first_line
-from patchline.processors.plan import Grids, Processor
+from patchline.processors.plan import Grids
 
 Outputs = dict[Pooling, Tensor | PatchTokens]
 _MOST_LEADING_TOKENS = 16  # class, distillation and register tokens
@@ -39,7 +39,7 @@ class LibraryEncoder(Encoder):
 
     def _checked_dim(self, spec: EncoderSpec) -> int:
         """Return the feature width, or refuse the choice of features. Only running the model shows what it offers."""
-        blank = _blank_batch(spec.processor, spec.device)
+        blank = blank_batch(spec.processor, spec.device)
         inputs = blank.to_hf(spec.dtype)
         try:
             with torch.no_grad():
@@ -170,14 +170,3 @@ def proportional_grid(count: int, canvas: tuple[int, int]) -> tuple[int, int] | 
     """Return the grid of `count` tokens that has the image's aspect ratio, if there is one."""
     rows = math.isqrt(count * canvas[0] // canvas[1])
     return (rows, count // rows) if rows and rows * rows * canvas[1] == count * canvas[0] else None
-
-
-def _blank_batch(processor: Processor, device: torch.device) -> Batch:
-    """Make a batch of one black image."""
-    height, width = processor.geometry(224, 224).canvas
-    patches = processor.patches
-    grid = (height // patches.size, width // patches.size) if patches else (1, 1)
-    pixels = torch.zeros((math.prod(grid), patches.width) if patches else (1, 3, height, width), dtype=torch.uint8)
-    return Batch(
-        ids=[""], pixels=pixels.to(device), grids=[grid], sizes=[(224, 224)], metadata=[{}], processor=processor
-    )

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from patchline.batch import Batch
+from patchline.batch import Batch, blank_batch
 from patchline.configs.job import FeaturesConfig
 from patchline.encoders.base import Encoder, check_features
 from patchline.errors import PatchlineError, first_line
@@ -63,7 +63,7 @@ class ModuleEncoder(Encoder):
     def _width_on_blank_images(self, count: int) -> int:
         try:
             with torch.no_grad():
-                return self._encode(_blank_batch(self.processor, count, self._device)).shape[1]
+                return self._encode(blank_batch(self.processor, self._device, count)).shape[1]
         except PatchlineError:
             raise
         except Exception as error:
@@ -140,7 +140,7 @@ def call_factory(name: str) -> Any:
 
 def _class_names(module: nn.Module, count: int) -> list[str]:
     """Take the module's `labels` or transformers' `id2label`. A module that has neither gets the indices."""
-    names = getattr(module, "labels", None) or getattr(getattr(module, "config", None), "id2label", None)
+    names = getattr(module, "labels", getattr(getattr(module, "config", None), "id2label", None))
     if names is not None and len(names) != count:
         raise PatchlineError(f"{type(module).__name__} has {len(names)} labels for {count} logits: give one for each")
     return [str(index if names is None else names[index]) for index in range(count)]
@@ -150,18 +150,3 @@ def _in_words(result: Any) -> str:
     if isinstance(result, Tensor):
         return str(list(result.shape))
     return f"the keys {list(result)}" if isinstance(result, Mapping) else f"a {type(result).__name__}"
-
-
-def _blank_batch(processor: Processor, count: int, device: torch.device) -> Batch:
-    height, width = processor.geometry(224, 224).canvas
-    patches = processor.patches
-    rows, columns = (height // patches.size, width // patches.size) if patches else (1, 1)
-    shape = (count * rows * columns, patches.width) if patches else (count, 3, height, width)
-    return Batch(
-        ids=[""] * count,
-        pixels=torch.zeros(shape, dtype=torch.uint8, device=device),
-        grids=[(rows, columns)] * count,
-        sizes=[(224, 224)] * count,
-        metadata=[{}] * count,
-        processor=processor,
-    )
