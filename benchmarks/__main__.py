@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.chart import RESULTS, draw
 
 _WITH_PHOTOS = ("embed", "siglip", "sources", "urls", "loader", "bad_files", "training", "endurance")
-_WITHOUT = ("kernels", "qk_fusion", "scale")
+_WITHOUT = ("encoders", "kernels", "qk_fusion", "scale")
 
 
 def main() -> None:

@@ -17,6 +17,7 @@ from tests.helpers import SAMPLES
         ("urls PHOTOS", "ratio_to_target"),
         ("bad_files PHOTOS", "cpu_decoded"),
         ("endurance PHOTOS", "seconds_to_first_embedding"),
+        ("encoders", "ratios"),
         ("kernels", "qk_norm"),
         ("scale", "inputs"),
     ],

@@ -1,0 +1,105 @@
+"""Each packed encoder alone in bf16, against transformers' model with each layer compiled, on seeded weights.
+
+Both get the same batch, which is already on the device. Ours starts from uint8 pixels, and the peer from normalised
+ones. The two take turns, so that a change in the GPU's clock reaches both.
+"""
+
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from PIL import Image
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+import patchline
+from benchmarks.common import DEVICE, DTYPE, arguments, for_gpu, milliseconds, record, spread
+from benchmarks.seeded import TINY_VIT, save_vit
+
+
+class Model(NamedTuple):
+    label: str
+    class_name: str
+    processor: str
+    config: dict[str, Any]
+    batch_size: int
+
+
+_LARGE = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
+_SO400M = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
+MODELS = {
+    "siglip_base": Model("SigLIP base", "SiglipVisionModel", "Siglip", {}, 512),
+    "siglip_so400m": Model(
+        "SigLIP so400m, 384", "SiglipVisionModel", "Siglip", _SO400M | {"image_size": 384, "patch_size": 14}, 128
+    ),
+    "clip_large": Model(
+        "CLIP L/14", "CLIPVisionModelWithProjection", "CLIP", _LARGE | {"patch_size": 14, "projection_dim": 768}, 256
+    ),
+    "dinov2_large": Model("DINOv2 L", "Dinov2Model", "Bit", _LARGE | {"patch_size": 14}, 256),
+    "dinov3_large": Model("DINOv3 L", "DINOv3ViTModel", "DINOv3ViT", _LARGE | {"num_register_tokens": 4}, 256),
+}
+_ROUNDS = 5
+_CALLS_IN_A_ROUND = 5
+_MIN_COSINE = 0.99  # Both sides round to bf16, so this shows only that they compute the same model.
+
+
+def load_peer(model: Model, folder: Path, *, compile: bool) -> Any:
+    peer = getattr(transformers, model.class_name).from_pretrained(folder, dtype=DTYPE).to(DEVICE).eval()
+    layers = [module for module in peer.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if len(layers) != peer.config.num_hidden_layers:
+        raise SystemExit(f"{model.label}: found {len(layers)} of its {peer.config.num_hidden_layers} layers to compile")
+    if compile:
+        torch.compiler.reset()  # Past the limit of recompilations, a layer would silently stay as it is.
+        for layer in layers:
+            layer.compile(dynamic=False)
+    return peer
+
+
+def gradient_batch(encoder: Any, size: int) -> patchline.Batch:
+    """Make a batch of different images. What they show has no bearing on the speed."""
+    images = [Image.linear_gradient("L").rotate(index).convert("RGB") for index in range(size)]
+    (batch,) = patchline.Loader(images, encoder.processor, batch_size=size, device=DEVICE, backend="pillow")
+    return batch
+
+
+@torch.no_grad()
+def measure(model: Model, folder: Path, smoke: bool) -> dict[str, Any]:
+    save_vit(folder, model.class_name, model.processor, **model.config | (TINY_VIT if smoke else {}))
+    encoder = patchline.load_encoder(folder, device=DEVICE, dtype=DTYPE)
+    peer = load_peer(model, folder, compile=not smoke)
+    batch = gradient_batch(encoder, 2 if smoke else model.batch_size)
+    inputs = batch.to_hf(DTYPE)
+
+    def theirs() -> torch.Tensor:
+        outputs = peer(**inputs)
+        return outputs["image_embeds" if "image_embeds" in outputs else "pooler_output"]
+
+    cosine = float(torch.cosine_similarity(encoder(batch), theirs().float()).mean())
+    if not cosine >= _MIN_COSINE:
+        raise SystemExit(f"{model.label}: the mean cosine between the two sides is {cosine:.4f}")
+    sides = {"patchline": lambda: encoder(batch), "compiled": theirs}
+    rates: dict[str, list[float]] = {name: [] for name in sides}
+    for _ in range(2 if smoke else 1 + _ROUNDS):
+        for name, work in sides.items():
+            rates[name].append(len(batch) * 1000 / milliseconds(work, 1 if smoke else _CALLS_IN_A_ROUND))
+    images_per_s = {name: spread(values[1:]) for name, values in rates.items()}  # The first round warms up.
+    return {"batch_size": len(batch), "mean_cosine": round(cosine, 6), "images_per_s": images_per_s}
+
+
+def main() -> None:
+    parser = arguments(__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    options = for_gpu(parser)
+    results = {}
+    ratios = {}
+    for name in options.models:
+        with tempfile.TemporaryDirectory() as folder:
+            results[name] = measure(MODELS[name], Path(folder), options.smoke)
+        rates = results[name]["images_per_s"]
+        ratios[f"{MODELS[name].label} alone / compiled"] = rates["patchline"]["median"] / rates["compiled"]["median"]
+    record({"weights": "seeded", "models": results}, options, ratios)
+
+
+if __name__ == "__main__":
+    main()
