@@ -71,7 +71,7 @@ class Adapter(LibraryEncoder):
         if as_classifier:
             self.labels = stored_labels(files, spec.config)
         elif loaded.left_out_a_classifier:
-            warn_of_classifier(spec)
+            warn_of_classifier(spec.files, spec.features)
         if text is not None:
             weights = spec.checkpoint()  # The module's copies are rounded to its dtype.
             self.logit_scale = math.exp(weights.number("logit_scale", 0.0))

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from patchline.encoders.spec import EncoderSpec
+from patchline.configs.job import FeaturesConfig
 from patchline.errors import PatchlineError
 from patchline.io.model_files import ModelFiles
 
@@ -39,26 +39,34 @@ def names_a_classifier(config: Mapping[str, Any]) -> bool:
     return any("ForImageClassification" in str(name) for name in config.get("architectures") or ())
 
 
-def _is_the_default(spec: EncoderSpec) -> bool:
+def _is_the_default(features: FeaturesConfig) -> bool:
     """Whoever chose a pooling or a layer has asked for features from before the head, and needs no warning."""
-    return spec.features.pooling == "model" and spec.features.layer is None
+    return features.pooling == "model" and features.layer is None
 
 
-def warn_of_classifier(spec: EncoderSpec) -> None:
-    if _is_the_default(spec):
+def warn_of_classifier(files: ModelFiles, features: FeaturesConfig) -> None:
+    if _is_the_default(features):
         warnings.warn(
-            f"model {spec.files.name} has a trained classifier, and its embedding comes from before that: "
+            f"model {files.name} has a trained classifier, and its embedding comes from before that: "
             "set pooling to logits for the scores of its classes",
             stacklevel=1,
         )
 
 
-def warn_of_other_heads(spec: EncoderSpec) -> None:
+def warn_of_other_heads(files: ModelFiles, features: FeaturesConfig) -> None:
     """Warn if the checkpoint is for a task, such as segmentation, whose head patchline does not run."""
-    tasks = [name for name in map(str, spec.config.get("architectures") or ()) if _OTHER_TASK.search(name)]
-    if tasks and _is_the_default(spec):
+    classes = (files.json("config.json") or {}).get("architectures") or ()
+    tasks = [name for name in map(str, classes) if _OTHER_TASK.search(name)]
+    if tasks and _is_the_default(features):
         warnings.warn(
-            f"model {spec.files.name} is a {tasks[0]}, and its embedding comes from before that head: "
+            f"model {files.name} is a {tasks[0]}, and its embedding comes from before that head: "
             "for the head's output, call the model yourself with patchline.Loader and batch.to_hf()",
             stacklevel=1,
         )
+
+
+def warn_of_heads(files: ModelFiles, features: FeaturesConfig) -> None:
+    """Give both warnings from config.json alone, in a process that leaves the loading of the weights to others."""
+    if names_a_classifier(files.json("config.json") or {}):
+        warn_of_classifier(files, features)
+    warn_of_other_heads(files, features)

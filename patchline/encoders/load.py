@@ -67,7 +67,7 @@ def build_encoder(files: ModelFiles, device: torch.device, job: Job) -> Encoder:
     spec = encoder_spec(files, device, job)
     encoder = find_architecture(files).build(spec).eval()
     encoder._origin = files
-    warn_of_other_heads(spec)
+    warn_of_other_heads(spec.files, spec.features)
     return encoder
 
 

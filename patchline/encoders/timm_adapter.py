@@ -82,7 +82,7 @@ class TimmAdapter(LibraryEncoder):
         if self.pooling == "logits":
             self.labels = timm_labels(spec.files, self.model)
         elif self.model.num_classes:
-            warn_of_classifier(spec)
+            warn_of_classifier(spec.files, spec.features)
 
     def _layers(self, inputs: Mapping[str, Tensor]) -> range:
         """Layers count from the end alone, because only some of timm's models list their stem as the first."""

@@ -14,6 +14,7 @@ from patchline.io.model_files import ModelFiles
 TEXT_SIDE = ("language_model", "text_model", "lm_head")
 IMAGE_SIDE = ("vision_model", "vision_tower", "embed_vision")
 _AUDIO_SIDE = ("audio_tower", "embed_audio")
+_CLASSIFIER = re.compile(r"\w*classifier\.")
 # Qwen2-VL and others store their language model without its name, which transformers adds as it loads.
 _UNNAMED_LANGUAGE_MODEL = re.compile(r"model\.(layers|embed_tokens|norm)\.")
 
@@ -78,11 +79,11 @@ def load_without(
         source = _source(files, [name for name in unwanted if hasattr(skeleton, name)])
         model, loading = pruned.from_pretrained(**source, config=config, dtype=dtype, output_loading_info=True)
     gaps = sorted(name for name in loading["missing_keys"] if not name.endswith(("mask_token", "num_batches_tracked")))
-    if any("classifier" in name for name in gaps):
+    if any(map(_CLASSIFIER.match, gaps)):
         raise _no_classifier()
     if serious := [name for name in gaps if not name.startswith("pooler.")]:
         raise PatchlineError(f"model {files.name}: the weights lack {serious[0]}, which would be random")
-    left_out = any("classifier" in name for name in loading["unexpected_keys"])
+    left_out = any(map(_CLASSIFIER.match, loading["unexpected_keys"]))
     return Loaded(model.to(device).eval().requires_grad_(False), not gaps, left_out)
 
 

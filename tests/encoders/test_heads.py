@@ -11,6 +11,7 @@ from patchline import PatchlineError
 from patchline.configs.build import build_job
 from patchline.encoders.load import describe_route, feature_shape
 from patchline.io.model_files import ModelFiles
+from patchline.pipelines.extract.models import pin_model
 from tests.helpers import jpeg, relative_error
 from tests.seeded_models import SMALL, TOKENS, saved, seeded
 
@@ -56,6 +57,8 @@ def test_logits_and_labels_are_transformers(tmp_path, device, name):
 def test_a_classifier_is_not_left_out_without_a_word(tmp_path, name):
     model, folder = classifier(tmp_path, name, num_labels=2)
     assert "trained classifier" in describe_route(ModelFiles(folder))
+    with pytest.warns(UserWarning, match="has a trained classifier"):
+        pin_model(build_job({"model": folder, "run.ray": "local"}))
     model.config.architectures = None  # as beside a `state_dict()` that was saved by hand
     model.config.save_pretrained(folder)
     with pytest.warns(UserWarning, match="has a trained classifier.*set pooling to logits"):
@@ -69,8 +72,9 @@ def test_a_classifier_is_not_left_out_without_a_word(tmp_path, name):
 def test_the_head_of_another_task_is_named(tmp_path):
     settings = {"depth_multiplier": 0.25, "image_size": 32}
     folder = saved(tmp_path, seeded("MobileNetV2ForSemanticSegmentation", **settings), "ViT", size=32)
-    with pytest.warns(UserWarning, match="is a MobileNetV2ForSemanticSegmentation"):
+    with pytest.warns(UserWarning, match="is a MobileNetV2ForSemanticSegmentation") as caught:
         patchline.load_encoder(folder, device="cpu")
+    assert not any("logits" in str(warning.message) for warning in caught)
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,16 @@ def test_text_with_open_clips_own_tokenizer(tmp_path, device, name):
         encoder.encode_text(texts)
 
 
+@pytest.mark.parametrize("name", ["siglip", "clipa", "qk norm"])
+def test_bfloat16(tmp_path, device, name):
+    save(tmp_path, (PACKED | THROUGH_OPEN_CLIP)[name])
+    exact, rounded = (patchline.load_encoder(tmp_path, device=device, dtype=dtype) for dtype in ("float32", "bfloat16"))
+    (batch,) = patchline.Loader(PHOTOS[:2], exact.processor, device=device, backend="pillow")
+    assert torch.cosine_similarity(rounded(batch), exact(batch)).min() > 0.999
+    assert torch.cosine_similarity(rounded.encode_text("a kite"), exact.encode_text("a kite")) > 0.999
+    assert rounded.logit_scale == exact.logit_scale
+
+
 def test_text_with_the_tokenizer_in_the_models_files(tmp_path):
     text = TEXT | {"vocab_size": 16, "hf_tokenizer_name": str(tmp_path), "pool_type": "last"}
     model = save(tmp_path, PACKED["siglip"] | {"text_cfg": text | {"tokenizer_kwargs": {"clean": "canonicalize"}}})

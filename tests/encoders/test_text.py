@@ -49,3 +49,7 @@ def test_siglip_reads_lower_case_padded_to_its_full_length(tmp_path):
     expected = model.get_text_features(input_ids=padded).pooler_output
     features = patchline.load_encoder(tmp_path, device="cpu").encode_text(QUERIES)
     assert relative_error(features, F.normalize(expected)) < 1e-5
+    encoder = patchline.load_encoder(tmp_path, device="cpu")
+    with pytest.raises(patchline.PatchlineError, match=r"has 9 tokens, but this model reads 8.*truncate=True"):
+        encoder.encode_text("a " * 8 + "kite")
+    assert torch.equal(encoder.encode_text("a " * 8 + "kite", truncate=True), encoder.encode_text("a " * 8))

@@ -80,6 +80,14 @@ def test_features_are_timms(tmp_path, device, name):
     assert relative_error(torch.stack(tokens.unpack()), maps) < 1e-5
 
 
+@pytest.mark.parametrize("name", ["mean", "siglip", "eva", "resnet"])
+def test_bfloat16(tmp_path, device, name):
+    save(tmp_path, *(PACKED | THROUGH_TIMM)[name])
+    encoder = patchline.load_encoder(tmp_path, device=device, dtype="bfloat16", pooling="logits")
+    (batch,) = patchline.Loader(PHOTOS[:2], encoder.processor, device=device, backend="pillow")
+    assert torch.cosine_similarity(encoder(batch), encode(tmp_path, device, pooling="logits")[2]).min() > 0.999
+
+
 def test_a_vit_of_any_size_interpolates_its_positions_as_timm_does(tmp_path):
     model = save(tmp_path, VIT, TINY | {"dynamic_img_size": True, "img_size": 64})
     encoder, pixels, logits = encode(tmp_path, pooling="logits", processor={"input_size": [3, 48, 96]})

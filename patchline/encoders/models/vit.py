@@ -265,7 +265,7 @@ class Vit(Encoder):
             self.classifier = Linear.read(weights.read, variant.classifier, dim, columns)
             self.labels = read_labels()
         elif has_classifier:
-            warn_of_classifier(spec)
+            warn_of_classifier(spec.files, spec.features)
         if text is not None:
             self.logit_scale = math.exp(weights.number("logit_scale", 0.0))
             self.logit_bias = weights.number("logit_bias", 0.0)

@@ -13,6 +13,7 @@ from patchline.configs.job import Job
 from patchline.encoders.base import Encoder
 from patchline.encoders.borrowing import borrowed, compiled_layers
 from patchline.encoders.custom import ModuleEncoder, OwnModel, call_factory, weights_hash
+from patchline.encoders.heads import warn_of_heads
 from patchline.encoders.load import build_encoder
 from patchline.errors import PatchlineError
 from patchline.io.model_files import ModelFiles
@@ -87,6 +88,8 @@ def pin_model(job: Job, own: OwnModel | None = None, key: str | None = None) -> 
         )
     files = ModelFiles(config.name, config.revision)
     processor = resolve_processor(files, job.processor)
+    if job.run.ray is not None:  # The warnings of Ray's workers do not reach the user.
+        warn_of_heads(files, job.features)
     name = files.name if files.folder is None else str(files.folder.resolve())
     pinned = job.model_copy(update={"model": config.model_copy(update={"name": name, "revision": files.revision})})
     return PinnedModel(
