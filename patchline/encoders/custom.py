@@ -50,7 +50,8 @@ class ModuleEncoder(Encoder):
         if features.pooling == "logits":
             self.labels = _class_names(module, self.dim)
         if compile:
-            self._call = torch.compile(self._call)
+            compiled: Any = torch.compile(module)
+            self._call = compiled.__call__
 
     @property
     def device(self) -> torch.device:

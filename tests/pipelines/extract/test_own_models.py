@@ -1,8 +1,10 @@
 """A loaded encoder, a module or a factory as a job's model."""
 
 import copy
+import hashlib
 import json
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from torch import nn
 import patchline
 from patchline import PatchlineError
 from patchline.configs.build import build_job
+from patchline.encoders.custom import weights_hash
 from patchline.pipelines.extract.models import pin_model
 from tests.helpers import jpeg, write_files
 from tests.outputs import assert_same, embed, photos, snapshot, stored
@@ -200,3 +203,26 @@ def test_a_worker_refuses_a_factory_whose_weights_differ_from_call_to_call(tiny_
     sent = pin_model(build_job({"model": config})).for_another_process()
     with pytest.raises(PatchlineError, match="gave a worker other weights"), sent.loaded(torch.device("cpu")):
         pass
+
+
+def test_the_recipe_of_the_hash_is_the_one_that_outputs_hold():
+    module = nn.Linear(2, 1).to(torch.bfloat16)
+    module.load_state_dict({"weight": torch.tensor([[1.0, -2.0]]), "bias": torch.tensor([0.5])})
+    expected = hashlib.sha256(b"bfloat16 [1, 2]\x80\x3f\x00\xc0bfloat16 [1]\x00\x3f").hexdigest()[:32]
+    assert weights_hash(module) == weights_hash(nn.Sequential(module)) == f"sha256:{expected}"
+
+
+def test_a_checkpoints_logits_and_layers_by_name(tmp_path, source, device):
+    classifier = seeded("ViTForImageClassification", **SMALL, image_size=32, id2label=dict(enumerate("abc")))
+    folder = saved(tmp_path / "model", classifier, "ViT", size=32)
+    expected = classifier(pixels(source, folder), output_hidden_states=True)
+    exact = {"model.dtype": "float32", "features.normalize": False}
+    embed(source, tmp_path / "logits", folder, exact | {"features.pooling": "logits"}, device=device)
+    torch.testing.assert_close(features(tmp_path / "logits"), expected.logits, atol=1e-2, rtol=0)
+    assert list(stored(tmp_path / "logits")[0]["top_label"]) == ["abc"[index] for index in expected.logits.argmax(1)]
+    layer = exact | {"features.pooling": "cls", "features.layer": -2}
+    with warnings.catch_warnings(action="ignore"):  # It says that the classifier is not used.
+        embed(source, tmp_path / "layer", folder, layer, device=device)
+    torch.testing.assert_close(features(tmp_path / "layer"), expected.hidden_states[-2][:, 0], atol=1e-2, rtol=0)
+    with pytest.raises(PatchlineError, match=r"features\.layer is -2 there and -1 here"):
+        embed(source, tmp_path / "layer", folder, layer | {"features.layer": -1}, device=device)
