@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import torch
 import transformers
 from transformers import EmbeddingGemma2Config, EmbeddingGemma2Model
@@ -54,6 +55,57 @@ def save_embedding_gemma(folder: Path, *, tiny: bool = False) -> Path:
     processor = {"image_processor_type": "Gemma4ImageProcessor", "max_soft_tokens": 70 if tiny else 280}
     (folder / "processor_config.json").write_text(json.dumps({"image_processor": processor}))
     return folder
+
+
+def _qwen_tokenizer() -> tokenizers.Tokenizer:
+    """One token for each byte, and Qwen's special tokens. It appends an end token, as an embedder's tokenizer may."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({letter: at for at, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    names = ("endoftext", "im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad")
+    tokenizer.add_special_tokens([f"<|{name}|>" for name in names])
+    end = [("<|endoftext|>", tokenizer.token_to_id("<|endoftext|>"))]
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("$A <|endoftext|>", special_tokens=end)
+    return tokenizer
+
+
+def _qwen_sizes(tiny: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings of the language model and of the vision tower."""
+    rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [4, 2, 2] if tiny else [24, 20, 20]}
+    if tiny:
+        text = {"hidden_size": 96, "intermediate_size": 48, "head_dim": 16, "num_hidden_layers": 3}
+        text |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+        vision = {"hidden_size": 32, "intermediate_size": 48, "depth": 3, "num_heads": 2, "num_position_embeddings": 25}
+    else:
+        text = {"hidden_size": 2048, "intermediate_size": 6144, "head_dim": 128, "num_hidden_layers": 28}
+        text |= {"num_attention_heads": 16, "num_key_value_heads": 8}
+        vision = {"hidden_size": 1024, "intermediate_size": 4096, "depth": 24, "num_heads": 16}
+    joining = {"out_hidden_size": text["hidden_size"], "deepstack_visual_indexes": [0, 1] if tiny else [5, 11, 17]}
+    return text | {"rope_parameters": rope}, vision | joining
+
+
+@torch.no_grad()
+def save_qwen3_vl_embedding(folder: Path, *, tiny: bool = False) -> Path:
+    """Qwen3-VL-Embedding 2B with a small vocabulary. An empty file stands for the publisher's embedder."""
+    text, vision = _qwen_sizes(tiny)
+    tokenizer = _qwen_tokenizer()
+    special = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
+    config = transformers.Qwen3VLConfig(
+        text_config=text | {"vocab_size": tokenizer.get_vocab_size()},
+        vision_config=vision,
+        **{f"{key}_token_id": tokenizer.token_to_id(f"<|{name}|>") for key, name in special.items()},
+    )
+    torch.manual_seed(0)
+    model = transformers.Qwen3VLForConditionalGeneration(config)
+    for parameter in model.parameters():
+        noise = torch.randn_like(parameter)
+        parameter.copy_(noise * parameter[0].numel() ** -0.5 if parameter.ndim > 1 else parameter + 0.1 * noise)
+    model.save_pretrained(folder)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "scripts").mkdir()
+    (folder / "scripts/qwen3_vl_embedding.py").touch()
+    pixels = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "min_pixels": 4096, "max_pixels": 1310720}
+    return save_processor(folder, "Qwen2VL", patch_size=16, **pixels)
 
 
 @torch.no_grad()

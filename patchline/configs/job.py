@@ -11,7 +11,7 @@ from patchline.io.model_files import DEFAULT_MODEL
 from patchline.io.waiting import URL_TIMEOUT
 
 Count = Annotated[int, Field(gt=0, strict=True)]
-Pooling = Literal["model", "cls", "mean", "tokens", "logits"]
+Pooling = Literal["model", "cls", "mean", "tokens", "logits", "last"]
 Backend = Literal["auto", "dali", "pillow"]
 
 MAX_IMAGE_PIXELS = 250_000_000  # A 200 MP phone photo is 16320 x 12240.

@@ -14,6 +14,7 @@ from patchline.errors import PatchlineError
 from patchline.io.model_files import ModelFiles
 from patchline.processors.plan import Processor
 
+OWN_EMBEDDINGS = ("model", "last")  # the poolings whose features can share a space with text
 TextTower = Callable[[list[str], torch.device, torch.dtype, bool], Tensor]  # The flag is `truncate`.
 
 
@@ -70,7 +71,7 @@ class Encoder(nn.Module):
     Attributes:
         processor: The model's processor, which the `Loader` must use.
         dim: The width of the features.
-        pooling: What is extracted: `model`, `cls`, `mean`, `tokens` or `logits`.
+        pooling: What is extracted: `model`, `cls`, `mean`, `tokens`, `logits` or `last`.
         layer: The hidden state that is pooled, or None for the model's output.
         normalize: Whether the features are L2-normalised.
         labels: The name of each class, with `pooling="logits"`. Otherwise None.
@@ -114,7 +115,7 @@ class Encoder(nn.Module):
         """
         if not isinstance(batch, Batch):
             raise PatchlineError(f"an encoder takes a Batch from a patchline.Loader, not a {type(batch).__name__}")
-        if batch.processor != self.processor:
+        if not self._takes(batch.processor):
             raise PatchlineError("the batch comes from another processor: use Loader(..., processor=encoder.processor)")
         device = self.device
         if batch.pixels.is_cuda:
@@ -146,7 +147,7 @@ class Encoder(nn.Module):
             raise PatchlineError(
                 "this model has no text side that patchline knows: use EmbeddingGemma 2, SigLIP, CLIP or open_clip's"
             )
-        if self.pooling != "model":
+        if self.pooling not in OWN_EMBEDDINGS:
             raise PatchlineError(f"text shares a space only with the model's own embedding, not with {self.pooling!r}")
         if self.layer is not None:
             raise PatchlineError(f"text shares a space only with the model's output, not with layer {self.layer}")
@@ -154,6 +155,10 @@ class Encoder(nn.Module):
             raise PatchlineError(f"encode_text takes a string or a list of at least one, not {texts!r:.80}")
         with torch.no_grad():
             return self._finish(self._text(queries, self.device, self.dtype, truncate))
+
+    def _takes(self, processor: Processor) -> bool:
+        """Return whether batches from `processor` are input for this model."""
+        return processor == self.processor
 
     def _finish(self, values: Tensor) -> Tensor:
         """Cut features to `dim`, cast them to float32 and normalise them if that was asked for."""

@@ -11,6 +11,7 @@ from patchline.configs.job import Job, Pooling
 from patchline.devices import resolve_device
 from patchline.encoders.base import Encoder
 from patchline.encoders.heads import names_a_classifier, warn_of_other_heads
+from patchline.encoders.models.qwen3_embedder import with_embedder_defaults
 from patchline.encoders.registry import find_architecture
 from patchline.encoders.spec import EncoderSpec
 from patchline.io.model_files import DEFAULT_MODEL, OPEN_CLIP_CONFIG, ModelFiles
@@ -41,8 +42,8 @@ def load_encoder(
         dtype: What the model computes in. `auto` is bfloat16 on a GPU that has it, and otherwise float32.
         revision: A branch, tag or commit on the Hub.
         processor: Overrides of keys in the processor's JSON, such as `{"max_soft_tokens": 70}`.
-        pooling: `model` for the model's own embedding, `cls`, the `mean` of the patch tokens, all `tokens`, or
-            the `logits` of the checkpoint's trained classifier.
+        pooling: `model` for the model's own embedding, `cls`, the `mean` of the patch tokens, all `tokens`,
+            the `logits` of the checkpoint's trained classifier, or the `last` token of Qwen3-VL's language model.
         layer: A hidden state to pool in place of the output, numbered as in transformers: -1 is the last.
         normalize: Whether to L2-normalise the features. The default is on, except for `tokens` and `logits`.
         dim: A shorter width that the model is trained for.
@@ -60,12 +61,13 @@ def load_encoder(
         "processor": processor or {},
         "features": {"pooling": pooling, "layer": layer, "normalize": normalize, "dim": dim},
     }
-    return build_encoder(ModelFiles(model, revision), resolve_device(device), build_job(settings))
+    files = ModelFiles(model, revision)
+    return build_encoder(files, resolve_device(device), with_embedder_defaults(files, build_job(settings)))
 
 
 def build_encoder(files: ModelFiles, device: torch.device, job: Job) -> Encoder:
     spec = encoder_spec(files, device, job)
-    encoder = find_architecture(files).build(spec).eval()
+    encoder = find_architecture(files, job.features.pooling).build(spec).eval()
     encoder._origin = files
     warn_of_other_heads(spec.files, spec.features)
     return encoder
@@ -74,7 +76,7 @@ def build_encoder(files: ModelFiles, device: torch.device, job: Job) -> Encoder:
 def feature_shape(files: ModelFiles, job: Job) -> tuple[int, int]:
     """Return the features' width, and how many vectors a typical photo gives. Only the adapter loads weights for it."""
     spec = encoder_spec(files, torch.device("cpu"), job)
-    dim, patch_size = find_architecture(files).feature_size(spec)
+    dim, patch_size = find_architecture(files, job.features.pooling).feature_size(spec)
     if job.features.pooling != "tokens":
         return dim, 1
     patches = spec.processor.patches
@@ -82,12 +84,12 @@ def feature_shape(files: ModelFiles, job: Job) -> tuple[int, int]:
     return dim, spec.processor.geometry(*_TYPICAL_SIZE).area // token_side**2
 
 
-def describe_route(files: ModelFiles) -> str:
+def describe_route(files: ModelFiles, pooling: Pooling = "model") -> str:
     """Say which encoder a model gets, for `patchline info`."""
     config = model_config(files)
     if config is None:
         return "none: there is no config.json"
-    route = find_architecture(files).route
+    route = find_architecture(files, pooling).route
     return f"{route}; its trained classifier runs only with pooling logits" if names_a_classifier(config) else route
 
 

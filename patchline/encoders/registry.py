@@ -3,10 +3,12 @@
 import functools
 from collections.abc import Callable
 
+from patchline.configs.job import Pooling
 from patchline.encoders import adapter
 from patchline.encoders.base import Encoder
 from patchline.encoders.heads import stored_labels
-from patchline.encoders.models import embedding_gemma, vit
+from patchline.encoders.models import embedding_gemma, qwen3_vl, vit
+from patchline.encoders.models.qwen3_embedder import is_qwen3_vl
 from patchline.encoders.models.vit_modules import open_clip_blueprint, timm_blueprint
 from patchline.encoders.models.vit_variants import VARIANTS, read_config
 from patchline.encoders.open_clip_adapter import OpenClipAdapter
@@ -22,11 +24,17 @@ ARCHITECTURES = {
         embedding_gemma.feature_size,
     ),
 }
+# This one serves the pooling `last`. The other poolings of a Qwen3-VL need only its vision tower, through the adapter.
+_QWEN3_VL_EMBEDDING = Architecture(
+    "patchline's packed Qwen3-VL-Embedding, on the 3D QK-norm path", qwen3_vl.build, qwen3_vl.feature_size
+)
 
 
-def find_architecture(files: ModelFiles) -> Architecture:
+def find_architecture(files: ModelFiles, pooling: Pooling = "model") -> Architecture:
     """Return a model's packed encoder, or its library's adapter if no packed one implements all of its config."""
     config = files.json("config.json") or {}
+    if pooling == "last" and is_qwen3_vl(files):
+        return _QWEN3_VL_EMBEDDING
     if architecture := ARCHITECTURES.get(str(config.get("model_type"))):
         return architecture
     blueprint = _vit_blueprint(files)

@@ -95,7 +95,7 @@ class Extraction:
             for column in filter(None, {alone.features.match for alone in job.per_model().values()}):
                 check_captions(column, self.source)
         self.job = job
-        self.models = pin_models(job, own or {})
+        self.models = pin_models(job, own or {}, self.stored)
         self._workers: Worker | RayWorkers | None = None
         self._loading_seconds = 0.0
         if self.stored is not None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from patchline.batch import Batch
 from patchline.configs.job import FeaturesConfig, Job
-from patchline.encoders.base import Encoder, PatchTokens
+from patchline.encoders.base import OWN_EMBEDDINGS, Encoder, PatchTokens
 from patchline.errors import PatchlineError
 from patchline.pipelines.extract.captions import caption_of
 from patchline.pipelines.extract.models import PinnedModel
@@ -110,7 +110,7 @@ def make_extractors(job: Job, models: Sequence[PinnedModel], encoders: Sequence[
 
 
 def _reads_text(encoder: Encoder) -> bool:
-    return encoder.logit_scale is not None and encoder.pooling == "model" and encoder.layer is None
+    return encoder.logit_scale is not None and encoder.pooling in OWN_EMBEDDINGS and encoder.layer is None
 
 
 def _refuse_text_settings(features: FeaturesConfig, cause: str) -> None:

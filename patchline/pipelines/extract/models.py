@@ -15,9 +15,10 @@ from patchline.encoders.borrowing import borrowed, compiled_layers
 from patchline.encoders.custom import ModuleEncoder, OwnModel, call_factory, weights_hash
 from patchline.encoders.heads import warn_of_heads
 from patchline.encoders.load import build_encoder
+from patchline.encoders.models.qwen3_embedder import with_embedder_defaults
 from patchline.errors import PatchlineError
 from patchline.io.model_files import ModelFiles
-from patchline.pipelines.store.manifest import Manifest
+from patchline.pipelines.store.manifest import Manifest, stored_models
 from patchline.processors.load import resolve_processor
 from patchline.processors.plan import Processor
 
@@ -65,12 +66,18 @@ class PinnedModel:
         return again.module
 
 
-def pin_models(job: Job, own: OwnModels) -> list[PinnedModel]:
-    return [pin_model(alone, own.get(key), key) for key, alone in job.per_model().items()]
+def pin_models(job: Job, own: OwnModels, stored: Manifest | None) -> list[PinnedModel]:
+    earlier = stored_models(stored) if stored else {}
+    return [pin_model(alone, own.get(key), key, earlier.get(key)) for key, alone in job.per_model().items()]
 
 
-def pin_model(job: Job, own: OwnModel | None = None, key: str | None = None) -> PinnedModel:
-    """Pin the model of a job that has one: to its commit, or to the hash of its files or of its weights."""
+def pin_model(
+    job: Job, own: OwnModel | None = None, key: str | None = None, stored: Manifest | None = None
+) -> PinnedModel:
+    """Pin the model of a job that has one: to its commit, or to the hash of its files or of its weights.
+
+    `stored` is what an existing output's manifest says of the model.
+    """
     config = job.model
     if own is not None:
         return _pin_own_model(job, own, key)
@@ -87,6 +94,7 @@ def pin_model(job: Job, own: OwnModel | None = None, key: str | None = None) -> 
             "change this one with settings such as processor.size"
         )
     files = ModelFiles(config.name, config.revision)
+    job = with_embedder_defaults(files, job, stored["config"]["features"]["pooling"] if stored else None)
     processor = resolve_processor(files, job.processor)
     if job.run.ray is not None:  # The warnings of Ray's workers do not reach the user.
         warn_of_heads(files, job.features)

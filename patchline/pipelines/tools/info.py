@@ -9,6 +9,7 @@ import torch
 from patchline.configs.build import flatten
 from patchline.configs.job import DecodeConfig, Job
 from patchline.encoders.load import describe_route, feature_shape
+from patchline.encoders.models.qwen3_embedder import with_embedder_defaults
 from patchline.errors import scrubbed
 from patchline.io.model_files import ModelFiles
 from patchline.loaders.sample import Reject
@@ -43,9 +44,13 @@ def describe_model(job: Job) -> dict[str, Any]:
     if job.model.is_factory:
         return _describe_own_model(pin_model(job))
     files = ModelFiles(job.model.name, job.model.revision)
+    return _describe_named_model(files, with_embedder_defaults(files, job))
+
+
+def _describe_named_model(files: ModelFiles, job: Job) -> dict[str, Any]:
     processor = resolve_processor(files, job.processor)
     origin = {"model": files.name, "revision": files.revision or "none (a local folder)"}
-    return origin | processor.describe() | {"encoder": describe_route(files)}
+    return origin | processor.describe() | {"encoder": describe_route(files, job.features.pooling)}
 
 
 def _describe_own_model(model: PinnedModel) -> dict[str, Any]:
@@ -136,8 +141,9 @@ def _describe_features(model: PinnedModel) -> tuple[dict[str, Any], int]:
     """Describe one of a job's models with what it extracts, and estimate the bytes of that for an image."""
     job = model.job
     if model.module is None:
-        facts = describe_model(job)
-        dim, tokens = feature_shape(ModelFiles(job.model.name, job.model.revision), job)
+        files = ModelFiles(job.model.name, job.model.revision)
+        facts = _describe_named_model(files, job)
+        dim, tokens = feature_shape(files, job)
     else:
         facts = _describe_own_model(model)
         with model.loaded(torch.device("cpu")) as encoder:

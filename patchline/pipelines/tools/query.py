@@ -67,7 +67,7 @@ def _named_model(stored: Manifest, name: Name | None) -> PinnedModel:
         raise PatchlineError(f"{stored['model']} runs code of its own: name it with --model to allow that")
     if config["revision"] is None and not os.path.isdir(name or stored["model"]):
         raise PatchlineError(f"the output's model is not at {name or stored['model']}: name its folder with --model")
-    return pin_model(_job(stored, name=name or stored["model"]))
+    return pin_model(_job(stored, name=name or stored["model"]), stored=stored)
 
 
 def _loaded_encoder(stored: Manifest, encoder: OwnModel) -> PinnedModel:

@@ -15,6 +15,8 @@ from patchline.encoders.adapter import LibraryEncoder
 from patchline.encoders.base import Encoder, PatchTokens
 from patchline.encoders.load import encoder_spec
 from patchline.encoders.models.embedding_gemma import EmbeddingGemma2
+from patchline.encoders.models.qwen3_embedder import Prompt
+from patchline.encoders.models.qwen3_vl import Qwen3VlEmbedding
 from patchline.encoders.registry import library_adapter
 from patchline.encoders.timm_adapter import library_of
 from patchline.errors import PatchlineError, first_line
@@ -122,11 +124,33 @@ def reference_features(model: Any, inputs: Mapping[str, Tensor], dim: int | None
     return F.normalize(tokens.sum(1)[:, :dim], dim=1)
 
 
+def last_token_inputs(model: Any, prompt: Prompt, processed: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Build Qwen3-VL's arguments, with each image in the embedder's conversation. The images must be of one size."""
+    config, images = model.config, len(processed["image_grid_thw"])
+    count = len(processed["pixel_values"]) // images // config.vision_config.spatial_merge_size**2
+    image = [config.vision_start_token_id, *[config.image_token_id] * count, config.vision_end_token_id]
+    ids = torch.tensor([prompt.before + image + prompt.after] * images)
+    inputs = {**processed, "input_ids": ids, "mm_token_type_ids": (ids == config.image_token_id).int()}
+    return {key: value.to(model.device) for key, value in inputs.items()}
+
+
+@torch.no_grad()
+def last_token_features(model: Any, inputs: Mapping[str, Tensor], dim: int | None = None) -> Tensor:
+    return model(**inputs, use_cache=False).last_hidden_state[:, -1, :dim]
+
+
 def reference_encoder(files: ModelFiles, job: Job, ours: Encoder) -> Callable[[Mapping[str, Tensor], Batch], Tensor]:
     """Return a function from the reference processor's output to one image's embedding or logits, in float32."""
     if isinstance(ours, EmbeddingGemma2):
         model = reference_model(files, ours.device)
         return lambda processed, batch: reference_features(model, reference_inputs(model, processed), ours.dim)
+    if isinstance(ours, Qwen3VlEmbedding):
+        from transformers import AutoModel
+
+        qwen = AutoModel.from_pretrained(**files.origin(), dtype=torch.float32).to(ours.device).eval()
+        return lambda processed, batch: last_token_features(
+            qwen, last_token_inputs(qwen, ours.prompt, processed), ours.dim
+        )
     spec = dataclasses.replace(encoder_spec(files, ours.device, job), dtype=torch.float32)
     adapter = cast(LibraryEncoder, library_adapter(files).build(spec))
 

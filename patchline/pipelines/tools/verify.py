@@ -11,6 +11,7 @@ import torch
 from patchline.configs.job import FeaturesConfig, Job, Pooling
 from patchline.devices import resolve_device
 from patchline.encoders.load import build_encoder, model_config
+from patchline.encoders.models.qwen3_embedder import with_embedder_defaults
 from patchline.errors import BadImageError, first_line
 from patchline.io.model_files import ModelFiles
 from patchline.loaders.loader import Loader
@@ -55,11 +56,12 @@ def verify(job: Job, count: int, progress: Callable[[int, int | None], None], *,
     device = resolve_device(job.run.device)
     images = open_configured(job.source.paths, job.source)
     files = ModelFiles(job.model.name, job.model.revision)
+    job = with_embedder_defaults(files, job)
     processor = resolve_processor(files, job.processor)
     their_processor = reference.reference_processor(files, job.processor)
     encoder = None
     if not pixels_only and model_config(files) is not None and files.has_weights():
-        pooling: Pooling = "logits" if job.features.pooling == "logits" else "model"
+        pooling: Pooling = job.features.pooling if job.features.pooling in ("logits", "last") else "model"
         dim = job.features.dim if job.features.pooling == pooling and job.features.layer is None else None
         job = job.model_copy(update={"features": FeaturesConfig(pooling=pooling, dim=dim)})
         encoder = build_encoder(files, device, job)
