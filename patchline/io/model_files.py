@@ -115,9 +115,10 @@ class ModelFiles:
         if isinstance(cause, hub_errors.HfHubHTTPError) and cause.response.status_code == 404:
             return  # A mirror says so without the Hub's own error code.
         if isinstance(cause, hub_errors.HfHubHTTPError | hub_errors.FileMetadataError):
+            offline = "set HF_HUB_OFFLINE=1 if the whole model is in the local cache"
             raise PatchlineError(
                 f"model {self.name}: the Hugging Face Hub did not supply {filename} ({first_line(cause)}). "
-                "Try again later, or set HF_HUB_OFFLINE=1 if the whole model is in the local cache"
+                f"Try again later, or {self._owner_hint() or offline}"
             ) from cause
         self._unreachable = True
 

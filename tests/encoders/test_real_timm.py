@@ -8,6 +8,7 @@ import transformers
 from transformers.image_utils import load_image
 
 import patchline
+from patchline.io.model_files import ModelFiles
 
 pytestmark = [pytest.mark.hub, pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*has a trained classifier")]
 
@@ -54,11 +55,14 @@ def test_open_clip(paths):
     model, transform = open_clip.create_model_from_pretrained(f"hf-hub:{name}")
     encoder, _ = assert_close(name, paths, model.eval().encode_image(pixels(transform, paths)))
     texts = [f"A photo of {path.stem.partition('_')[2]}." for path in paths[:8]]
-    theirs = model.encode_text(open_clip.get_tokenizer(f"hf-hub:{name}")(texts))
-    cosines = torch.cosine_similarity(encoder.encode_text(texts), theirs)
+    ours = encoder.encode_text(texts)
+    # By the Hub id, transformers would ask for a config.json, and it takes a mirror's bare 404 for a lost connection.
+    tokenizer = open_clip.get_tokenizer(f"local-dir:{ModelFiles(name).folder_of('tokenizer.json')}")
+    cosines = torch.cosine_similarity(ours, model.encode_text(tokenizer(texts)))
     print(f"texts: worst {cosines.min():.6f}")
     assert cosines.min() >= 0.99999
-    assert (encoder.logit_scale, encoder.logit_bias) == pytest.approx((model.logit_scale.exp(), model.logit_bias))
+    expected = float(model.logit_scale.exp()), float(model.logit_bias)
+    assert (encoder.logit_scale, encoder.logit_bias) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("name", ["google/vit-base-patch16-224", "microsoft/resnet-50"])

@@ -122,8 +122,9 @@ def test_a_model_in_a_subfolder(hub, tmp_path, class_name):
     assert ModelFiles(f"{MODEL}/parts/vision").version() == "a" * 40
 
 
-def test_timms_ways_of_naming_a_model(hub):
+@pytest.mark.parametrize("status", [403, 404])
+def test_timms_ways_of_naming_a_model(hub, status):
     assert patchline.load_processor(f"hf-hub:{MODEL}") == patchline.load_processor(MODEL)
-    hub.clear()
+    hub.update({"config.json": status, "preprocessor_config.json": status})
     with pytest.raises(PatchlineError, match=r"a timm model is timm/resnet18\.a1_in1k\)"):
         patchline.load_encoder("resnet18.a1_in1k")
