@@ -4,7 +4,9 @@ Both get the same batch, which is already on the device. Ours starts from uint8 
 ones. The two take turns, so that a change in the GPU's clock reaches both.
 """
 
+import functools
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +17,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 import patchline
 from benchmarks.common import DEVICE, DTYPE, arguments, for_gpu, milliseconds, record, spread
-from benchmarks.seeded import TINY_VIT, save_vit
+from benchmarks.seeded import TINY_VIT, save_qwen3_vl_embedding, save_vit
+from patchline.pipelines.tools.reference import last_token_features, last_token_inputs
 
 
 class Model(NamedTuple):
@@ -28,6 +31,7 @@ class Model(NamedTuple):
 
 _LARGE = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
 _SO400M = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
+_QWEN = "Qwen3VLModel"
 MODELS = {
     "siglip_base": Model("SigLIP base", "SiglipVisionModel", "Siglip", {}, 512),
     "siglip_so400m": Model(
@@ -38,7 +42,9 @@ MODELS = {
     ),
     "dinov2_large": Model("DINOv2 L", "Dinov2Model", "Bit", _LARGE | {"patch_size": 14}, 256),
     "dinov3_large": Model("DINOv3 L", "DINOv3ViTModel", "DINOv3ViT", _LARGE | {"num_register_tokens": 4}, 256),
+    "qwen3_vl": Model("Qwen3-VL-Embedding 2B", _QWEN, "Qwen2VL", {}, 64),
 }
+_IMAGE_SIZE = (640, 480)
 _ROUNDS = 5
 _CALLS_IN_A_ROUND = 5
 _MIN_COSINE = 0.99  # Both sides round to bf16, so this shows only that they compute the same model.
@@ -47,8 +53,10 @@ _MIN_COSINE = 0.99  # Both sides round to bf16, so this shows only that they com
 def load_peer(model: Model, folder: Path, *, compile: bool) -> Any:
     peer = getattr(transformers, model.class_name).from_pretrained(folder, dtype=DTYPE).to(DEVICE).eval()
     layers = [module for module in peer.modules() if isinstance(module, GradientCheckpointingLayer)]
-    if len(layers) != peer.config.num_hidden_layers:
-        raise SystemExit(f"{model.label}: found {len(layers)} of its {peer.config.num_hidden_layers} layers to compile")
+    count = peer.config.get_text_config().num_hidden_layers
+    count += peer.config.vision_config.depth if model.class_name == _QWEN else 0
+    if len(layers) != count:
+        raise SystemExit(f"{model.label}: found {len(layers)} of its {count} layers to compile")
     if compile:
         torch.compiler.reset()  # Past the limit of recompilations, a layer would silently stay as it is.
         for layer in layers:
@@ -58,23 +66,29 @@ def load_peer(model: Model, folder: Path, *, compile: bool) -> Any:
 
 def gradient_batch(encoder: Any, size: int) -> patchline.Batch:
     """Make a batch of different images. What they show has no bearing on the speed."""
-    images = [Image.linear_gradient("L").rotate(index).convert("RGB") for index in range(size)]
+    images = [Image.linear_gradient("L").rotate(index).resize(_IMAGE_SIZE).convert("RGB") for index in range(size)]
     (batch,) = patchline.Loader(images, encoder.processor, batch_size=size, device=DEVICE, backend="pillow")
     return batch
 
 
+def peer_call(model: Model, peer: Any, encoder: Any, batch: patchline.Batch) -> Callable[[], torch.Tensor]:
+    """Return a function that gives the peer's embeddings of the batch, from inputs that are ready on the device."""
+    inputs = batch.to_hf(DTYPE)
+    if model.class_name == _QWEN:
+        return functools.partial(last_token_features, peer, last_token_inputs(peer, encoder.prompt, inputs))
+    key = "image_embeds" if model.class_name.endswith("WithProjection") else "pooler_output"
+    return lambda: peer(**inputs)[key]
+
+
 @torch.no_grad()
 def measure(model: Model, folder: Path, smoke: bool) -> dict[str, Any]:
-    save_vit(folder, model.class_name, model.processor, **model.config | (TINY_VIT if smoke else {}))
+    if model.class_name == _QWEN:
+        save_qwen3_vl_embedding(folder, tiny=smoke)
+    else:
+        save_vit(folder, model.class_name, model.processor, **model.config | (TINY_VIT if smoke else {}))
     encoder = patchline.load_encoder(folder, device=DEVICE, dtype=DTYPE)
-    peer = load_peer(model, folder, compile=not smoke)
     batch = gradient_batch(encoder, 2 if smoke else model.batch_size)
-    inputs = batch.to_hf(DTYPE)
-
-    def theirs() -> torch.Tensor:
-        outputs = peer(**inputs)
-        return outputs["image_embeds" if "image_embeds" in outputs else "pooler_output"]
-
+    theirs = peer_call(model, load_peer(model, folder, compile=not smoke), encoder, batch)
     cosine = float(torch.cosine_similarity(encoder(batch), theirs().float()).mean())
     if not cosine >= _MIN_COSINE:
         raise SystemExit(f"{model.label}: the mean cosine between the two sides is {cosine:.4f}")
