@@ -11,9 +11,11 @@ from patchline.batch import Batch
 from patchline.configs.job import FeaturesConfig, Pooling
 from patchline.encoders.layers import segment_mean
 from patchline.errors import PatchlineError
+from patchline.io.model_files import ModelFiles
 from patchline.processors.plan import Processor
 
-TextTower = Callable[[list[str], torch.device, torch.dtype], Tensor]
+OWN_EMBEDDINGS = ("model", "last")  # the poolings whose features can share a space with text
+TextTower = Callable[[list[str], torch.device, torch.dtype, bool], Tensor]  # The flag is `truncate`.
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,18 +40,29 @@ class PatchTokens:
         return [part.unflatten(0, grid) for part, grid in zip(self.values.split(self.counts), self.grids, strict=True)]
 
 
-def check_features(features: FeaturesConfig, widths: dict[Pooling, int], shorter: Sequence[int] = ()) -> int:
-    """Return the feature width, or refuse a pooling or a `dim` that the model does not offer.
+def check_features(
+    features: FeaturesConfig, widths: dict[Pooling, int], shorter: Sequence[int] = (), layers: range = range(0)
+) -> int:
+    """Return the feature width, or refuse a pooling, a `layer` or a `dim` that the model does not offer.
 
     `widths` has the full width of each pooling on offer, and `shorter` the cuts that the model is trained for.
     """
+    check_layer(features, layers)
     if features.pooling not in widths:
-        raise PatchlineError(f"pooling is {features.pooling!r}, but this model offers only {', '.join(widths)}")
+        cause = "has no trained classifier, and " if features.pooling == "logits" else ""
+        raise PatchlineError(f"pooling is {features.pooling!r}, but this model {cause}offers only {', '.join(widths)}")
     full = widths[features.pooling]
     dims = [full, *(dim for dim in shorter if dim < full)]
     if features.dim is not None and features.dim not in dims:
         raise PatchlineError(f"dim is {features.dim}, but this model is trained for {', '.join(map(str, dims))}")
     return features.dim or full
+
+
+def check_layer(features: FeaturesConfig, layers: range) -> None:
+    """Refuse a `layer` that is not among those on offer."""
+    if features.layer is not None and features.layer not in layers:
+        offer = f"has layers {layers[0]} to {layers[-1]}" if layers else "offers only its output: drop it"
+        raise PatchlineError(f"layer is {features.layer}, but this model {offer}")
 
 
 class Encoder(nn.Module):
@@ -58,8 +71,12 @@ class Encoder(nn.Module):
     Attributes:
         processor: The model's processor, which the `Loader` must use.
         dim: The width of the features.
-        pooling: What is extracted: `model`, `cls`, `mean` or `tokens`.
+        pooling: What is extracted: `model`, `cls`, `mean`, `tokens`, `logits` or `last`.
+        layer: The hidden state that is pooled, or None for the model's output.
         normalize: Whether the features are L2-normalised.
+        labels: The name of each class, with `pooling="logits"`. Otherwise None.
+        logit_scale: What the model multiplies the cosine of an image and a text by. None without a text side.
+        logit_bias: What it adds to that product. None without a text side.
     """
 
     def __init__(self, processor: Processor, features: FeaturesConfig, dim: int, text: TextTower | None = None) -> None:
@@ -68,7 +85,13 @@ class Encoder(nn.Module):
         self.dim = dim
         self.pooling = features.pooling
         self.normalize = features.normalizes
+        self.layer = features.layer
+        self.labels: list[str] | None = None
+        # A model that was trained without a temperature scores by the plain cosine.
+        self.logit_scale: float | None = None if text is None else 1.0
+        self.logit_bias: float | None = None if text is None else 0.0
         self._text = text
+        self._origin: ModelFiles | None = None  # what it was loaded from, which `search` compares with an output's
 
     @property
     def device(self) -> torch.device:
@@ -92,7 +115,7 @@ class Encoder(nn.Module):
         """
         if not isinstance(batch, Batch):
             raise PatchlineError(f"an encoder takes a Batch from a patchline.Loader, not a {type(batch).__name__}")
-        if batch.processor != self.processor:
+        if not self._takes(batch.processor):
             raise PatchlineError("the batch comes from another processor: use Loader(..., processor=encoder.processor)")
         device = self.device
         if batch.pixels.is_cuda:
@@ -106,11 +129,12 @@ class Encoder(nn.Module):
                 return PatchTokens(self._finish(result.values), result.grids)
             return self._finish(segment_mean(result.values, result.counts))
 
-    def encode_text(self, texts: str | Sequence[str]) -> Tensor:
+    def encode_text(self, texts: str | Sequence[str], *, truncate: bool = False) -> Tensor:
         """Encode search queries into the space of the image features. The text side loads on first use.
 
         Args:
             texts: One query, or several.
+            truncate: Whether to cut a text that is longer than the model reads. Otherwise that is an error.
 
         Returns:
             float32 `[texts, dim]`.
@@ -121,14 +145,20 @@ class Encoder(nn.Module):
         queries = [texts] if isinstance(texts, str) else list(texts)
         if self._text is None:
             raise PatchlineError(
-                "this model has no text side that patchline knows: use EmbeddingGemma 2, SigLIP or CLIP"
+                "this model has no text side that patchline knows: use EmbeddingGemma 2, SigLIP, CLIP or open_clip's"
             )
-        if self.pooling != "model":
+        if self.pooling not in OWN_EMBEDDINGS:
             raise PatchlineError(f"text shares a space only with the model's own embedding, not with {self.pooling!r}")
+        if self.layer is not None:
+            raise PatchlineError(f"text shares a space only with the model's output, not with layer {self.layer}")
         if not queries or not all(isinstance(query, str) for query in queries):
             raise PatchlineError(f"encode_text takes a string or a list of at least one, not {texts!r:.80}")
         with torch.no_grad():
-            return self._finish(self._text(queries, self.device, self.dtype))
+            return self._finish(self._text(queries, self.device, self.dtype, truncate))
+
+    def _takes(self, processor: Processor) -> bool:
+        """Return whether batches from `processor` are input for this model."""
+        return processor == self.processor
 
     def _finish(self, values: Tensor) -> Tensor:
         """Cut features to `dim`, cast them to float32 and normalise them if that was asked for."""
