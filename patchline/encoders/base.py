@@ -145,7 +145,7 @@ class Encoder(nn.Module):
         queries = [texts] if isinstance(texts, str) else list(texts)
         if self._text is None:
             raise PatchlineError(
-                "this model has no text side that patchline knows: use EmbeddingGemma 2, SigLIP, CLIP or open_clip's"
+                "this model has no text side that patchline knows: use one such as EmbeddingGemma 2, SigLIP or CLIP"
             )
         if self.pooling not in OWN_EMBEDDINGS:
             raise PatchlineError(f"text shares a space only with the model's own embedding, not with {self.pooling!r}")

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from patchline.devices import upload
 from patchline.encoders.checkpoint import Read
+from patchline.ops.kernels.attention import Sequences, attention
 from patchline.ops.kernels.layer_norm import layer_norm
+from patchline.ops.kernels.qkv_norm_rope import rope_
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -109,3 +111,30 @@ class Mlp(nn.Module):
         if self.activation is tanh_gelu and self.up.bias is not None:
             return linear_gelu(x, self.up.weight, self.up.bias)
         return self.activation(self.up(x))
+
+
+class PreNormBlock(nn.Module):
+    """A vision transformer's block. `norms` come before the attention and before the MLP."""
+
+    def __init__(self, heads: int, qkv: Linear, out: Linear, mlp: Mlp, norms: Sequence[LayerNorm]) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = qkv
+        self.out = out
+        self.mlp = mlp
+        self.attention_norm, self.mlp_norm = norms
+
+    def forward(self, stream: Tensor, shifts: Tensor, sequences: Sequences, rope: Tensor | None) -> None:
+        """Update `stream` in place. `shifts` are the biases that it lacks: before the attention, and before the MLP."""
+        qkv = self.qkv(self.attention_norm(stream, shifts[0])).view(len(stream), 3 * self.heads, -1)
+        if rope is not None:
+            rope_(qkv, rope, self.heads)
+        self.out.add_to(stream, attention(qkv, self.heads, sequences, scale=qkv.shape[2] ** -0.5).flatten(1))
+        self.mlp.down.add_to(stream, self.mlp.hidden(self.mlp_norm(stream, shifts[1])))
+
+
+def bias_shifts(blocks: nn.ModuleList) -> Tensor:
+    """Sum the biases that `PreNormBlock`s leave out of the stream. Row `2 * i` is what it lacks before block `i`."""
+    layers = (layer for block in blocks if isinstance(block, PreNormBlock) for layer in (block.out, block.mlp.down))
+    biases: list[Tensor] = [layer.bias for layer in layers if layer.bias is not None]
+    return F.pad(torch.stack(biases), (0, 0, 1, 0)).cumsum(0, dtype=torch.float32)

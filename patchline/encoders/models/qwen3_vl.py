@@ -14,7 +14,7 @@ from patchline.batch import Batch
 from patchline.devices import upload
 from patchline.encoders.base import Encoder, check_features
 from patchline.encoders.checkpoint import Checkpoint, Read
-from patchline.encoders.layers import LayerNorm, Linear, Mlp, frozen, rms_norm, tanh_gelu
+from patchline.encoders.layers import LayerNorm, Linear, Mlp, PreNormBlock, bias_shifts, frozen, rms_norm, tanh_gelu
 from patchline.encoders.models.qwen3_config import Qwen3VlConfig, TextConfig, VisionConfig
 from patchline.encoders.models.qwen3_embedder import Prompt
 from patchline.encoders.spec import EncoderSpec, FeatureSize
@@ -23,7 +23,7 @@ from patchline.io.model_files import ModelFiles
 from patchline.ops import InputNorm
 from patchline.ops.kernels.attention import Sequences, attention
 from patchline.ops.kernels.geglu import geglu, interleave
-from patchline.ops.kernels.qkv_norm_rope import Rope, qkv_norm_rope_, rope_
+from patchline.ops.kernels.qkv_norm_rope import Rope, qkv_norm_rope_
 from patchline.processors.plan import Processor
 
 _LAYER_NORM_EPS = 1e-6
@@ -31,24 +31,16 @@ _SHORTEST_DIM = 64  # The model is trained for any width from this one up.
 _QUERIES_AT_ONCE = 64
 
 
-class VisionBlock(nn.Module):
-    def __init__(self, read: Read, config: VisionConfig) -> None:
-        super().__init__()
-        width, inner = config.hidden_size, config.intermediate_size
-        self.heads = config.num_heads
-        self.attention_norm = LayerNorm(read, "norm1", width, _LAYER_NORM_EPS)
-        self.qkv = Linear.read(read, "attn.qkv", 3 * width, width)
-        self.out = Linear.read(read, "attn.proj", width, width)
-        self.mlp_norm = LayerNorm(read, "norm2", width, _LAYER_NORM_EPS)
-        up = Linear.read(read, "mlp.linear_fc1", inner, width)
-        self.mlp = Mlp(up, Linear.read(read, "mlp.linear_fc2", width, inner), tanh_gelu)
-
-    def forward(self, stream: Tensor, shifts: Tensor, rope: Tensor, sequences: Sequences) -> None:
-        """Update `stream` in place. `shifts` are the biases that it lacks: before the attention, and before the MLP."""
-        qkv = self.qkv(self.attention_norm(stream, shifts[0])).view(len(stream), 3 * self.heads, -1)
-        rope_(qkv, rope, self.heads)
-        self.out.add_to(stream, attention(qkv, self.heads, sequences, scale=qkv.shape[2] ** -0.5).flatten(1))
-        self.mlp.down.add_to(stream, self.mlp.hidden(self.mlp_norm(stream, shifts[1])))
+def _read_block(read: Read, config: VisionConfig) -> PreNormBlock:
+    width, inner = config.hidden_size, config.intermediate_size
+    up = Linear.read(read, "mlp.linear_fc1", inner, width)
+    return PreNormBlock(
+        config.num_heads,
+        Linear.read(read, "attn.qkv", 3 * width, width),
+        Linear.read(read, "attn.proj", width, width),
+        Mlp(up, Linear.read(read, "mlp.linear_fc2", width, inner), tanh_gelu),
+        [LayerNorm(read, name, width, _LAYER_NORM_EPS) for name in ("norm1", "norm2")],
+    )
 
 
 class Merger(nn.Module):
@@ -94,7 +86,7 @@ class VisionTower(nn.Module):
         self.patch_embedding = Linear(kernel.sum(2).flatten(1), read("patch_embed.proj.bias", width))
         self.positions = frozen(read("pos_embed.weight", config.num_position_embeddings, width))
         self.blocks = nn.ModuleList(
-            VisionBlock(weights.under(f"{prefix}.blocks.{index}"), config) for index in range(config.depth)
+            _read_block(weights.under(f"{prefix}.blocks.{index}"), config) for index in range(config.depth)
         )
         self.merger = Merger(weights.under(f"{prefix}.merger"), config, norms_windows=False)
         self.deepstack = nn.ModuleList(
@@ -115,13 +107,11 @@ class VisionTower(nn.Module):
 
         stream = self.patch_embedding(self.input_norm(pixels, self.positions.dtype))
         stream += F.embedding_bag(corners.long(), self.positions.float(), mode="sum", per_sample_weights=weights)
-        blocks = [block for block in self.blocks if isinstance(block, VisionBlock)]
-        biases: list[Tensor] = [x.bias for block in blocks for x in (block.out, block.mlp.down) if x.bias is not None]
-        shifts = F.pad(torch.stack(biases), (0, 0, 1, 0)).cumsum(0, dtype=torch.float32)
+        shifts = bias_shifts(self.blocks)
         mergers = dict(zip(config.deepstack_visual_indexes, self.deepstack, strict=True))
         additions = []
-        for index, block in enumerate(blocks):
-            block(stream, shifts[2 * index :], rope, sequences)
+        for index, block in enumerate(self.blocks):
+            block(stream, shifts[2 * index :], sequences, rope)
             if index in mergers:
                 additions.append(mergers[index](stream, shifts[2 * index + 2]))
         return self.merger(stream, shifts[-1]), additions

@@ -13,13 +13,22 @@ from patchline.configs.job import FeaturesConfig, Pooling
 from patchline.encoders.base import Encoder, PatchTokens, TextTower, check_features, check_layer
 from patchline.encoders.checkpoint import Checkpoint, Read
 from patchline.encoders.heads import names_a_classifier, warn_of_classifier
-from patchline.encoders.layers import ACTIVATIONS, LayerNorm, Linear, Mlp, frozen, segment_mean, swiglu
+from patchline.encoders.layers import (
+    ACTIVATIONS,
+    LayerNorm,
+    Linear,
+    Mlp,
+    PreNormBlock,
+    bias_shifts,
+    frozen,
+    segment_mean,
+    swiglu,
+)
 from patchline.encoders.models.vit_variants import PoolNames, Projection, Variant, VitConfig
 from patchline.encoders.spec import EncoderSpec, FeatureSize
 from patchline.errors import PatchlineError
 from patchline.ops import InputNorm
-from patchline.ops.kernels.attention import Sequences, attention
-from patchline.ops.kernels.qkv_norm_rope import rope_
+from patchline.ops.kernels.attention import Sequences
 from patchline.processors.plan import Grids, Processor
 
 
@@ -71,26 +80,17 @@ def _read_qkv(read: Read, variant: Variant, config: VitConfig) -> Linear:
     return Linear(weight, torch.cat(biases))
 
 
-class Block(nn.Module):
-    """A pre-norm transformer block. Layer scales are folded into its weights."""
-
-    def __init__(self, read: Read, variant: Variant, config: VitConfig, mlp_names: tuple[str, ...]) -> None:
-        super().__init__()
-        self.heads = config.num_attention_heads
-        width = config.hidden_size
-        scales = [read(name, width) for name in variant.layer_scales] if variant.layer_scales else [None, None]
-        self.qkv = _read_qkv(read, variant, config)
-        self.out = Linear.read(read, variant.attention_out, width, width, scales[0])
-        self.mlp = _read_mlp(read, mlp_names, config, scales[1])
-        self.attention_norm, self.mlp_norm = (_read_norm(read, name, config) for name in variant.norms)
-
-    def forward(self, stream: Tensor, shifts: Tensor, sequences: Sequences, rope: Tensor | None) -> None:
-        """Update `stream` in place. `shifts` are the biases that it lacks: before the attention, and before the MLP."""
-        qkv = self.qkv(self.attention_norm(stream, shifts[0])).view(len(stream), 3 * self.heads, -1)
-        if rope is not None:
-            rope_(qkv, rope, self.heads)
-        self.out.add_to(stream, attention(qkv, self.heads, sequences, scale=qkv.shape[2] ** -0.5).flatten(1))
-        self.mlp.down.add_to(stream, self.mlp.hidden(self.mlp_norm(stream, shifts[1])))
+def _read_block(read: Read, variant: Variant, config: VitConfig, mlp_names: tuple[str, ...]) -> PreNormBlock:
+    """Read a block, and fold its layer scales into its weights."""
+    width = config.hidden_size
+    scales = [read(name, width) for name in variant.layer_scales] if variant.layer_scales else [None, None]
+    return PreNormBlock(
+        config.num_attention_heads,
+        _read_qkv(read, variant, config),
+        Linear.read(read, variant.attention_out, width, width, scales[0]),
+        _read_mlp(read, mlp_names, config, scales[1]),
+        [_read_norm(read, name, config) for name in variant.norms],
+    )
 
 
 class AttentionPool(nn.Module):
@@ -252,7 +252,7 @@ class Vit(Encoder):
         depth = config.num_hidden_layers if self.layer is None else self.layer % (config.num_hidden_layers + 1)
         mlp_names = _mlp_names(weights, variant, config)
         self.blocks = nn.ModuleList(
-            Block(under(f"{variant.layer}.{index}."), variant, config, mlp_names) for index in range(depth)
+            _read_block(under(f"{variant.layer}.{index}."), variant, config, mlp_names) for index in range(depth)
         )
         self.last_norm = _read_norm(read, variant.last_norm, config)
         self.pool = None
@@ -285,15 +285,13 @@ class Vit(Encoder):
 
     def _run_blocks(self, stream: Tensor, grids: Grids, sequences: Sequences) -> Tensor:
         """Return the chosen layer's hidden state, or else the last one with the norm that belongs to it."""
-        blocks = [block for block in self.blocks if isinstance(block, Block)]
-        if not blocks:
+        if not self.blocks:
             return stream
         rope = None
         if self.variant.positions is None:
             rope = _rope_table(self.config, grids, len(self.embeddings.leading), stream.device)
-        biases: list[Tensor] = [x.bias for block in blocks for x in (block.out, block.mlp.down) if x.bias is not None]
-        shifts = F.pad(torch.stack(biases), (0, 0, 1, 0)).cumsum(0, dtype=torch.float32)
-        for index, block in enumerate(blocks):
+        shifts = bias_shifts(self.blocks)
+        for index, block in enumerate(self.blocks):
             block(stream, shifts[2 * index :], sequences, rope)
         if self.variant.norms_after_pooling or self.layer is not None:
             return stream.add_(shifts[-1])
