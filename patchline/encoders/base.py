@@ -153,7 +153,7 @@ class Encoder(nn.Module):
             raise PatchlineError(f"text shares a space only with the model's output, not with layer {self.layer}")
         if not queries or not all(isinstance(query, str) for query in queries):
             raise PatchlineError(f"encode_text takes a string or a list of at least one, not {texts!r:.80}")
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             return self._finish(self._text(queries, self.device, self.dtype, truncate))
 
     def _takes(self, processor: Processor) -> bool:

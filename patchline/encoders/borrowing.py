@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from patchline.encoders.base import Encoder
+from patchline.errors import PatchlineError, first_line
 
 
 @contextlib.contextmanager
@@ -15,7 +16,6 @@ def borrowed(module: nn.Module, device: torch.device, dtype: torch.dtype | None)
 
     A copy would be simpler, but its forward hooks would still write to the original.
     """
-    modes = [(part, part.training) for part in module.modules()]
     weights = [(weight, weight.data, weight.grad) for weight in module.parameters()]
     buffers = [(part, *named) for part in module.modules() for named in part.named_buffers(recurse=False)]
     try:
@@ -24,15 +24,36 @@ def borrowed(module: nn.Module, device: torch.device, dtype: torch.dtype | None)
         for part, name, buffer in buffers:
             setattr(part, name, buffer.clone())  # A forward may update its statistics even in eval mode.
         nn.Module.to(module, device, dtype)
-        module.eval()
-        yield
+        with _in_eval_mode(module):
+            yield
     finally:
         for weight, data, grad in weights:
             weight.data = data
             weight.grad = grad
         for part, name, buffer in buffers:
             setattr(part, name, buffer)
+
+
+@contextlib.contextmanager
+def _in_eval_mode(module: nn.Module) -> Iterator[None]:
+    """Modes are given back through `train`, in which a module may undo more: some LoRA layers merge in eval mode."""
+    modes: list[tuple[nn.Module, bool]] = []
+    try:
+        try:
+            modes = [(part, part.training) for part in module.modules()]
+            module.eval()
+        except (AttributeError, NotImplementedError) as error:
+            raise PatchlineError(
+                f"{type(module).__name__} has no eval mode ({first_line(error)}): "
+                "pass the module as it was before torch.jit.freeze or torch.export"
+            ) from error
+        yield
+    finally:
         for part, mode in modes:
+            if part.training != mode:
+                with contextlib.suppress(NotImplementedError):  # An exported part refuses this too.
+                    part.train(mode)
+        for part, mode in modes:  # A part with two parents has the mode of the later one by now.
             part.training = mode
 
 

@@ -32,7 +32,7 @@ class ModuleEncoder(Encoder):
         self.module = module
         self._name = type(module).__name__
         self._device = device
-        self._arguments = inspect.signature(module.forward).parameters
+        self._arguments = _argument_names(module)
         self._call: Callable[..., Any] = module.__call__
         if features.pooling not in _OUTPUT_KEYS or features.layer is not None:
             raise PatchlineError(
@@ -81,6 +81,10 @@ class ModuleEncoder(Encoder):
             result = next((result[key] for key in _OUTPUT_KEYS[self.pooling] if result.get(key) is not None), result)
         if isinstance(result, Tensor) and result.shape[2:] == (1, 1):  # a convolutional network's pooled map
             result = result.flatten(1)
+        if isinstance(result, Mapping) and result.get("logits") is not None:
+            raise PatchlineError(
+                f"{self._name} returned logits and no embedding: set features.pooling=logits, or pass its backbone"
+            )
         is_matrix = isinstance(result, Tensor) and result.ndim == 2 and result.numel() > 0
         if not is_matrix or result.shape != (len(batch), self.dim or result.shape[1]):
             raise PatchlineError(
@@ -88,6 +92,14 @@ class ModuleEncoder(Encoder):
                 f"[{len(batch)}, {self.dim or 'dim'}]: wrap it in a module that gives one vector for each image"
             )
         return result
+
+
+def _argument_names(module: nn.Module) -> list[str]:
+    """Name the arguments of `forward`. In a TorchScript module that was traced or loaded, it has no signature."""
+    forward: Any = module.forward
+    if isinstance(forward, torch.ScriptMethod):
+        return [argument.name for argument in forward.schema.arguments]
+    return list(inspect.signature(forward).parameters)
 
 
 def dtype_of(module: nn.Module) -> torch.dtype:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
 
 from patchline.configs.build import build_job
 from patchline.configs.job_file import load_job
@@ -94,7 +93,7 @@ def _model_settings(
     names = {"model" if key is None else f"models.{key}": _name_of(value) for key, value in given.items()}
     own = {key: value for key, value in given.items() if not isinstance(value, str | os.PathLike | Mapping)}
     if processor is not None:
-        modules = [key for key, value in own.items() if isinstance(value, nn.Module)]
+        modules = [key for key, value in own.items() if not isinstance(value, tuple)]
         takers = [key for key in modules if key is None or not isinstance(own[key], Encoder)]
         if not takers:
             raise PatchlineError(

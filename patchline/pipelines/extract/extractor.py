@@ -67,7 +67,8 @@ class Extractor:
         if self.encoder.pooling == "logits":
             tensors["top_label"] = features.argmax(1)
         if self._classes is not None:
-            cosines = F.normalize(features) @ self._classes.T
+            with torch.autocast(features.device.type, enabled=False):  # The caller's would round the cosines.
+                cosines = F.normalize(features) @ self._classes.T
             tensors["top_label"] = cosines.argmax(1)
             tensors["top_score"] = self._class_scores(cosines).amax(1)
         if self._match:

@@ -90,8 +90,8 @@ def pin_model(
         return _pin_own_model(job, call_factory(config.name), key)
     if config.processor_from is not None:
         raise PatchlineError(
-            f"model {config.name} has a processor, and another is only for a module of your own: "
-            "change this one with settings such as processor.size"
+            f"model.processor_from is only for a module of your own, and {config.name} is a Hub id or a folder: "
+            "write a factory as package.module:factory, or change a processor with settings such as processor.size"
         )
     files = ModelFiles(config.name, config.revision)
     job = with_embedder_defaults(files, job, stored["config"]["features"]["pooling"] if stored else None)
@@ -110,7 +110,7 @@ def _pin_own_model(job: Job, own: Any, key: str | None) -> PinnedModel:
     module, given = own if isinstance(own, tuple) and len(own) == 2 else (own, job.model.processor_from)
     if not isinstance(module, nn.Module):
         raise PatchlineError(
-            f"the model is {own!r:.80}, but must be a Hub id, a folder, an encoder, an nn.Module, "
+            f"the model is {module!r:.80}, but must be a Hub id, a folder, an encoder, an nn.Module, "
             "or a pair of a module and its processor"
         )
     if job.model.revision is not None:

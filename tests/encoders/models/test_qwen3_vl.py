@@ -63,6 +63,14 @@ def test_images_and_queries_match_transformers(folder, theirs):
     torch.testing.assert_close(encoder.encode_text(queries), theirs(queries), atol=1e-5, rtol=0)
 
 
+def test_a_callers_autocast_changes_no_query_and_no_score(folder, tmp_path):
+    settings = {"features.classes": ["a cat", "a kite"]}
+    embed(FILES, tmp_path / "plain", folder, settings)
+    with torch.autocast("cpu"):
+        embed(FILES, tmp_path / "autocast", folder, settings)
+    assert list(stored(tmp_path / "autocast")[0]["top_score"]) == list(stored(tmp_path / "plain")[0]["top_score"])
+
+
 def test_on_the_kernels(folder, theirs, kernel_device):
     features = ours(patchline.load_encoder(folder, device=kernel_device))
     assert F.cosine_similarity(features, theirs(PICTURES)).min() > (0.999 if kernel_device == "cuda" else 0.999999)

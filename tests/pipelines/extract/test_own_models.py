@@ -64,6 +64,34 @@ def test_a_module_runs_in_eval_mode_and_is_left_as_it_was(tmp_path, source, tiny
     torch.testing.assert_close(features(tmp_path / "out"), expected, atol=tolerance, rtol=0)
 
 
+def test_what_a_module_does_on_entering_eval_mode_is_undone(tmp_path, source, tiny_vit):
+    class Merging(Returning):
+        is_merged = False
+
+        def train(self, mode=True):
+            self.is_merged = not mode
+            return super().train(mode)
+
+    module = nn.Sequential(network(), Merging(lambda x: x), Merging(lambda x: x).eval())
+    embed(source, tmp_path / "out", module, processor=tiny_vit)
+    assert [(part.training, part.is_merged) for part in module[1:]] == [(True, False), (False, True)]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_runs_and_a_module_without_an_eval_mode_is_refused(tmp_path, source, tiny_vit):
+    inputs = pixels(source, tiny_vit)
+    torch.jit.save(torch.jit.script(network()), tmp_path / "model.pt")
+    traced = torch.jit.trace(network().eval(), inputs)
+    for name, module in {"traced": traced, "loaded": torch.jit.load(tmp_path / "model.pt")}.items():
+        embed(source, tmp_path / name, module, processor=tiny_vit)
+        torch.testing.assert_close(features(tmp_path / name), F.normalize(network().eval()(inputs)))
+    around_exported = nn.Sequential(torch.export.export(network().eval(), (inputs,)).module())
+    for module in (torch.jit.freeze(traced), around_exported):
+        with pytest.raises(PatchlineError, match="has no eval mode"):
+            embed(source, tmp_path / "out", module, processor=tiny_vit)
+    assert around_exported.training
+
+
 def test_features_that_a_forward_hook_collects_are_each_images_own(tmp_path, source, tiny_vit):
     inner, seen = network().eval(), {}
     inner[3].register_forward_hook(lambda module, inputs, output: seen.update(flat=output))
@@ -94,6 +122,7 @@ def test_an_output_knows_a_module_by_its_weights(tmp_path, source, tiny_vit):
         (lambda x: x.mean((2, 3)).squeeze(), r"returned \[3\] for a batch of 1"),
         (lambda x: (x, x), "returned a tuple"),
         (lambda x: {"maps": x}, r"returned the keys \['maps'\]"),
+        (lambda x: {"logits": x.mean((2, 3))}, r"set features\.pooling=logits"),
         (lambda x: x.view(7, -1), "does not run on its processor's output"),
         (lambda x: x[:, 0, 0, :1], r"features\.normalize=false"),
     ],
@@ -115,6 +144,8 @@ def test_mistakes_in_giving_a_model(tmp_path, source, tiny_vit, vit):
         (network(), {"model": tiny_vit}, tiny_vit, "give only one"),
         (network().to("meta"), {}, tiny_vit, "cannot be read"),
         (network, {}, None, "must be a Hub id, a folder, an encoder"),
+        (network, {}, tiny_vit, "the model is <function network"),
+        ("tests.own_models.network", {"model.processor_from": tiny_vit}, None, "package.module:factory"),
         (tiny_vit, {}, vit, "processor is for a module"),
         (encoder, {"features.pooling": "mean"}, None, "another pooling"),
         (encoder, {"model.dtype": "float16"}, None, "another dtype"),
