@@ -108,7 +108,7 @@ def dtype_of(module: nn.Module) -> torch.dtype:
 
 
 def weights_hash(module: nn.Module) -> str:
-    """Hash the tensors of a module's `state_dict`. Outputs store the result, so this recipe is part of their format."""
+    """Hash a module's weights. Outputs store the result, so this recipe is part of their format."""
     digest = hashlib.sha256()
 
     def add(value: Any) -> None:
@@ -121,12 +121,23 @@ def weights_hash(module: nn.Module) -> str:
             digest.update(values.flatten().view(torch.uint8).numpy().data)
 
     try:
-        add(list(module.state_dict().values()))
+        add([list(part.state_dict().values()) for part in (module, *_unregistered(module))])
     except (RuntimeError, ValueError) as error:
         raise PatchlineError(
             f"the weights of {type(module).__name__} cannot be read ({first_line(error)}): load them first"
         ) from error
     return f"sha256:{digest.hexdigest()[:32]}"
+
+
+def _unregistered(module: nn.Module) -> list[nn.Module]:
+    """List the layers that a module keeps in a plain list, tuple or dict, which its `state_dict` leaves out."""
+    registered = list(module.modules())
+    containers = (
+        value for part in registered for value in vars(part).values() if isinstance(value, list | tuple | dict)
+    )
+    members = (member for each in containers for member in (each.values() if isinstance(each, dict) else each))
+    known = set(map(id, registered))
+    return [member for member in members if isinstance(member, nn.Module) and id(member) not in known]
 
 
 def call_factory(name: str) -> Any:

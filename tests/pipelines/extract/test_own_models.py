@@ -243,6 +243,12 @@ def test_the_recipe_of_the_hash_is_the_one_that_outputs_hold():
     assert weights_hash(module) == weights_hash(nn.Sequential(module)) == f"sha256:{expected}"
 
 
+def test_the_hash_covers_layers_in_a_plain_list():
+    first, second = nn.Identity(), nn.Identity()
+    first.layers, second.layers = [nn.Linear(2, 2)], [nn.Linear(2, 2)]
+    assert weights_hash(first) != weights_hash(second)
+
+
 def test_a_checkpoints_logits_and_layers_by_name(tmp_path, source, device):
     classifier = seeded("ViTForImageClassification", **SMALL, image_size=32, id2label=dict(enumerate("abc")))
     folder = saved(tmp_path / "model", classifier, "ViT", size=32)
