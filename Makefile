@@ -19,7 +19,7 @@ demo: $(READY)
 	$(BIN)/patchline search demo-features "a cup of coffee" --html demo.html
 
 test: $(READY)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 3
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu
