@@ -10,9 +10,10 @@ from torch import Tensor
 
 from patchline.batch import Batch, blank_batch
 from patchline.configs.job import Pooling
-from patchline.encoders.base import Encoder, PatchTokens, TextTower, check_features, check_layer
+from patchline.encoders.base import Encoder, PatchTokens, TextTower, check_features
 from patchline.encoders.heads import stored_labels, warn_of_classifier
 from patchline.encoders.spec import EncoderSpec, FeatureSize
+from patchline.encoders.text import logit_scale_and_bias
 from patchline.encoders.transformers_parts import TEXT_SIDE, load_without
 from patchline.errors import PatchlineError, first_line
 from patchline.processors.plan import Grids
@@ -50,7 +51,6 @@ class LibraryEncoder(Encoder):
                 f"model {spec.files.name} does not run on its processor's output alone ({first_line(error)}): "
                 "call it yourself with patchline.Loader and batch.to_hf()"
             ) from error
-        check_layer(spec.features, layers)
         widths = {name: (out.values if isinstance(out, PatchTokens) else out).shape[1] for name, out in offered.items()}
         return check_features(spec.features, widths, layers=layers)
 
@@ -72,10 +72,8 @@ class Adapter(LibraryEncoder):
             self.labels = stored_labels(files, spec.config)
         elif loaded.left_out_a_classifier:
             warn_of_classifier(spec.files, spec.features)
-        if text is not None:
-            weights = spec.checkpoint()  # The module's copies are rounded to its dtype.
-            self.logit_scale = math.exp(weights.number("logit_scale", 0.0))
-            self.logit_bias = weights.number("logit_bias", 0.0)
+        if text is not None:  # The checkpoint is read again, since the module's copies are rounded to its dtype.
+            self.logit_scale, self.logit_bias = logit_scale_and_bias(spec.checkpoint())
 
     @property
     def _is_tower(self) -> bool:

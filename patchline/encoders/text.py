@@ -1,11 +1,13 @@
 """Search queries through transformers, with each model's own prompt and padding."""
 
 import functools
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from patchline.encoders.checkpoint import Checkpoint
 from patchline.encoders.transformers_parts import IMAGE_SIDE, load_without, quietly
 from patchline.errors import PatchlineError
 from patchline.io.model_files import ModelFiles
@@ -21,6 +23,11 @@ def check_lengths(texts: list[str], token_ids: list[list[int]], context: int) ->
             raise PatchlineError(
                 f"{text!r:.60} has {len(ids)} tokens, but this model reads {context}: shorten it, or pass truncate=True"
             )
+
+
+def logit_scale_and_bias(weights: Checkpoint) -> tuple[float, float]:
+    """Read how a two-tower model scores a cosine. A checkpoint stores the scale's logarithm, or neither number."""
+    return math.exp(weights.number("logit_scale", 0.0)), weights.number("logit_bias", 0.0)
 
 
 class TextSide:

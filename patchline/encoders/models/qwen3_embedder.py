@@ -1,6 +1,7 @@
 """What the publisher's embedder adds to Qwen3-VL-Embedding's files: the conversation, and its own pixel range."""
 
 from patchline.configs.job import Job
+from patchline.encoders.text import check_lengths
 from patchline.errors import PatchlineError, first_line
 from patchline.io.model_files import ModelFiles
 
@@ -61,10 +62,8 @@ class Prompt:
         """The whole conversation for a text. One that is too long is an error, or with `truncate` is cut."""
         own = self._ids(_ROLE + text)
         room = _CONTEXT - len(self._opening) - len(self.after)
-        if len(own) > room and not truncate:
-            raise PatchlineError(
-                f"{text!r:.60} has {len(own)} tokens, but this model reads {room}: shorten it, or pass truncate=True"
-            )
+        if not truncate:
+            check_lengths([text], [own], room)
         return self._opening + own[:room] + self.after
 
     def _ids(self, text: str) -> list[int]:

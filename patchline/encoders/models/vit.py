@@ -26,6 +26,7 @@ from patchline.encoders.layers import (
 )
 from patchline.encoders.models.vit_variants import PoolNames, Projection, Variant, VitConfig
 from patchline.encoders.spec import EncoderSpec, FeatureSize
+from patchline.encoders.text import logit_scale_and_bias
 from patchline.errors import PatchlineError
 from patchline.ops import InputNorm
 from patchline.ops.kernels.attention import Sequences
@@ -267,8 +268,7 @@ class Vit(Encoder):
         elif has_classifier:
             warn_of_classifier(spec.files, spec.features)
         if text is not None:
-            self.logit_scale = math.exp(weights.number("logit_scale", 0.0))
-            self.logit_bias = weights.number("logit_bias", 0.0)
+            self.logit_scale, self.logit_bias = logit_scale_and_bias(weights)
 
     def _encode(self, batch: Batch) -> Tensor | PatchTokens:
         stream, grids = self.embeddings(batch)
