@@ -1,5 +1,6 @@
 """Build many small objects from columns, without running Python code for each."""
 
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from patchline.loaders.probe import compiled
@@ -21,6 +22,15 @@ def build_objects(kind: type[T], count: int, **columns: list[Any]) -> list[T]:
         for instance, value in zip(objects, values, strict=True):
             object.__setattr__(instance, name, value)
     return objects
+
+
+def build_metadata(count: int, columns: Iterable[tuple[str, list[Any]]]) -> list[dict[str, Any]]:
+    """Make a dict for each of `count` rows from named columns."""
+    metadata: list[dict[str, Any]] = [{} for _ in range(count)]
+    for name, values in columns:
+        for carried, value in zip(metadata, values, strict=True):
+            carried[name] = value
+    return metadata
 
 
 def build_samples(ids: list[str], images: list[Any], metadata: list[Any]) -> list[Sample | Reject]:

@@ -15,7 +15,7 @@ from patchline.io.locations import within
 from patchline.loaders.probe.formats import sniff
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.base import IMAGE_COLUMNS, Listed, pick_column, warn_of_another_image_column
-from patchline.loaders.sources.bulk import build_objects, build_samples
+from patchline.loaders.sources.bulk import build_metadata, build_objects, build_samples
 from patchline.loaders.sources.in_memory import is_in_memory
 from patchline.loaders.sources.lists import PATH_COLUMNS
 from patchline.loaders.sources.members import MemoryRange, StampedPath
@@ -197,11 +197,8 @@ def _images(array: Any, files: Sequence[MappedFile]) -> list[Any]:
 
 def _metadata(columns: dict[str, Any], rows: np.ndarray | None, count: int) -> list[Any]:
     heavy = {key: x for key, x in columns.items() if not isinstance(x, list) and x.nbytes > _HEAVY_BYTES * len(x)}
-    metadata: list[dict[str, Any]] = [{} for _ in range(count)]
-    for key, column in columns.items():
-        values = [None] * count if key in heavy else _values(column, rows, carried_values)
-        for carried, value in zip(metadata, values, strict=True):
-            carried[key] = value
+    values = ([None] * count if key in heavy else _values(x, rows, carried_values) for key, x in columns.items())
+    metadata = build_metadata(count, zip(columns, values, strict=True))
     if not heavy:
         return metadata
     numbers = range(count) if rows is None else rows.tolist()

@@ -22,7 +22,7 @@ from patchline.loaders.sources.base import (
     pick_column,
     warn_of_another_image_column,
 )
-from patchline.loaders.sources.bulk import build_samples
+from patchline.loaders.sources.bulk import build_metadata, build_samples
 from patchline.loaders.sources.lists import PATH_COLUMNS, listed_file
 from patchline.loaders.sources.parquet_rows import RowReader, carried_values, plan_stretches, python_values
 from patchline.loaders.sources.read_ahead import BackgroundRead, Chunk, Chunks, Read, read_ahead
@@ -177,10 +177,7 @@ class ParquetShard(Shard):
         images, paths = _images_and_paths(arrays[self._image])
         if paths is not None:
             columns[f"{self._image}_path" if "path" in columns else "path"] = paths
-        metadata: list[dict[str, Any]] = [{} for _ in images]
-        for name, values in columns.items():
-            for carried, value in zip(metadata, values, strict=True):
-                carried[name] = value
+        metadata = build_metadata(len(images), columns.items())
 
         numbered = map(f"{self.name}/".__add__, map(str, itertools.count(first)))
         stated_ids = list(itertools.islice(numbered, len(rows))) if self._id is None else arrays[self._id].to_pylist()
