@@ -1,23 +1,23 @@
-"""The subcommands of `patchline`. They only parse arguments and print results."""
+"""The subcommands of `patchline` and their flags.
 
+Each imports `actions` only once its arguments have parsed, so that `--help` and a mistyped flag do not wait for torch.
+"""
+
+import importlib.metadata
 import os
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from patchline.cli import display
-from patchline.configs.build import build_job, parse_assignment
-from patchline.configs.job import Job, ModelConfig, json_schema
-from patchline.configs.job_file import load_job
 from patchline.errors import PatchlineError
-from patchline.io.model_files import DEFAULT_MODEL
-from patchline.io.waiting import url_timeout
-from patchline.pipelines.extract.extraction import Progress, run_job
-from patchline.pipelines.tools.info import check_parts, describe_job, describe_model, describe_output, is_output
-from patchline.pipelines.tools.page import check_page_path, write_page
-from patchline.pipelines.tools.search import is_finished, search
-from patchline.pipelines.tools.verify import Verdict, verify
+
+# These libraries read their settings when they are imported. A user's own value is kept.
+_QUIET_LIBRARIES = {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",  # transformers follows it too.
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+}
 
 app = typer.Typer(
     help="Images to model-ready features at GPU speed, with the numbers Hugging Face would give.",
@@ -31,7 +31,12 @@ Sources = Annotated[
     typer.Argument(metavar="SOURCE...", help="Folders, globs, tar shards, Parquet files or lists of paths; or URLs."),
 ]
 Model = Annotated[
-    str, typer.Option(metavar="ID_OR_DIR", help="A Hugging Face model id, a local folder, or package.module:factory.")
+    str | None,
+    typer.Option(
+        metavar="ID_OR_DIR",
+        help="A Hugging Face model id, a local folder, or package.module:factory.",
+        show_default="google/embeddinggemma-2",
+    ),
 ]
 Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda[:N]", help="auto takes the GPU if there is one.")]
 Assignments = Annotated[
@@ -44,39 +49,30 @@ Refresh = Annotated[
 Shard = Annotated[
     str | None, typer.Option(metavar="I/N|auto", help="Do only this process's share, under SLURM or torchrun.")
 ]
+BatchSize = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="Images in a batch. By default it suits the model and the GPU.")
+]
+Limit = Annotated[
+    int | None,
+    typer.Option(metavar="N", min=1, help="Stop once the output has N inputs. A run without it does the rest."),
+]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan, the images and the output's size, and stop.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
-def _settings(assignments: list[str] | None) -> dict[str, Any]:
-    return dict(map(parse_assignment, assignments or ()))
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"patchline {importlib.metadata.version('patchline')}")
+        raise typer.Exit
 
 
-def _model_flag(model: str) -> dict[str, Any]:
-    """The default is left out, so that it does not clash with `--set models.KEY=...`."""
-    return {} if model == DEFAULT_MODEL else {"model": model}
-
-
-def _switches(refresh: bool, shard: str | None) -> dict[str, Any]:
-    """Turn the flags that were given into settings. A flag that was left out must not override the YAML file."""
-    return {
-        key: value for key, value in {"run.refresh": refresh, "run.shard": shard}.items() if value not in (False, None)
-    }
-
-
-def _extract(job: Job, dry_run: bool, as_json: bool) -> None:
-    if dry_run:
-        with url_timeout(job.loader.url_timeout):
-            (display.show_json if as_json else display.show_facts)(describe_job(job))
-        return
-    with display.progress_bar() as progress:
-        report = run_job(job, None, progress)
-    if as_json:
-        display.show_json(display.report_facts(report))
-    else:
-        display.show_report(report)
-    if report.failed or not (report.finished or job.run.shard):
-        raise typer.Exit(1)
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Declare the flags that come before a subcommand."""
 
 
 @app.command("embed")
@@ -85,9 +81,11 @@ def embed_command(
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="OUT", help="A new folder or URL, or an earlier run's.")
     ],
-    model: Model = DEFAULT_MODEL,
+    model: Model = None,
     device: Device = "auto",
     strict: Annotated[bool, typer.Option("--strict", help="Stop at the first bad file.")] = False,
+    batch_size: BatchSize = None,
+    limit: Limit = None,
     refresh: Refresh = False,
     shard: Shard = None,
     dry_run: DryRun = False,
@@ -95,13 +93,27 @@ def embed_command(
     assignments: Assignments = None,
 ) -> None:
     """Write each image's features to Parquet. Run again, it does only what is missing."""
-    flags = {"source": sources, "output": output, "run.device": device, "loader.strict": strict}
-    _extract(build_job(flags, _model_flag(model), _switches(refresh, shard), _settings(assignments)), dry_run, as_json)
+    from patchline.cli import actions
+
+    flags = {
+        "source": sources,
+        "output": output,
+        "model": model,
+        "loader.batch_size": batch_size,
+        "loader.strict": strict,
+        "run.device": device,
+        "run.limit": limit,
+        "run.refresh": refresh,
+        "run.shard": shard,
+    }
+    actions.extract(None, flags, assignments, dry_run=dry_run, as_json=as_json)
 
 
 @app.command("run")
 def run_command(
     config: Annotated[str, typer.Argument(metavar="CONFIG.yaml", help="A file with source, model and output.")],
+    batch_size: BatchSize = None,
+    limit: Limit = None,
     refresh: Refresh = False,
     shard: Shard = None,
     dry_run: DryRun = False,
@@ -109,7 +121,10 @@ def run_command(
     assignments: Assignments = None,
 ) -> None:
     """Do the job in a YAML file."""
-    _extract(load_job(config, _switches(refresh, shard) | _settings(assignments)), dry_run, as_json)
+    from patchline.cli import actions
+
+    flags = {"loader.batch_size": batch_size, "run.limit": limit, "run.refresh": refresh, "run.shard": shard}
+    actions.extract(config, flags, assignments, dry_run=dry_run, as_json=as_json)
 
 
 @app.command("search")
@@ -127,51 +142,25 @@ def search_command(
     as_json: Json = False,
 ) -> None:
     """Print the stored images that are nearest to a text or an image."""
-    if html is not None:
-        check_page_path(html, output)
-    matches = search(output, text, image=image, top=top, model=model, column=column, device=device)
-    if as_json:
-        display.show_json([{"id": match.id, "score": match.score} for match in matches])
-    else:
-        display.show_matches(matches)
-    if not is_finished(output):
-        display.say(f"{output} is not finished, so some images were not searched", error=True)
-    if html is not None:
-        missing = write_page(html, output, matches, text, image, column)
-        without = f", without {missing} thumbnails: their files are gone, changed or in memory" if missing else ""
-        display.say(f"Wrote {html}{without}", error=True)
+    from patchline.cli import actions
+
+    actions.search_output(
+        output, text, image=image, column=column, html=html, as_json=as_json, top=top, model=model, device=device
+    )
 
 
 @app.command("verify")
 def verify_command(
     sources: Sources,
-    model: Model = DEFAULT_MODEL,
+    model: Model = None,
     device: Device = "auto",
     samples: Annotated[int, typer.Option(min=1, help="How many images to compare.")] = 16,
     assignments: Assignments = None,
 ) -> None:
     """Compare a sample of your images with transformers. Exits with 1 past the tolerance."""
-    job = build_job({"source": sources, "run.device": device}, _model_flag(model), _settings(assignments))
-    passed = True
-    for key, alone in job.per_model().items():
-        with url_timeout(job.loader.url_timeout), display.progress_bar() as progress:
-            verdict = _verify(alone, samples, progress)
-        if key is not None:
-            display.say(f"{key}: {alone.model.name}")
-        display.show_verdict(verdict)
-        passed &= all(comparison.passed for comparison in verdict.comparisons)
-    if not passed:
-        raise typer.Exit(1)
+    from patchline.cli import actions
 
-
-def _verify(job: Job, samples: int, progress: Progress) -> Verdict:
-    """transformers has no counterpart of a factory's model, so only its pixels are compared."""
-    if not job.model.is_factory:
-        return verify(job, samples, progress)
-    if job.model.processor_from is None:
-        raise PatchlineError(f"to compare the pixels of {job.model.name}, name its processor in model.processor_from")
-    model = ModelConfig(name=job.model.processor_from)
-    return verify(job.model_copy(update={"model": model}), samples, progress, pixels_only=True)
+    actions.verify_source({"source": sources, "model": model, "run.device": device}, assignments, samples)
 
 
 @app.command("info")
@@ -184,28 +173,26 @@ def info_command(
     assignments: Assignments = None,
 ) -> None:
     """Print the plan that a model resolves to, or what an output holds."""
-    job = build_job({"model": name}, _settings(assignments))
-    show = display.show_json if as_json else display.show_facts
-    if not check:
-        show(describe_output(name) if is_output(name) else describe_model(job))
-        return
-    facts = check_parts(name)
-    show(facts)
-    if not facts["intact"]:
-        display.say("Restore those parts from a copy, or run the job again with --refresh", error=True)
-        raise typer.Exit(1)
+    from patchline.cli import actions
+
+    actions.show_info(name, assignments, check=check, as_json=as_json)
 
 
 @app.command("schema")
 def schema_command() -> None:
     """Print the JSON Schema of the YAML files, for editors."""
-    display.show_json(json_schema())
+    from patchline.cli import actions
+
+    actions.show_schema()
 
 
 def main(arguments: list[str] | None = None) -> None:
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    for name, value in _QUIET_LIBRARIES.items():
+        os.environ.setdefault(name, value)
     try:
         app(arguments, prog_name="patchline")
     except PatchlineError as error:
+        from patchline.cli import display
+
         display.say(f"patchline: {error}", error=True)
         sys.exit(2)

@@ -24,6 +24,7 @@ from patchline.pipelines.tools.search import Match
 from patchline.pipelines.tools.verify import MAX_PIXEL_ERROR, MIN_COSINE, Verdict
 
 _SHOWN = 5
+_LOADING = "Starting. A model that is not in the cache yet is downloaded first."
 _SECONDS_BETWEEN_LOG_LINES = 30
 
 
@@ -36,18 +37,28 @@ def say(line: str, *, error: bool = False) -> None:
 
 
 @contextlib.contextmanager
+def loading() -> Iterator[None]:
+    """Show a spinner on a terminal. It stands in for the bars with which libraries download and load a model."""
+    console = Console(stderr=True)
+    with console.status(_LOADING) if console.is_terminal else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
 def progress_bar() -> Iterator[ProgressCallback]:
-    """Yield a progress callback: a bar on a terminal, or else a line now and then. It appears with the first call."""
+    """Yield a progress callback: a bar on a terminal, or else a line now and then. Until its first call, a spinner."""
     console = Console(stderr=True)
     columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.fields[rate]}"), TimeRemainingColumn(), "left")
     bar = Progress(*columns, console=console, transient=True, speed_estimate_period=120)
     task_id = bar.add_task("", total=None, rate="", start=False)
     task = bar.tasks[0]
     logged = time.monotonic()
+    spinner = contextlib.ExitStack()
 
     def update(done: int, total: int | None) -> None:
         nonlocal logged
         if not task.started:
+            spinner.close()
             bar.start_task(task_id)
             logged = time.monotonic()
             if console.is_terminal:
@@ -60,7 +71,9 @@ def progress_bar() -> Iterator[ProgressCallback]:
             say(f"{done:,} of {'?' if total is None else f'{total:,}'}, {rate}{left}", error=True)
 
     try:
-        yield update
+        with spinner:
+            spinner.enter_context(loading())
+            yield update
     finally:
         if bar.live.is_started:
             bar.stop()
@@ -111,7 +124,8 @@ def report_facts(report: Report) -> dict[str, Any]:
     return facts | rejects | {"inputs": report.inputs, "limited_by": report.limited_by, "advice": report.advice}
 
 
-def show_report(report: Report) -> None:
+def show_report(report: Report, *, is_at_limit: bool = False) -> None:
+    """Print a run's summary. `is_at_limit` says that the output has as many inputs as `run.limit` allows."""
     how = (
         f"{report.seconds:.1f} s ({_rate(report.written, report.seconds)} images/s; {report.device}, {report.backend})"
     )
@@ -141,14 +155,16 @@ def show_report(report: Report) -> None:
     if report.changed and not report.refreshed:
         say("If they were only copied or touched, one run with --set run.moved=true keeps their rows")
     if report.shrunk_batches:
-        say("The GPU ran out of memory, so batches were split: a smaller loader.batch_size avoids that")
+        say("The GPU ran out of memory, so batches were split: a smaller --batch-size avoids that")
     if report.limited_by:
         share = report.stage_seconds[report.limited_by] / sum(report.stage_seconds.values())
         stage = "the encoder" if report.limited_by == "encoder" else report.limited_by
         say(f"Limited by {stage} ({share:.0%} of the time): {report.advice}")
     for failure in report.failed:
         say(scrubbed(f"FAILED: {failure}"))
-    if not report.finished:
+    if is_at_limit and not report.finished:
+        say("Stopped at the limit: run again without it to do the rest")
+    elif not report.finished:
         again = "run the same command again" + (" with --refresh" if report.changed or report.removed else "")
         say(f"The output is not finished: if no other shard or run is at work on it, {again}")
 

@@ -207,6 +207,7 @@ class OutputConfig(Section):
 
 class RunConfig(Section):
     device: str = _about("auto, cpu, cuda or cuda:N.", "auto")
+    limit: Count | None = _about("Stops once the output has this many inputs. A run without it does the rest.")
     refresh: bool = _about("Redoes changed inputs and rejects, and drops the rows of removed inputs.", False)
     max_drop: float = _about("The share of the rows that a refresh may drop for want of their inputs.", 0.5, ge=0, le=1)
     moved: bool = _about("The source was only moved or copied, so inputs that seem changed keep their rows.", False)
@@ -242,6 +243,12 @@ class RunConfig(Section):
             raise ValueError("several workers need run.ray, such as local")
         if self.ray is not None and ":" in self.device:
             raise ValueError("Ray gives each worker its GPU: use the device auto, cuda or cpu")
+        return self
+
+    @model_validator(mode="after")
+    def _refresh_is_whole(self) -> Self:
+        if self.refresh and self.limit is not None:
+            raise ValueError("a refresh drops rows that a run with a limit might not redo: leave out one of the two")
         return self
 
 

@@ -1,5 +1,9 @@
+import importlib.metadata
 import json
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pandas as pd
@@ -7,6 +11,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 
+from patchline.io.model_files import DEFAULT_MODEL
 from patchline.loaders.decode.cpu import pillow
 from tests.helpers import SAMPLES, encode, jpeg, picture, tar_of, write_files
 from tests.seeded_models import SMALL, saved, seeded
@@ -39,6 +44,51 @@ def test_run_again_refresh_info_and_json(run, tmp_path, tiny_vit):
     for line in ("finished +yes", "embedded +2", r"rejects_by_cause\.empty +1", r"features\.pooling +model"):
         assert re.search(f"^{line}$", out, re.MULTILINE)
     assert json.loads(run("info", "job/out", "--json")[1])["config"]["source"]["paths"] == ["in"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "expected"),
+    [
+        ("--help", 0, "search"),
+        ("embed --help", 0, DEFAULT_MODEL),
+        ("--version", 0, f"patchline {importlib.metadata.version('patchline')}\n"),
+        ("embed photos -o out --limti 3", 2, "No such option"),
+        ("run job.yaml --batch-size 0", 2, "Invalid value"),
+    ],
+)
+def test_help_and_mistyped_flags_load_no_large_library(arguments, status, expected):
+    program = (
+        "import atexit, sys, patchline.cli\n"
+        "atexit.register(lambda: print(sys.modules.keys() & {'torch', 'transformers', 'huggingface_hub', 'pyarrow'}))\n"
+        "patchline.cli.main()"
+    )
+    command = [sys.executable, "-c", program, *arguments.split()]
+    environment = os.environ | {"COLUMNS": "200"}
+    result = subprocess.run(command, cwd=SAMPLES.parent, env=environment, capture_output=True, text=True)
+    assert (result.returncode, result.stdout.splitlines()[-1]) == (status, "set()")
+    assert expected in result.stdout + result.stderr
+
+
+def test_no_librarys_progress_bar_is_shown(tmp_path):
+    model = saved(tmp_path / "model", seeded("DeiTModel", **SMALL, image_size=64), "ViT", size=64)
+    command = [sys.executable, "-m", "patchline", "embed", SAMPLES, "-o", tmp_path / "out", "--model", model]
+    environment = {name: value for name, value in os.environ.items() if "PROGRESS_BARS" not in name}
+    result = subprocess.run(command, cwd=SAMPLES.parent, env=environment, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_a_first_try_with_a_limit_and_a_batch_size(run, tmp_path, tiny_vit):
+    command = ("embed", SAMPLES, "-o", "out", "--model", tiny_vit)
+    code, out, _ = run(*command, "--limit", 1, "--batch-size", 3)
+    assert (code, out.startswith("Embedded 1 of 1"), "Stopped at the limit" in out) == (0, True, True)
+    assert re.search(r"finished +no\n(.|\n)*run\.limit +1\n(.|\n)*batch_size +3\n", run("info", "out")[1])
+    code, _, err = run(*command, "--limit", 1, "--refresh")
+    assert (code, "leave out one of the two" in err) == (2, True)
+    job = f"source: {SAMPLES}\nmodel: {tiny_vit}\noutput: out\nrun: {{limit: 2}}\n"
+    write_files(tmp_path, {"job.yaml": job})
+    assert "now holds 2 of 2" in run("run", "job.yaml")[1]
+    code, out, _ = run("run", "job.yaml", "--limit", 9)
+    assert (code, "now holds 4 of 4" in out, "Stopped" in out) == (0, True, False)
 
 
 def test_shards_share_a_job(run, tiny_vit, monkeypatch):

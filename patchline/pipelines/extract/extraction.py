@@ -20,6 +20,7 @@ from patchline.pipelines.extract.captions import check_captions
 from patchline.pipelines.extract.description import describe
 from patchline.pipelines.extract.guards import check_difference, check_ids
 from patchline.pipelines.extract.launch import own_device, own_share
+from patchline.pipelines.extract.limit import within_limit
 from patchline.pipelines.extract.local_ray import import_ray
 from patchline.pipelines.extract.models import OwnModels, pin_models
 from patchline.pipelines.extract.origin import check_same_source
@@ -238,7 +239,8 @@ class Extraction:
                 for number, unit in ledger.units.items()
                 if (number % shares == index or number in own_units) and failures[number] < _ATTEMPTS
             )
-            tasks = list(self.inputs.tasks(ledger, ours, stream_again=not round_))
+            due = self.inputs.tasks(ledger, ours, stream_again=not round_)
+            tasks = list(within_limit(due, ledger, self.job.run.limit, self._share))
             if not tasks:
                 break
             workers = self._start_workers()

@@ -30,15 +30,18 @@ class Task:
     stop: int | None = None
     skip: frozenset[str] = frozenset()  # ids that are already stored
     is_finished: bool = False  # It was done before, but it is a user's stream and may have grown since.
+    limit: int | None = None  # If it has this many inputs or more, only so many are done, and the unit stays pending.
 
     @property
     def count(self) -> int | None:
+        if self.limit is not None:
+            return self.limit
         stop = self.source.count if self.stop is None else self.stop
         return None if stop is None else max(stop - self.start - len(self.skip), 0)
 
     def items(self) -> Iterator[Sample | Reject]:
         items = unique(self.source.name, map(with_storable_id, self.source.slice(self.start, self.stop)))
-        return (item for item in items if item.id not in self.skip)
+        return itertools.islice((item for item in items if item.id not in self.skip), self.limit)
 
     def __str__(self) -> str:
         inputs = self.source.name

@@ -152,15 +152,16 @@ class Worker:
         return self._encoder.start([collated.batches[index] for index in self._batch_indices])
 
     def _steps(self, task: Task, writer: Writer) -> Iterator[Step]:
-        """A task's steps, and then one without inputs that marks its end."""
+        """Yield a task's steps. One without inputs follows and marks the unit's end, unless a limit cuts it short."""
         unit, piece = task.target.unit, task.target.piece
         if not isinstance(task.source, UserStream) and self._folder.file(part_name(unit, piece)).exists():
             return  # Another run got here first.
-        items, has_news = task.items(), not task.is_finished
+        items = task.items()
+        taken = 0
         while unit not in writer.given_up and (chunk := list(itertools.islice(items, self._config.batch_size))):
-            has_news = True
+            taken += len(chunk)
             yield Step(chunk, task, tag_within=lambda count: task)
-        if has_news:
+        if (taken or not task.is_finished) and taken != task.limit:
             yield Step([], task)
 
     def _collect(self, collated: Collated, encodings: list[Encoding], writer: Writer, tally: Tally) -> int:
