@@ -1,4 +1,4 @@
-"""The worker processes that run Pillow, and the shared memory through which files go out and pixels come back."""
+"""The worker processes that decode, and the shared memory through which files go out and pixels come back."""
 
 import contextlib
 import mmap
@@ -10,7 +10,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future
-from typing import Any
+from typing import Any, TypeVar
 
 import loky
 import numpy as np
@@ -28,6 +28,7 @@ _ENVIRONMENT = {
 }
 _PIECES_PER_WRITE = 1024
 _KEPT_BLOCK_BYTES = 2**28  # A larger block is freed after its one use.
+_T = TypeVar("_T")
 
 
 class SharedBlock:
@@ -99,6 +100,18 @@ class WorkerProcesses:
             return list(_decode_in_isolation(block, files, whiten))
 
         return wait
+
+    def run(self, task: Callable[..., _T], *args: Any) -> _T:
+        """Call `task` in a started worker, and wait. After a BrokenExecutor, the workers must be started again."""
+        pool = self._pool
+        if pool is None:
+            raise RuntimeError("the worker processes are closed")
+        try:
+            result: _T = pool.submit(task, *args).result()
+        except BrokenExecutor:
+            self.close()
+            raise
+        return result
 
     def close(self) -> None:
         pool, self._pool = self._pool, None
