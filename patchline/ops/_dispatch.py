@@ -30,7 +30,7 @@ class Op(Generic[P, R]):
 
     def __call__(self, device: torch.device, /, *args: P.args, **kwargs: P.kwargs) -> R:
         backend = self.backends.get(device.type)
-        if backend is None or os.environ.get(FORCE_REFERENCE, "0") not in ("", "0"):
+        if backend is None or not _may_run(backend[0]):
             self.last = "reference"
             return self.reference(*args, **kwargs)
         self.last, function = backend
@@ -41,6 +41,13 @@ class Op(Generic[P, R]):
                 with accelerator.device(device):
                     return function(*args, **kwargs)
         return function(*args, **kwargs)
+
+
+def _may_run(backend: str) -> bool:
+    if os.environ.get(FORCE_REFERENCE, "0") not in ("", "0"):
+        return False
+    # torch.compile cannot trace the check, and needs a working Triton itself.
+    return backend != "triton" or torch.compiler.is_compiling() or _triton.can_launch()
 
 
 def _find(op: str) -> Op[..., Any]:

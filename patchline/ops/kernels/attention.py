@@ -14,7 +14,16 @@ from torch import Tensor
 from patchline.devices import upload
 from patchline.errors import PatchlineError
 from patchline.ops._dispatch import Op
-from patchline.ops._triton import INTERPRETED, TensorDescriptor, cdiv, has_large_tiles, jit, power_of_2, tl
+from patchline.ops._triton import (
+    INTERPRETED,
+    TensorDescriptor,
+    cdiv,
+    has_large_tiles,
+    is_before_ampere,
+    jit,
+    power_of_2,
+    tl,
+)
 
 # For each padded head_dim: the queries and keys in a tile, the warps, and the pipeline stages.
 _LARGE_TILES = {64: (128, 64, 4, 3), 128: (128, 64, 8, 3), 256: (64, 32, 4, 2), 512: (64, 32, 8, 2)}
@@ -138,7 +147,8 @@ def launch(
     qkv: Tensor, q_heads: int, sequences: Sequences, scale: float, radius: int | None, bounded: bool, causal: bool
 ) -> Tensor:
     tokens, heads, dim = qkv.shape
-    if dim > 512 or (qkv.dtype == torch.float32 and not INTERPRETED):  # Tensor cores would round float32 to tf32.
+    would_round = qkv.dtype == torch.float32 and not INTERPRETED  # Tensor cores round float32 to tf32.
+    if dim > 512 or would_round or is_before_ampere(qkv.device):
         _op.last = "reference"
         return reference(qkv, q_heads, sequences, scale, radius, bounded, causal)
     columns = max(16, power_of_2(dim))
