@@ -1,6 +1,7 @@
 """What loaders produce and encoders take: packed uint8 pixels, and their way to transformers' tensors."""
 
 import functools
+import itertools
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from patchline.errors import PatchlineError
 from patchline.processors.kinds import KINDS
 from patchline.processors.plan import Processor, ToHf
 
+_BLANK_SIDE = 224
+
 
 class Batch:
     """Images as the processor resized and cut them, before normalisation. The batch owns its memory.
@@ -26,14 +29,16 @@ class Batch:
     """
 
     # This is not a dataclass, because Lightning takes those apart to cast their tensors.
-    ids: list[str]
-    pixels: Tensor  # uint8: [images, 3, height, width], or [patches, 3 * patch_size**2] image after image
+    ids: list[str]  # one for each sample
+    pixels: Tensor  # uint8: [images, 3, height, width], or [patches, 3 * patch_size**2] grid after grid
     grids: list[tuple[int, int]]  # rows and columns of patches in each image; (1, 1) for a whole image
     sizes: list[tuple[int, int]]  # width and height of each upright original
-    metadata: list[dict[str, Any]]  # the source's other columns, for each image
+    metadata: list[dict[str, Any]]  # the source's other columns, for each sample
     processor: Processor
     labels: Tensor | list[Any] | None  # with the loader's `labels`
-    repeats: int  # how many of the last images are stand-ins, which the epoch also has elsewhere
+    repeats: int  # how many of the last samples are stand-ins, which the epoch also has elsewhere
+    image_counts: list[int]  # how many images each sample has
+    grid_counts: list[int]  # how many of `grids` each image has: two for tiles with a thumbnail, and usually one
 
     def __init__(
         self,
@@ -46,6 +51,8 @@ class Batch:
         processor: Processor,
         labels: Tensor | list[Any] | None = None,
         repeats: int = 0,
+        image_counts: list[int] | None = None,
+        grid_counts: list[int] | None = None,
     ) -> None:
         self.ids = ids
         self.pixels = pixels
@@ -55,9 +62,19 @@ class Batch:
         self.processor = processor
         self.labels = labels
         self.repeats = repeats
-        counts = {name: len(getattr(self, name)) for name in ("ids", "grids", "sizes", "metadata")}
-        if len(set(counts.values())) != 1:
-            raise PatchlineError(f"a batch needs one entry per image in each list, but the lengths are {counts}")
+        self.image_counts = [1] * len(ids) if image_counts is None else image_counts
+        self.grid_counts = [1] * sum(self.image_counts) if grid_counts is None else grid_counts
+        self._check()
+
+    def _check(self) -> None:
+        wanted = dict.fromkeys(("ids", "metadata", "image_counts"), len(self.ids))
+        wanted |= dict.fromkeys(("sizes", "grid_counts"), sum(self.image_counts))
+        wanted["grids"] = sum(self.grid_counts)
+        lengths = {name: len(getattr(self, name)) for name in wanted}
+        if lengths != wanted:
+            raise PatchlineError(
+                f"a batch's lists have the lengths {lengths}, but its ids and counts call for {wanted}"
+            )
         patches = self.processor.patches
         shape = (sum(rows * columns for rows, columns in self.grids), patches.width if patches else 3)
         if self.pixels.dtype != torch.uint8 or self.pixels.shape[:2] != shape:
@@ -67,24 +84,24 @@ class Batch:
             )
 
     def __repr__(self) -> str:
-        return f"Batch({len(self)} images, pixels {list(self.pixels.shape)} on {self.pixels.device})"
+        return f"Batch({len(self.sizes)} images, pixels {list(self.pixels.shape)} on {self.pixels.device})"
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @property
     def cu_seqlens(self) -> Tensor:
-        """Where each image starts in `pixels`, then where the last ends: int32 `[images + 1]`, on the device."""
+        """Where each of `grids` starts in `pixels`, then where the last ends: int32 `[grids + 1]`, on the device."""
         starts = np.cumsum([0, *(rows * columns for rows, columns in self.grids)], dtype=np.int32)
         return upload(torch.from_numpy(starts), self.pixels.device)
 
     @property
     def max_seqlen(self) -> int:
-        """The most rows of `pixels` that one image has."""
-        return max(rows * columns for rows, columns in self.grids)
+        """The most rows of `pixels` that one of `grids` has."""
+        return max((rows * columns for rows, columns in self.grids), default=0)
 
     def column(self, name: str) -> Tensor | list[Any]:
-        """Collect one column of the source for the batch's images.
+        """Collect one column of the source for the batch's samples.
 
         Args:
             name: A key of `metadata`.
@@ -136,7 +153,7 @@ class Batch:
         pixels = self.pixels
         if pixels.is_cuda:
             pixels.record_stream(torch.cuda.current_stream(pixels.device))
-        return _hf_converter(self.processor)(pixels, self.grids, dtype)
+        return _hf_converter(self.processor)(self, dtype) if self.sizes else {}
 
 
 def as_column(values: Sequence[Any]) -> Tensor | list[Any]:
@@ -151,32 +168,70 @@ def as_column(values: Sequence[Any]) -> Tensor | list[Any]:
     return list(values)
 
 
+def shaped(pixels: Tensor, canvases: np.ndarray, processor: Processor) -> tuple[Tensor, list[tuple[int, int]]]:
+    """Make a batch's `pixels` and `grids` of the flat bytes of views, whose heights and widths are `canvases`."""
+    if (patches := processor.patches) is not None:
+        grids = list(zip(*(canvases // patches.size).T.tolist(), strict=True))
+        return pixels.view(len(pixels) // patches.width, patches.width), grids
+    height, width = canvases[0].tolist() if len(canvases) else processor.geometry(_BLANK_SIDE, _BLANK_SIDE).canvas
+    return pixels.view(len(canvases), 3, height, width), [(1, 1)] * len(canvases)
+
+
 def blank_batch(processor: Processor, device: torch.device, count: int = 1) -> Batch:
     """Make a batch of black images, on which a model shows what it returns."""
-    height, width = processor.geometry(224, 224).canvas
-    patches = processor.patches
-    rows, columns = (height // patches.size, width // patches.size) if patches else (1, 1)
-    shape = (count * rows * columns, patches.width) if patches else (count, 3, height, width)
+    views = processor.views(_BLANK_SIDE, _BLANK_SIDE)
+    canvases = np.array([view.geometry.canvas for view in views] * count)
+    black = torch.zeros(3 * int(canvases.prod(1).sum()), dtype=torch.uint8, device=device)
+    pixels, grids = shaped(black, canvases, processor)
     return Batch(
         ids=[""] * count,
-        pixels=torch.zeros(shape, dtype=torch.uint8, device=device),
-        grids=[(rows, columns)] * count,
-        sizes=[(224, 224)] * count,
+        pixels=pixels,
+        grids=grids,
+        sizes=[(_BLANK_SIDE, _BLANK_SIDE)] * count,
         metadata=[{}] * count,
         processor=processor,
+        grid_counts=[len(views)] * count,
     )
 
 
 def split_batch(batch: Batch, count: int) -> list[Batch]:
-    """Split a batch into views of at most `count` images each, which have no labels."""
+    """Split a batch into parts of at most `count` samples each, which share its memory and have no labels."""
+    first_images = [0, *itertools.accumulate(batch.image_counts)]
+    first_grids = [0, *itertools.accumulate(batch.grid_counts)]
+    first_rows = [0, *itertools.accumulate(rows * columns for rows, columns in batch.grids)]
     parts = []
-    row = 0
     for start in range(0, len(batch), count):
-        lists = {name: getattr(batch, name)[start : start + count] for name in ("ids", "grids", "sizes", "metadata")}
-        end = row + sum(rows * columns for rows, columns in lists["grids"])
-        parts.append(Batch(pixels=batch.pixels[row:end], processor=batch.processor, **lists))
-        row = end
+        samples = slice(start, min(start + count, len(batch)))
+        images = slice(first_images[samples.start], first_images[samples.stop])
+        grids = slice(first_grids[images.start], first_grids[images.stop])
+        part = Batch(
+            ids=batch.ids[samples],
+            pixels=batch.pixels[first_rows[grids.start] : first_rows[grids.stop]],
+            grids=batch.grids[grids],
+            sizes=batch.sizes[images],
+            metadata=batch.metadata[samples],
+            processor=batch.processor,
+            image_counts=batch.image_counts[samples],
+            grid_counts=batch.grid_counts[images],
+        )
+        parts.append(part)
     return parts
+
+
+def by_image(batch: Batch) -> Batch:
+    """Make each image of a batch a sample of its own. The result shares the batch's memory, and may lack its labels."""
+    if batch.image_counts.count(1) == len(batch):
+        return batch
+    samples = np.arange(len(batch)).repeat(batch.image_counts).tolist()
+    return Batch(
+        ids=[batch.ids[sample] for sample in samples],
+        pixels=batch.pixels,
+        grids=batch.grids,
+        sizes=batch.sizes,
+        metadata=[batch.metadata[sample] for sample in samples],
+        processor=batch.processor,
+        grid_counts=batch.grid_counts,
+    )
 
 
 @functools.lru_cache(maxsize=32)

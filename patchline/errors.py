@@ -28,6 +28,10 @@ class BadImageError(PatchlineError):
     """One image cannot be used. The loader turns this into a reject, with the message as its reason."""
 
 
+class NoNativePlanError(PatchlineError):
+    """A processor's class or settings are ones that transformers takes, but that patchline does not implement."""
+
+
 class JobError(PatchlineError):
     """What stops a whole job, where another error would cost only the unit in hand."""
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from patchline.batch import Batch
+from patchline.batch import Batch, by_image
 from patchline.configs.job import FeaturesConfig, Pooling
 from patchline.encoders.layers import segment_mean
 from patchline.errors import PatchlineError
@@ -108,7 +108,8 @@ class Encoder(nn.Module):
             batch: A batch from a `Loader` with this encoder's processor.
 
         Returns:
-            float32 `[len(batch), dim]`, or `PatchTokens` with `pooling="tokens"`.
+            float32 `[len(batch), dim]`, or `PatchTokens` with `pooling="tokens"`. A sample of several images gets the
+            mean of their features.
 
         Example:
             >>> features = encoder(next(iter(patchline.Loader("samples/", encoder.processor))))
@@ -117,17 +118,19 @@ class Encoder(nn.Module):
             raise PatchlineError(f"an encoder takes a Batch from a patchline.Loader, not a {type(batch).__name__}")
         if not self._takes(batch.processor):
             raise PatchlineError("the batch comes from another processor: use Loader(..., processor=encoder.processor)")
+        if 0 in batch.image_counts:
+            raise PatchlineError(f"{batch.ids[batch.image_counts.index(0)]} has no image to encode: leave it out")
         device = self.device
         if batch.pixels.is_cuda:
             batch.pixels.record_stream(torch.cuda.current_stream(batch.pixels.device))
         # Autocast would change the dtypes between our kernels.
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            result = self._encode(batch.to(device))
-            if not isinstance(result, PatchTokens):
-                return self._finish(result)
-            if self.pooling == "tokens":
-                return PatchTokens(self._finish(result.values), result.grids)
-            return self._finish(segment_mean(result.values, result.counts))
+            result = self._encode(by_image(batch).to(device))
+            if isinstance(result, PatchTokens):
+                if self.pooling == "tokens":
+                    return PatchTokens(self._finish(result.values), result.grids)
+                result = segment_mean(result.values, result.counts)
+            return self._finish(result if len(result) == len(batch) else segment_mean(result, batch.image_counts))
 
     def encode_text(self, texts: str | Sequence[str], *, truncate: bool = False) -> Tensor:
         """Encode search queries into the space of the image features. The text side loads on first use.
@@ -166,5 +169,5 @@ class Encoder(nn.Module):
         return F.normalize(values, dim=1) if self.normalize else values.contiguous()
 
     def _encode(self, batch: Batch) -> Tensor | PatchTokens:
-        """Return one vector for each image, or the patch tokens, which `forward` keeps or averages."""
+        """Return a vector for each image, or the patch tokens. `forward` has made each image a sample of its own."""
         raise NotImplementedError

@@ -81,7 +81,7 @@ def feature_shape(files: ModelFiles, job: Job) -> tuple[int, int]:
         return dim, 1
     patches = spec.processor.patches
     token_side = patches.size * patches.merge * patches.pool if patches else patch_size or _TYPICAL_PATCH
-    return dim, spec.processor.geometry(*_TYPICAL_SIZE).area // token_side**2
+    return dim, spec.processor.area(*_TYPICAL_SIZE) // token_side**2
 
 
 def describe_route(files: ModelFiles, pooling: Pooling = "model") -> str:

@@ -1,9 +1,8 @@
-"""What the engine's stages hand over: a run of samples, as columns with one row for each sample."""
+"""What the engine's stages hand over: a run of samples, as columns with one row for each image."""
 
 import enum
-import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +22,7 @@ class Route(enum.IntEnum):
     HYBRID = 3  # DALI's decoder that undoes the Huffman code on the CPU and does the rest on the GPU
     REJECTED = 4
     IN_MEMORY = 5  # none: the sample's image is `Pixels`
+    NO_IMAGE = 6  # none: the row stands for a sample without images
 
 
 class Flaw(enum.IntEnum):
@@ -36,6 +36,9 @@ class Flaw(enum.IntEnum):
 
 # `size` is the stored height and width. `flaw_at` is where the data of a flawed JPEG can no longer be trusted.
 HEADER = np.dtype([("route", "i8"), ("size", "i8", 2), ("orientation", "i8"), ("flaw", "i8"), ("flaw_at", "i8")])
+# `count` is how many images the row's sample has, and `place` is which of them the row holds, from 0.
+POSITION = np.dtype([("place", "i8"), ("count", "i8")])
+_ALONE = np.array((0, 1), POSITION)
 
 
 class StepPart(NamedTuple):
@@ -58,19 +61,46 @@ def split_steps(parts: list[StepPart], rows: int) -> tuple[list[StepPart], list[
 
 @dataclass
 class Chunk:
-    """Consecutive samples: part of a step, or several steps. A sample that fails keeps its row, as a `Reject`."""
+    """Consecutive samples: part of a step, or several steps. A sample that fails keeps its rows, as a `Reject`.
+
+    A sample of several images has a row for each, with a copy of the sample that has only that image. A sample of
+    none has one row too. A sample's rows are always in the same chunk.
+    """
 
     samples: list[Sample | Reject]
     contents: list[Content]  # emptied once decoded
     headers: np.ndarray  # of `HEADER`
     labels: list[Any]  # empty without labels
     steps: list[StepPart]  # which steps the rows belong to
+    positions: np.ndarray = field(default_factory=lambda: np.empty(0, POSITION))  # by default, an image a sample
     device_pixels: int = 0  # what decoding it takes
     probed_at: float = 0.0  # by `time.perf_counter`
+
+    def __post_init__(self) -> None:
+        if not len(self.positions):
+            self.positions = np.full(len(self.samples), _ALONE)
 
     def reject(self, row: int, reason: str) -> None:
         self.samples[row] = Reject(self.samples[row].id, reason)
         self.headers["route"][row] = Route.REJECTED
+
+    def reject_whole_samples(self) -> None:
+        """Where one image of a sample is rejected, reject all of the sample's rows, with that image's reason."""
+        is_rejected = self.headers["route"] == Route.REJECTED
+        end = 0
+        for row in np.flatnonzero(is_rejected & (self.positions["count"] > 1)).tolist():
+            place, count = self.positions[row].tolist()
+            if row >= end:
+                start, end = row - place, row - place + count
+                [culprit] = pick(self.samples, [row])
+                is_shared = is_rejected[start:end].all() and len(set(self.samples[start:end])) == 1
+                for sibling in range(start, end):
+                    self.reject(sibling, culprit.reason + ("" if is_shared else f" (image {place + 1} of {count})"))
+
+    def sample_end(self, rows: int) -> int:
+        """The fewest first rows that hold the first `rows` rows and cut no sample."""
+        place, count = self.positions[rows].tolist() if rows < len(self.positions) else (0, 0)
+        return rows + count - place if place else rows
 
     def rows_on(self, route: Route) -> np.ndarray:
         return np.flatnonzero(self.headers["route"] == route)
@@ -80,10 +110,13 @@ class Chunk:
         return np.flatnonzero(self.headers["route"] != Route.REJECTED)
 
     def split(self, rows: int) -> tuple["Chunk", "Chunk"]:
-        """The first `rows` rows, and the rest."""
+        """The first `rows` rows, and the rest. `sample_end` gives a place that cuts no sample."""
         first, later = split_steps(self.steps, rows)
-        head = Chunk(self.samples[:rows], self.contents[:rows], self.headers[:rows], self.labels[:rows], first)
-        return head, Chunk(self.samples[rows:], self.contents[rows:], self.headers[rows:], self.labels[rows:], later)
+        return self._part(slice(rows), first), self._part(slice(rows, None), later)
+
+    def _part(self, rows: slice, steps: list[StepPart]) -> "Chunk":
+        columns = self.samples[rows], self.contents[rows], self.headers[rows], self.labels[rows]
+        return Chunk(*columns, steps, self.positions[rows])
 
 
 class Times(NamedTuple):
@@ -94,11 +127,23 @@ class Times(NamedTuple):
     finished: float
 
 
-class Resized(NamedTuple):
-    """A chunk's views for one processor."""
+class Resized:
+    """A chunk's views for one processor. `first` and `last` count the chunk's live rows, and `last` is left out."""
 
-    canvases: np.ndarray  # each view's height and width
-    pixels: Tensor  # the views' bytes, one view after the other
+    def __init__(self, canvases: np.ndarray, pixels: Tensor, counts: np.ndarray) -> None:
+        self.canvases = canvases  # each view's height and width
+        self.pixels = pixels  # the views' bytes, one view after the other
+        self.counts = counts  # how many views each live row has
+        self._views_before = np.append(0, counts.cumsum())
+        self.pixels_before = np.append(0, canvases.prod(1).cumsum())[self._views_before]  # each live row, and the end
+
+    def canvases_of(self, first: int, last: int) -> np.ndarray:
+        return self.canvases[self._views_before[first] : self._views_before[last]]
+
+    def pixels_of(self, first: int, last: int) -> Tensor:
+        if last - first == len(self.counts):
+            return self.pixels
+        return self.pixels[3 * int(self.pixels_before[first]) : 3 * int(self.pixels_before[last])]
 
 
 @dataclass
@@ -106,13 +151,13 @@ class FinishedChunk:
     """A chunk whose views are resized and complete on the device."""
 
     chunk: Chunk
-    rows: np.ndarray  # for each view, its sample's row, which all processors share. A sample's views are consecutive.
+    rows: np.ndarray  # the live rows, which all processors share
     resized: list[Resized]  # one for each processor
     times: Times
 
     def areas(self, first: int, last: int) -> np.ndarray:
-        """The pixels in each of the views from `first` up to `last`, for all processors together."""
-        return functools.reduce(np.add, [canvases[first:last].prod(1) for canvases, _ in self.resized])
+        """The pixels in the views of each live row from `first` up to `last`, for all processors together."""
+        return np.sum([np.diff(resized.pixels_before[first : last + 1]) for resized in self.resized], 0)
 
 
 def pick(column: list[Any], rows: Iterable[int] | np.ndarray) -> list[Any]:

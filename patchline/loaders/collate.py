@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from patchline.batch import Batch, as_column
+from patchline.batch import Batch, as_column, shaped
 from patchline.devices import upload
 from patchline.errors import PatchlineError
 from patchline.loaders.chunk import FinishedChunk, Route, StepPart, Times, pick
@@ -27,7 +27,7 @@ class Collated(NamedTuple):
 
     tag: Any  # the step's, or the one for the place where it was cut
     inputs: int  # how many of the step's samples this covers
-    batches: list[Batch]  # the same images for each processor, or no batch if all of them are rejects
+    batches: list[Batch]  # the same samples for each processor, or no batch if all of them are rejects
     rejects: list[Reject]
     times: list[Times]  # of its chunks
 
@@ -38,22 +38,24 @@ class Collated(NamedTuple):
 
 
 class _Span(NamedTuple):
-    """The views of a chunk from `first` up to, but without, `last`."""
+    """Whole samples of a chunk: its live rows from `first` up to, but without, `last`."""
 
     finished: FinishedChunk
     first: int
     last: int
 
-    def canvases(self, index: int) -> np.ndarray:
-        """The views' heights and widths, for the processor at `index`."""
-        return self.finished.resized[index].canvases[self.first : self.last]
+    @property
+    def rows(self) -> np.ndarray:
+        return self.finished.rows[self.first : self.last]
 
     def pixels(self, index: int) -> torch.Tensor:
         """The views' bytes, for the processor at `index`."""
-        canvases, pixels = self.finished.resized[index]
-        if self.last - self.first == len(canvases):
-            return pixels
-        return pixels[3 * int(canvases[: self.first].prod(1).sum()) : 3 * int(canvases[: self.last].prod(1).sum())]
+        return self.finished.resized[index].pixels_of(self.first, self.last)
+
+    def samples(self) -> list["_Span"]:
+        """A span for each of its samples."""
+        starts = self.first + np.flatnonzero(self.finished.chunk.positions["place"][self.rows] == 0)
+        return [_Span(self.finished, *ends) for ends in itertools.pairwise([*starts.tolist(), self.last])]
 
 
 @dataclass
@@ -62,7 +64,7 @@ class _OpenBatch:
     rejects: list[Reject] = field(default_factory=list)
     times: list[Times] = field(default_factory=list)
     inputs: int = 0
-    images: int = 0
+    samples: int = 0  # the inputs that are no rejects
     pixels: int = 0
 
     def add(self, finished: FinishedChunk, start: int, stop: int) -> None:
@@ -71,12 +73,12 @@ class _OpenBatch:
         first, last = finished.rows.searchsorted([start, stop]).tolist()
         if first < last:
             self.spans.append(_Span(finished, first, last))
-        self.rejects += pick(
-            chunk.samples, start + np.flatnonzero(chunk.headers["route"][start:stop] == Route.REJECTED)
-        )
+        starts_sample = chunk.positions["place"][start:stop] == 0
+        is_rejected = chunk.headers["route"][start:stop] == Route.REJECTED
+        self.rejects += pick(chunk.samples, start + np.flatnonzero(starts_sample & is_rejected))
         self.times.append(finished.times)
-        self.inputs += stop - start
-        self.images += last - first
+        self.inputs += int(starts_sample.sum())
+        self.samples = self.inputs - len(self.rejects)
         self.pixels += int(finished.areas(first, last).sum())
 
 
@@ -113,31 +115,33 @@ class Collator:
         self._open.add(finished, start, stop)
         if part.ends_step:
             self._inputs_done = 0
-            repeats = max(step.min_images - self._open.images, 0)
+            repeats = max(step.min_images - self._open.samples, 0)
             if repeats:
                 self._open.spans += self._stand_ins(step, repeats)
             yield self._close(step.tag, repeats)
 
     def _first_row_past_limit(self, finished: FinishedChunk, start: int, stop: int) -> int | None:
-        """The first of these rows that no longer fits the open batch. A batch's first image always fits."""
+        """Where the first of these samples starts that no longer fits the open batch. A batch's first always fits."""
         first, last = finished.rows.searchsorted([start, stop]).tolist()
         totals = self._open.pixels + finished.areas(first, last).cumsum()
-        fitting = max(int(totals.searchsorted(self._max_pixels, "right")), 0 if self._open.images else 1)
-        return int(finished.rows[first + fitting]) if fitting < len(totals) else None
+        starts = np.flatnonzero(finished.chunk.positions["place"][finished.rows[first:last]] == 0)
+        is_past_limit = totals[np.append(starts, len(totals))[1:] - 1] > self._max_pixels
+        is_past_limit[: 0 if self._open.samples else 1] = False
+        return int(finished.rows[first + starts[is_past_limit.argmax()]]) if is_past_limit.any() else None
 
     def _stand_ins(self, step: Step, wanted: int) -> list[_Span]:
-        """`wanted` other images. A spare that fails is reported in its own step, not here."""
+        """`wanted` other samples. A spare that fails is reported in its own step, not here."""
         spares, found = iter(step.spares()), _OpenBatch()
         while len(found.rejects) < _MAX_FAILED_SPARES and (
-            some := list(itertools.islice(spares, wanted - found.images))
+            some := list(itertools.islice(spares, wanted - found.samples))
         ):
             for finished in self._load(some):
                 found.add(finished, 0, len(finished.chunk.samples))
-        if not found.images:
+        if not found.samples:
             example = "".join(f", such as {x.id} ({x.reason})" for x in (self._open.rejects + found.rejects)[:1])
             raise PatchlineError(f"there is no usable image for this step: all that were tried are rejects{example}")
-        singles = [_Span(span.finished, at, at + 1) for span in found.spans for at in range(span.first, span.last)]
-        return found.spans + list(itertools.islice(itertools.cycle(singles), wanted - found.images))
+        singles = [single for span in found.spans for single in span.samples()]
+        return found.spans + list(itertools.islice(itertools.cycle(singles), wanted - found.samples))
 
     def _close(self, tag: Any, repeats: int) -> Collated:
         closed, self._open = self._open, _OpenBatch()
@@ -149,21 +153,24 @@ class Collator:
         samples: list[Sample] = []
         label_values: list[Any] = []
         sizes: list[tuple[int, int]] = []
-        for finished, first, last in spans:
-            chunk, rows = finished.chunk, finished.rows[first:last]
-            samples += pick(chunk.samples, rows)
-            label_values += pick(chunk.labels, rows) if chunk.labels else []
-            heights, widths = upright_sizes(chunk.headers["size"][rows], chunk.headers["orientation"][rows]).T.tolist()
+        image_counts: list[int] = []
+        grid_counts: list[int] = []
+        canvases = []
+        for span in spans:
+            chunk, resized = span.finished.chunk, span.finished.resized[index]
+            positions = chunk.positions[span.rows]
+            sample_rows = span.rows[positions["place"] == 0]
+            samples += pick(chunk.samples, sample_rows)
+            label_values += pick(chunk.labels, sample_rows) if chunk.labels else []
+            image_counts += chunk.positions["count"][sample_rows].tolist()
+            is_image = positions["count"] > 0
+            headers = chunk.headers[span.rows[is_image]]
+            heights, widths = upright_sizes(headers["size"], headers["orientation"]).T.tolist()
             sizes += zip(widths, heights, strict=True)
-        canvases = np.concatenate([span.canvases(index) for span in spans])
+            grid_counts += resized.counts[span.first : span.last][is_image].tolist()
+            canvases.append(resized.canvases_of(span.first, span.last))
         pixels, labels = self._on_device(index, spans, as_column(label_values) if label_values else None)
-        if (patches := processor.patches) is None:
-            pixels, grids = pixels.view(len(samples), 3, *canvases[0].tolist()), [(1, 1)] * len(samples)
-        else:
-            pixels, grids = (
-                pixels.view(-1, patches.width),
-                list(zip(*(canvases // patches.size).T.tolist(), strict=True)),
-            )
+        pixels, grids = shaped(pixels, np.concatenate(canvases), processor)
         return Batch(
             ids=[sample.id for sample in samples],
             pixels=pixels,
@@ -173,6 +180,8 @@ class Collator:
             processor=processor,
             labels=labels,
             repeats=repeats,
+            image_counts=image_counts,
+            grid_counts=grid_counts,
         )
 
     def _on_device(self, index: int, spans: list[_Span], labels: Any) -> tuple[torch.Tensor, Any]:

@@ -49,7 +49,7 @@ class Engine:
         self._backend = backend
         self._threads = config.threads or default_threads()
         self._batch_size = config.batch_size or _BUDGETED_SAMPLES
-        typical_area = sum(processor.geometry(480, 640).area for processor in processors)
+        typical_area = sum(processor.area(480, 640) for processor in processors)
         joined = min(_JOINED_STEPS * self._batch_size, _JOINED_SAMPLES, _JOINED_PIXELS // typical_area)
         self._chunk_samples = max(self._batch_size, joined)
         self._augment = config.augment if config.augment != AugmentConfig() or dali_ops else None

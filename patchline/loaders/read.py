@@ -13,11 +13,11 @@ import numpy as np
 from patchline.errors import BadImageError
 from patchline.io.files import is_remote, local_path
 from patchline.io.waiting import URL_TIMEOUT, url_timeout
-from patchline.loaders.chunk import HEADER, Chunk, Content, Route, StepPart
+from patchline.loaders.chunk import HEADER, POSITION, Chunk, Content, Route, StepPart
 from patchline.loaders.labels import Labels
 from patchline.loaders.pixels import Pixels
 from patchline.loaders.probe import compiled
-from patchline.loaders.sample import Reject, Sample, read_bytes
+from patchline.loaders.sample import Reject, Sample, read_bytes, with_field
 from patchline.loaders.schedule.steps import Step
 from patchline.loaders.sources.members import Member
 
@@ -94,11 +94,9 @@ class Reader:
             yield step
 
     def _cut(self, steps: list[Step]) -> Iterator[Chunk]:
-        samples = [sample for step in steps for sample in step.samples]
-        parts = [StepPart(step, len(step.samples), True) for step in steps]
-        rest = Chunk(samples, [], np.zeros(len(samples), HEADER), [], parts)
+        rest = _chunk_of(steps)
         while (pieces := math.ceil(len(rest.samples) / self._fitting_samples)) > 1:
-            chunk, rest = rest.split(len(rest.samples) // pieces)
+            chunk, rest = rest.split(rest.sample_end(len(rest.samples) // pieces))
             yield chunk
         if rest.steps:
             yield rest
@@ -109,7 +107,7 @@ class Reader:
             chunk.samples, chunk.labels = self._labels.look_up(chunk.samples)
         while chunk.steps:
             chunk.contents, unread = self._read_without_gil(chunk.samples)
-            done, chunk = chunk.split(self._read_in_python(chunk, unread))
+            done, chunk = chunk.split(self._read_rest_of_sample(chunk, self._read_in_python(chunk, unread)))
             if done_bytes := sum(map(len, done.contents)):
                 fitting = int(_FILLED_SHARE * self._blocks.block_bytes * len(done.samples) / done_bytes)
                 self._fitting_samples = min(max(fitting, 1), self._max_samples)
@@ -159,6 +157,15 @@ class Reader:
             future = ended.get()
             read_so_far += _fill(chunk, running.pop(future), future.result())
 
+    def _read_rest_of_sample(self, chunk: Chunk, done: int) -> int:
+        """If the block filled up within a sample, read its other images too. Returns how many rows are then done."""
+        end = chunk.sample_end(done)
+        chunk.contents += [b""] * (end - len(chunk.contents))
+        for row in range(done, end):
+            with url_timeout(self._timeout):
+                _fill(chunk, row, self._read_one(chunk.samples[row]))
+        return end
+
     def _read_one(self, sample: Sample | Reject) -> Content | Reject:
         if isinstance(sample, Sample) and isinstance(sample.image, Pixels):
             return b""
@@ -166,6 +173,28 @@ class Reader:
             return read_bytes(sample, self._max_file_bytes) if isinstance(sample, Sample) else sample
         except BadImageError as error:
             return Reject(sample.id, str(error))
+
+
+def _chunk_of(steps: list[Step]) -> Chunk:
+    """The steps as one unread chunk, with a row for each image."""
+    samples = [sample for step in steps for sample in step.samples]
+    if not any(type(getattr(sample, "image", None)) is tuple for sample in samples):
+        parts = [StepPart(step, len(step.samples), True) for step in steps]
+        return Chunk(samples, [], np.zeros(len(samples), HEADER), [], parts)
+    rows: list[Sample | Reject] = []
+    positions = []
+    parts = []
+    for step in steps:
+        first = len(rows)
+        for sample in step.samples:
+            if isinstance(sample, Sample) and type(images := sample.image) is tuple:
+                rows += [with_field(sample, "image", image) for image in images or [b""]]
+                positions += [(place, len(images)) for place in range(len(images) or 1)]
+            else:
+                rows.append(sample)
+                positions.append((0, 1))
+        parts.append(StepPart(step, len(rows) - first, True))
+    return Chunk(rows, [], np.zeros(len(rows), HEADER), [], parts, np.array(positions, POSITION))
 
 
 def _fill(chunk: Chunk, row: int, content: Content | Reject) -> int:

@@ -1,9 +1,10 @@
 """The source protocol: a source is an iterable of `Sample`, with a `Reject` for whatever it cannot deliver."""
 
+import copy
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from patchline.errors import JobError, PatchlineError
 from patchline.io.files import check_length
@@ -19,6 +20,7 @@ class Sample:
     Args:
         id: A text that is unique within the source.
         image: A path, a URL, encoded bytes, a binary file object, a PIL image, or a uint8 array or tensor.
+            A list of those is a sample of several images, and an empty list is a sample of none.
         metadata: Columns to carry along to the batch or the output.
 
     Example:
@@ -27,7 +29,8 @@ class Sample:
     """
 
     id: str
-    image: Any = field(repr=False)  # Once a source has checked it, this is bytes, a path, a URL or a `Blob`.
+    # Once a source has checked it, this is bytes, a path, a URL or a `Blob`, or a tuple of those.
+    image: Any = field(repr=False)
     metadata: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -45,6 +48,16 @@ class Reject:
 
     id: str
     reason: str
+
+
+Item = TypeVar("Item", bound=Sample | Reject)
+
+
+def with_field(item: Item, name: str, value: Any) -> Item:
+    """A copy with one field changed, which keeps a user's subclass whatever its constructor takes."""
+    changed = copy.copy(item)
+    object.__setattr__(changed, name, value)
+    return changed
 
 
 def read_bytes(sample: Sample, limit: int) -> bytes:

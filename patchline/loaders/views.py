@@ -1,4 +1,4 @@
-"""Which views each decoded image gets: the processor's resize and crop, or a random crop, and a random flip."""
+"""Which views each decoded image gets: the processor's, with a random crop and a random flip in training."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,17 +8,23 @@ import numpy as np
 from patchline.configs.job import AugmentConfig
 from patchline.loaders import draws
 from patchline.loaders.chunk import Chunk, pick
-from patchline.loaders.geometry_table import GEOMETRY, GeometryTable
+from patchline.loaders.geometry_table import GeometryTable
 from patchline.loaders.sources.mixture import MixedSample
-from patchline.ops._views import VIEW, upright_sizes
+from patchline.ops._views import MIRRORED, upright_sizes
+from patchline.processors.geometry import ViewRule
 
 
 class Views(NamedTuple):
-    """A chunk's views, in the order of their samples."""
+    """A chunk's views and their sources, in the order of their images."""
 
-    table: np.ndarray  # of `VIEW`, without the places of the decoded images
-    rows: np.ndarray  # each view's row in the chunk
-    numbers: np.ndarray | None  # each view's random numbers, if there is augmentation
+    table: np.ndarray  # of `PLANNED`, without the places of the decoded images
+    rows: np.ndarray  # for each row of the table, its image's row in the chunk
+    numbers: np.ndarray | None  # for each row of the table, its image's random numbers, if there is augmentation
+
+    @property
+    def is_output(self) -> np.ndarray:
+        """Which rows of the table are in the batch, and not only the source of another."""
+        return self.table["depth"] == 0
 
 
 class ViewPlanner:
@@ -31,37 +37,89 @@ class ViewPlanner:
         self._epoch = epoch
 
     def __call__(self, chunk: Chunk) -> Views:
-        rows, table = self._processor_views(chunk)
-        if self._augment is None or not len(table):
-            return Views(table, rows, None)
-        keys = [x.draw_key if type(x) is MixedSample else x.id for x in pick(chunk.samples, rows)]
-        numbers = draws.draw_numbers(self._seed, self._epoch, keys)
-        if self._augment.flip:
-            table["flip"] = draws.flips(numbers)
-        if self._augment.crop:  # The crop fills the canvas that the whole image would get.
-            table["corner"], table["size"] = draws.crops(self._augment, numbers, table["size"], table["canvas"])
-            table["resized"] = table["length"] = table["canvas"]
-            table["start"] = table["offset"] = 0
-        return Views(table, rows, numbers)
+        views = self._processor_views(chunk)
+        if self._augment is None or not len(views.table):
+            return views
+        rows, image_of_view = np.unique(views.rows, return_inverse=True)
+        numbers = draws.draw_numbers(self._seed, self._epoch, draw_keys(chunk, rows))[image_of_view]
+        has_plain_plan = not isinstance(self._geometries.processor.size_rule, ViewRule)
+        (_replace_by_crops if has_plain_plan else _crop_beneath)(views.table, self._augment, numbers)
+        return views._replace(numbers=numbers)
 
-    def _processor_views(self, chunk: Chunk) -> tuple[np.ndarray, np.ndarray]:
-        """The rows that get a view, and for each the one view that shows the whole image."""
+    def _processor_views(self, chunk: Chunk) -> Views:
+        """The views of the whole images, for the samples that are not rejected."""
         rows = chunk.live_rows()
-        table = np.zeros(len(rows), VIEW)
-        table["stored"] = chunk.headers["size"][rows]
-        table["orientation"] = chunk.headers["orientation"][rows]
-        table["size"] = upright_sizes(table["stored"], table["orientation"])
-        geometries = self._geometries.look_up(table["size"])
-        for field in GEOMETRY.names or ():
-            table[field] = geometries[field]
-        is_refused = table["canvas"][:, 0] == 0
-        for row, size in zip(rows[is_refused].tolist(), table["size"][is_refused].tolist(), strict=True):
-            chunk.reject(row, self._geometries.refusal(*size) or "")
-        return rows[~is_refused], table[~is_refused]
+        headers, counts = chunk.headers[rows], chunk.positions["count"][rows]
+        sizes = upright_sizes(headers["size"], headers["orientation"])
+        table, lengths = self._geometries.look_up(sizes, counts)
+        views = Views(table, rows.repeat(lengths), None)
+        refused = np.flatnonzero((lengths == 0) & (counts > 0)).tolist()
+        reasons = {int(rows[at]): self._geometries.refusal(*sizes[at].tolist(), int(counts[at])) for at in refused}
+        if reasons := reasons or self._over_budget(chunk, views):
+            for row, reason in reasons.items():
+                chunk.reject(row, reason or "")
+            chunk.reject_whole_samples()
+            return self._processor_views(chunk)
+        shows_image = table["source"] == 0
+        table["stored"][shows_image] = chunk.headers["size"][views.rows[shows_image]]
+        table["orientation"][shows_image] = chunk.headers["orientation"][views.rows[shows_image]]
+        return views
+
+    def _over_budget(self, chunk: Chunk, views: Views) -> dict[int, str | None]:
+        """The reason for each row of a sample that has more patches than a whole batch may."""
+        limit, patches = self._geometries.max_patches, self._geometries.processor.patches
+        if limit is None or patches is None:
+            return {}
+        first_rows = np.arange(len(chunk.samples)) - chunk.positions["place"]
+        in_view = views.table["canvas"].prod(1) // patches.size**2 * views.is_output
+        totals = np.bincount(first_rows[views.rows], in_view, len(first_rows)).astype(np.int64)[first_rows]
+        return {
+            row: f"too large: its {totals[row]:,} patches are more than a batch holds (max_patches is {limit:,}). "
+            "Raise that, or lower the processor's resolution"
+            for row in np.flatnonzero(totals > limit).tolist()
+        }
+
+
+def draw_keys(chunk: Chunk, rows: np.ndarray) -> list[str]:
+    """What the augmentation of each of these rows is drawn from. Each image of a sample gets its own."""
+    keys = [x.draw_key if type(x) is MixedSample else x.id for x in pick(chunk.samples, rows)]
+    places = chunk.positions["place"][rows]
+    for at in np.flatnonzero(places).tolist():
+        keys[at] += f"\0{places[at]}"
+    return keys
+
+
+def _replace_by_crops(table: np.ndarray, augment: AugmentConfig, numbers: np.ndarray) -> None:
+    """Augment a plan of one resize. The crop fills the canvas that the whole image would get."""
+    if augment.flip:
+        table["flip"] = draws.flips(numbers)
+    if augment.crop:
+        table["corner"], table["size"] = draws.crops(augment, numbers, table["size"], table["canvas"])
+        table["resized"] = table["length"] = table["canvas"]
+        table["start"] = table["offset"] = 0
+
+
+def _crop_beneath(table: np.ndarray, augment: AugmentConfig, numbers: np.ndarray) -> None:
+    """Augment tiles, padding or chained resizes: the views keep their layout, and show a crop of the image."""
+    shows_image = table["source"] == 0
+    roots, numbers = table[shows_image], numbers[shows_image]
+    if augment.crop:
+        sizes = upright_sizes(roots["stored"], roots["orientation"])
+        corners, crop_sizes = draws.crops(augment, numbers, sizes, sizes)
+        first = roots["corner"] * crop_sizes // sizes
+        end = -(-(roots["corner"] + roots["size"]) * crop_sizes // sizes)
+        roots["corner"], roots["size"] = corners + first, end - first
+    if augment.flip:
+        roots["orientation"] = np.where(draws.flips(numbers), MIRRORED[roots["orientation"]], roots["orientation"])
+    table[shows_image] = roots
 
 
 def plan_views(chunk: Chunk, planners: Sequence[ViewPlanner]) -> list[Views]:
-    """Plan a chunk's views for each processor. An image that one of them refuses gets a view from none."""
+    """Plan a chunk's views for each processor. A sample that one of them refuses gets a view from none."""
+    chunk.reject_whole_samples()
     planned = [plan(chunk) for plan in planners]
-    kept = len(planned[-1].rows)
-    return [views if len(views.rows) == kept else plan(chunk) for views, plan in zip(planned, planners, strict=True)]
+    live = chunk.live_rows()
+    return [
+        views if views is planned[-1] or np.isin(views.rows, live).all() else plan(chunk)
+        for views, plan in zip(planned, planners, strict=True)
+    ]

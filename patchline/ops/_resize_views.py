@@ -75,7 +75,7 @@ def _nearest(size: int, resized: int, start: int, length: int) -> np.ndarray:
 def _on_canvas(kept: np.ndarray, view: np.void) -> np.ndarray:
     if (view["length"] == view["canvas"]).all():
         return kept
-    canvas = np.zeros((*view["canvas"], 3), np.uint8)
+    canvas = np.full((*view["canvas"], 3), (view["fill"] >> [0, 8, 16]) & 255, np.uint8)
     _window(canvas, view["offset"], view["length"])[...] = kept
     return canvas
 

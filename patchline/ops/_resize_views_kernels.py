@@ -118,9 +118,13 @@ def _store_level(pointer: tl.tensor, total: tl.tensor, mask: tl.tensor) -> None:
 @jit("passes")
 def _resample_kernel(
     passes: tl.tensor, filters: tl.tensor, out: tl.tensor, VERTICAL: tl.constexpr, SOURCE: tl.constexpr,
-    CHANNELS_FIRST: tl.constexpr, PATCH: tl.constexpr, MERGE: tl.constexpr, BLOCK: tl.constexpr,
+    CHANNELS_FIRST: tl.constexpr, PATCH: tl.constexpr, MERGE: tl.constexpr, FILLS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Resize one axis of a view. The source is an address and two strides, which say how it is cropped and turned."""
+    """Resize one axis of a view. The source is an address and two strides, which say how it is cropped and turned.
+
+    Padding is black, because its weights are zero. With `FILLS`, a second table follows `passes` and gives its colour.
+    """
     row = passes + 9 * tl.program_id(0)
     source = tl.load(row).to(tl.pointer_type(SOURCE))
     along, across = tl.load(row + 1), tl.load(row + 2)
@@ -148,6 +152,14 @@ def _resample_kernel(
             red += weight * tl.load(read).to(red.dtype)
             green += weight * tl.load(read + 1).to(red.dtype)
             blue += weight * tl.load(read + 2).to(red.dtype)
+
+        if FILLS:
+            fill = row + 9 * tl.num_programs(0)
+            is_image = (y >= tl.load(fill)) & (x >= tl.load(fill + 1))
+            is_image &= (y < tl.load(fill + 2)) & (x < tl.load(fill + 3))
+            red = tl.where(is_image, red, tl.load(fill + 4).to(red.dtype))
+            green = tl.where(is_image, green, tl.load(fill + 5).to(red.dtype))
+            blue = tl.where(is_image, blue, tl.load(fill + 6).to(red.dtype))
 
         if PATCH:
             window = (y // (MERGE * PATCH)) * (width // (MERGE * PATCH)) + x // (MERGE * PATCH)
@@ -179,6 +191,15 @@ def _regions(buffers: Sequence[Tensor], views: np.ndarray) -> tuple[np.ndarray, 
     return addresses + first_pixel, np.where(is_reversed, -strides, strides)
 
 
+def _fills(views: np.ndarray) -> np.ndarray:
+    """For each view, where the image starts and ends on the finished canvas, and the padding's colour as a sum."""
+    first = views["offset"].copy()
+    is_flipped = views["flip"] != 0
+    first[is_flipped, 1] = (views["canvas"] - first - views["length"])[is_flipped, 1]
+    colour = (views["fill"][:, None] >> [0, 8, 16]) & 255
+    return np.hstack([first, first + views["length"], colour << 22, np.zeros_like(first)])
+
+
 def launch(
     buffers: Sequence[Tensor], views: np.ndarray, resample: Resample, in_float: bool, layout: ViewLayout
 ) -> Tensor:
@@ -203,14 +224,18 @@ def launch(
     horizontal += [size[:, 0], canvas[:, 1], interim_starts]
     vertical = [interim.data_ptr() + interim_starts * interim.itemsize, 3 * canvas[:, 1], np.full(count, 3)]
     vertical += [size[:, 0], taps[:, 0], filter_starts[:, 0], canvas[:, 0], canvas[:, 1], starts_of(3 * areas)]
-    tables = np.concatenate([axes.reshape(-1, 9), np.transpose(horizontal), np.transpose(vertical)])
-    on_device = upload(torch.from_numpy(np.ascontiguousarray(tables)), device).split([2 * count, count, count])
+    has_fills = bool(views["fill"].any())
+    tables = [axes.reshape(-1, 9), np.transpose(horizontal), np.transpose(vertical)]
+    table = np.ascontiguousarray(np.concatenate([*tables, _fills(views)] if has_fills else tables))
+    on_device = upload(torch.from_numpy(table), device).tensor_split([2 * count, 3 * count])
 
     def grid(pixels: np.ndarray) -> tuple[int, int]:
         return count, min(cdiv(int(pixels.max()), _PIXEL_BLOCK), cdiv(_MAX_PROGRAMS, count))
 
     _tabulate_kernel[(2 * count,)](on_device[0], filters, radius, in_float, _FILTER_BLOCK)
-    _resample_kernel[grid(interim_areas)](on_device[1], filters, interim, False, tl.uint8, False, 0, 1, _PIXEL_BLOCK)
+    _resample_kernel[grid(interim_areas)](
+        on_device[1], filters, interim, False, tl.uint8, False, 0, 1, False, _PIXEL_BLOCK
+    )
     source_type = tl.float32 if in_float else tl.uint8
-    _resample_kernel[grid(areas)](on_device[2], filters, out, True, source_type, *layout, _PIXEL_BLOCK)
+    _resample_kernel[grid(areas)](on_device[2], filters, out, True, source_type, *layout, has_fills, _PIXEL_BLOCK)
     return out

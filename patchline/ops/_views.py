@@ -7,7 +7,7 @@ import numpy as np
 Resample = Literal["nearest", "lanczos", "bilinear", "bicubic"]
 
 # One row for each view. A pair is the vertical axis, then the horizontal one. The view is `size` pixels from `corner`
-# of the upright image, resized to `resized`. Of that, `length` pixels from `start` land at `offset` in a black canvas.
+# of the upright image, resized to `resized`. Of that, `length` pixels from `start` land at `offset` in the canvas.
 VIEW = np.dtype(
     [
         ("buffer", np.int64),  # which of the buffers holds the image, as `[height, width, 3]` uint8
@@ -22,12 +22,14 @@ VIEW = np.dtype(
         ("offset", np.int64, 2),
         ("canvas", np.int64, 2),
         ("flip", np.int64),  # 1 mirrors the finished canvas
+        ("fill", np.int64),  # the colour of the rest of the canvas: red + 256 * green + 65536 * blue
     ]
 )
 
 # By EXIF orientation: whether the stored image is transposed, and then which axes of the result are reversed.
 TRANSPOSED = np.array([0, 0, 0, 0, 0, 1, 1, 1, 1], bool)
 REVERSED = np.array([(0, 0), (0, 0), (0, 1), (1, 1), (1, 0), (0, 0), (0, 1), (1, 1), (1, 0)], bool)
+MIRRORED = np.array([0, 2, 1, 4, 3, 6, 5, 8, 7])  # the orientation that also mirrors the upright image
 
 
 class ViewLayout(NamedTuple):

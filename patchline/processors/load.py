@@ -88,6 +88,7 @@ def resolve_processor(files: ModelFiles, overrides: Mapping[str, Any]) -> Proces
         resizes_in_float=family.resizes_in_float,
         patches=sizing.patches,
         affine=affine,
+        options=sizing.options,
         whitens_transparency=bool(settings.values.get("do_convert_rgb")),
     )
 

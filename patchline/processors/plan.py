@@ -3,30 +3,51 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from patchline.errors import BadImageError
 from patchline.processors.affine import Affine
 from patchline.processors.description import describe_plan
 from patchline.processors.families import Kind
-from patchline.processors.geometry import Geometry, SizeRule, Span
+from patchline.processors.geometry import Geometry, Resample, SizeRule, Span, View, ViewRule
 
 if TYPE_CHECKING:
     import torch
 
-Resample = Literal["nearest", "lanczos", "bilinear", "bicubic"]
 Layout = Literal["images", "channels_first", "channels_last"]
 Crops = tuple[tuple[int, int], ...]  # the height and width of each centre crop, in order
-Grids = list[tuple[int, int]]  # the rows and columns of patches in each image
-# A `ToHf` maps a batch's uint8 pixels, its grids and a dtype to what transformers' processor returns.
-ToHf = Callable[["torch.Tensor", Grids, "torch.dtype"], dict[str, "torch.Tensor"]]
+Grids = list[tuple[int, int]]  # the rows and columns of patches in each view
 
 _REMEMBERED_SIZES = 65536
 
 
+class Packed(Protocol):
+    """The fields of a `Batch` from which transformers' tensors are made. `Batch` documents them."""
+
+    pixels: "torch.Tensor"
+    grids: Grids
+    sizes: list[tuple[int, int]]
+    image_counts: list[int]
+    grid_counts: list[int]
+
+
+# A `ToHf` maps a batch with at least one image, and a dtype, to what transformers' processor returns.
+ToHf = Callable[[Packed, "torch.dtype"], dict[str, Any]]
+
+
+class Options(Protocol):
+    """The settings that only a kind's `to_hf` reads, such as a padded size, as a frozen dataclass."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the settings. Outputs store these keys, so they never change."""
+
+
 @dataclass(frozen=True)
 class Patches:
-    """How an image is cut up. Patches come in row-major windows of `merge` x `merge`, row-major within each."""
+    """How an image is cut up. Patches come in row-major windows of `merge` x `merge`, row-major within each.
+
+    A tile is a patch as large as the model's input. Whole images of varying size are packed as patches of one pixel.
+    """
 
     size: int
     channels_first: bool = False
@@ -44,9 +65,10 @@ class Patches:
 class Sizing(NamedTuple):
     """The part of a plan that depends on the kind of processor."""
 
-    rule: SizeRule
+    rule: SizeRule | ViewRule
     crops: Crops = ()
     patches: Patches | None = None
+    options: Options | None = None
 
 
 @dataclass(frozen=True)
@@ -55,7 +77,7 @@ class Processor:
 
     family: str
     kind: Kind
-    size_rule: SizeRule
+    size_rule: SizeRule | ViewRule
     crops: Crops
     resample: Resample
     resizes_in_float: bool
@@ -63,6 +85,7 @@ class Processor:
     affine: Affine
     whitens_transparency: bool = False  # `do_convert_rgb`: a colour that a file declares transparent becomes white
     rounds_crops_to_even: bool = False  # timm's and open_clip's centre crop
+    options: Options | None = None
 
     @property
     def layout(self) -> Layout:
@@ -76,7 +99,9 @@ class Processor:
         return {}
 
     def geometry(self, height: int, width: int) -> Geometry:
-        """Return the resize and crop of an upright image. Raises BadImageError where transformers refuses it."""
+        """Return the geometry of an upright image's first view. Raises BadImageError where transformers refuses it."""
+        if isinstance(self.size_rule, ViewRule):
+            return self.views(height, width)[0].geometry
         geometry = self._geometries.get((height, width))
         if geometry is None:
             rows, columns = map(Span.whole, self.size_rule(height, width))
@@ -90,8 +115,18 @@ class Processor:
                 self._geometries[height, width] = geometry
         return geometry
 
+    def views(self, height: int, width: int, count: int = 1) -> tuple[View, ...]:
+        """Return the views of an upright image in a sample of `count`. Raises BadImageError where it is refused."""
+        if isinstance(self.size_rule, ViewRule):
+            return self.size_rule.views(height, width, count)
+        return (View(self.geometry(height, width)),)
+
+    def area(self, height: int, width: int) -> int:
+        """Return how many pixels the views of an image of this size have together."""
+        return sum(view.geometry.area for view in self.views(height, width))
+
     def patch_count(self, geometry: Geometry) -> int:
-        """Return how many rows of `Batch.pixels` an image of this geometry takes."""
+        """Return how many rows of `Batch.pixels` a view of this geometry takes."""
         return geometry.area // self.patches.size**2 if self.patches else 1
 
     def to_dict(self) -> dict[str, Any]:
@@ -100,6 +135,7 @@ class Processor:
         if self.patches is not None:
             patches = {"size": self.patches.size, "layout": self.layout, "merge": self.patches.merge}
         rounding = {"rounding": "to_even"} if self.rounds_crops_to_even else {}
+        options = {} if self.options is None else {"options": self.options.to_dict()}
         return {
             "processor": f"{self.family}ImageProcessor",
             "size": self.size_rule.to_dict(),
@@ -108,6 +144,7 @@ class Processor:
             "patches": patches,
             "weight": [_six_digits(value) for value in self.affine.weight],
             "bias": [_six_digits(value) for value in self.affine.bias],
+            **options,
         }
 
     def describe(self) -> dict[str, str]:

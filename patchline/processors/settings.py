@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from patchline.errors import PatchlineError
+from patchline.errors import NoNativePlanError, PatchlineError
 from patchline.processors.families import Family
 
 NORM_KEYS = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
@@ -22,6 +22,10 @@ class Settings:
 
     def error(self, key: str, problem: str) -> PatchlineError:
         return PatchlineError(f"{self.origin}: {key} is {self.values.get(key)!r}, {problem}")
+
+    def not_native(self, key: str, problem: str) -> NoNativePlanError:
+        """The error for a value that is valid in transformers, but that no native plan covers."""
+        return NoNativePlanError(str(self.error(key, problem)))
 
     def flag(self, key: str) -> bool:
         """Read a boolean. An explicit null counts as false, as in transformers."""

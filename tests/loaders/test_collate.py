@@ -41,7 +41,9 @@ def finished(steps, cuts=()):
         chunk, rest = rest.split(stop - start)
         rows = chunk.live_rows()
         pixels = torch.tensor([chunk.labels[row] for row in rows], dtype=torch.uint8).repeat_interleave(3 * SIDE**2)
-        yield FinishedChunk(chunk, rows, [Resized(np.full((len(rows), 2), SIDE), pixels)], Times(0, 0, 0))
+        yield FinishedChunk(
+            chunk, rows, [Resized(np.full((len(rows), 2), SIDE), pixels, np.ones_like(rows))], Times(0, 0, 0)
+        )
 
 
 def collate(processor, steps, cuts=(), max_pixels=10**6):

@@ -15,7 +15,7 @@ PLAIN = ViewLayout(channels_first=False)
 LAYOUTS = [PLAIN, ViewLayout(True), ViewLayout(False, 4), ViewLayout(True, 3, 2)]
 
 
-def random_views(seed, count, largest, device):
+def random_views(seed, count, largest, device, fills):
     """Views of noise in two buffers, turned, cropped, shrunk, enlarged, padded and flipped at random."""
     generator = np.random.default_rng(seed)
     views = whole_views(generator.integers(1, largest, (count, 2)))
@@ -32,11 +32,12 @@ def random_views(seed, count, largest, device):
     views["offset"] = generator.integers(0, views["canvas"] - views["length"] + 1)
     views["start"] = generator.integers(0, 4, (count, 2))
     views["resized"] = views["start"] + views["length"] + generator.integers(0, 4, (count, 2))
+    views["fill"] = generator.integers(0, 2**24, count) if fills else 0
     return buffers, views
 
 
-def differences(device, *options):
-    buffers, views = random_views(0, *((8, 60) if device == "cpu" else (200, 1200)), device)
+def differences(device, *options, fills=False):
+    buffers, views = random_views(0, *((8, 60) if device == "cpu" else (200, 1200)), device, fills)
     ours = resize_views(buffers, views, *options)
     assert ops.last_backend("resize_views") == "triton"
     return (ours.int() - _resize_views.reference(buffers, views, *options).int()).abs().float()
@@ -55,6 +56,11 @@ def test_other_arithmetic_differs_only_in_rounding(kernel_device, resample, in_f
     found = differences(kernel_device, resample, in_float, PLAIN)
     assert found.max() <= 2
     assert found.mean() < 0.02
+
+
+@pytest.mark.parametrize(("resample", "in_float"), [("bicubic", False), ("nearest", True)])
+def test_padding_has_its_views_colour(kernel_device, resample, in_float):
+    assert differences(kernel_device, resample, in_float, LAYOUTS[-1], fills=True).max() == 0
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

@@ -16,7 +16,8 @@ import torch
 from patchline.configs import job
 from patchline.errors import PatchlineError, first_line
 from patchline.loaders.decode.dali.driver import NvjpegHandle
-from patchline.loaders.decode.decoders import DaliOps, Decoders, layout_of
+from patchline.loaders.decode.decoders import DaliOps, Decoders
+from patchline.loaders.decode.render import layout_of
 from patchline.loaders.probe import compiled
 from patchline.loaders.side_stream import SideStream
 from patchline.ops._resize_views import resize_views

@@ -7,7 +7,6 @@ from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
-import torch
 
 from patchline.configs.job import AugmentConfig
 from patchline.loaders.chunk import Chunk, FinishedChunk, Resized, Route, Times
@@ -15,22 +14,14 @@ from patchline.loaders.decode.cpu.decoder import PillowDecoder
 from patchline.loaders.decode.dali.driver import NvjpegHandle
 from patchline.loaders.decode.decoded import Decoded
 from patchline.loaders.decode.in_memory import gather_pixels
+from patchline.loaders.decode.render import render
 from patchline.loaders.decode.transparency import Whitener
 from patchline.loaders.side_stream import SideStream
-from patchline.loaders.views import ViewPlanner, Views, plan_views
-from patchline.ops._resize_views import resize_views
-from patchline.ops._views import ViewLayout, whole_views
+from patchline.loaders.views import ViewPlanner, plan_views
 from patchline.processors.plan import Processor
 
 DaliOps = Callable[[Any, Any], Any]
 _SUSPICIOUS_REFUSALS = 16  # in one chunk. DALI refuses a sound file now and then, but so many point to a fault.
-_CHANNELS_LAST = ViewLayout(channels_first=False)
-
-
-def layout_of(processor: Processor) -> ViewLayout:
-    """The order of the bytes in `Batch.pixels`."""
-    patches = processor.patches
-    return ViewLayout(True) if patches is None else ViewLayout(patches.channels_first, patches.size, patches.merge)
 
 
 class Decoders:
@@ -71,14 +62,17 @@ class Decoders:
             decoded, pillow_done = self._decode(chunk, thread_pool)
             whitened = decoded + self._whitener.decode(chunk, thread_pool) if self._whitener else decoded
             planned = plan_views(chunk, planners)
+            rows = chunk.live_rows()
             resized = []
             for processor, views in zip(self._processors, planned, strict=True):
-                pixels = self._resize(processor, chunk, whitened if processor.whitens_transparency else decoded, views)
-                resized.append(Resized(views.table["canvas"], pixels))
-            del decoded, whitened  # The chunk may wait long for the next stage, and keeps only its views meanwhile.
+                images = whitened if processor.whitens_transparency else decoded
+                pixels = render(processor, images, views, self._augmenter, self._stream.device)
+                counts = np.bincount(views.rows[views.is_output], minlength=len(chunk.samples))[rows]
+                resized.append(Resized(views.table["canvas"][views.is_output], pixels, counts))
+            del decoded, whitened, images  # The chunk may wait long for the next stage, and keeps only its views.
         chunk.contents = []
         times = Times(chunk.probed_at, pillow_done, time.perf_counter())
-        yield FinishedChunk(chunk, planned[0].rows, resized, times)
+        yield FinishedChunk(chunk, rows, resized, times)
 
     def close(self) -> None:
         self._pillow.close()
@@ -105,19 +99,3 @@ class Decoders:
                     stacklevel=1,
                 )
         return decoded + by_pillow, pillow_done
-
-    def _resize(self, processor: Processor, chunk: Chunk, decoded: list[Decoded], views: Views) -> torch.Tensor:
-        table = views.table
-        if not len(table):
-            return torch.empty(0, dtype=torch.uint8, device=self._stream.device)
-        places = np.empty((len(chunk.samples), 2), np.int64)
-        for index, part in enumerate(decoded):
-            places[part.rows, 0] = index
-            places[part.rows, 1] = part.starts
-        table["buffer"], table["at"] = places[views.rows].T
-        resize = [part.pixels for part in decoded], table, processor.resample, processor.resizes_in_float
-        if self._augmenter is None or views.numbers is None:
-            return resize_views(*resize, layout_of(processor))
-        # DALI's operators need whole images with their channels last, so those are cut into patches afterwards.
-        augmented = self._augmenter(resize_views(*resize, _CHANNELS_LAST), table["canvas"], views.numbers)
-        return resize_views([augmented], whole_views(table["canvas"]), "nearest", False, layout_of(processor))

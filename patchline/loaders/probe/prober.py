@@ -1,9 +1,8 @@
 """The probe stage: each file's size and decoder, from its header, and chunks that are small enough to decode."""
 
-import functools
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -50,7 +49,7 @@ class Prober:
         self._choose_routes(chunk)
         costs = self._device_pixels(chunk)
         probed_at = time.perf_counter()
-        for start, stop in runs_within(costs, self._config.max_batch_pixels):
+        for start, stop in runs_within(costs, self._config.max_batch_pixels, chunk.sample_end):
             part, chunk = chunk.split(stop - start)
             part.device_pixels = int(costs[start:stop].sum())
             part.probed_at = probed_at
@@ -62,7 +61,10 @@ class Prober:
         if compiled.extension is not None:
             compiled.extension.probe_files(chunk.contents, headers)
             headers["route"][rejected] = Route.REJECTED
-        for row in np.flatnonzero((headers["size"].prod(1) == 0) & (headers["route"] != Route.REJECTED)).tolist():
+        is_unknown = (headers["size"].prod(1) == 0) & (headers["route"] != Route.REJECTED)
+        has_image = chunk.positions["count"] > 0
+        headers["route"][is_unknown & ~has_image] = Route.NO_IMAGE
+        for row in np.flatnonzero(is_unknown & has_image).tolist():
             if isinstance(image := getattr(chunk.samples[row], "image", None), Pixels):
                 headers[row] = Route.IN_MEMORY, image.size, image.orientation, Flaw.SOUND, 0
                 continue
@@ -104,20 +106,28 @@ class Prober:
         """For each row, the larger of the decoded image and its views, each at its largest during the resize."""
         costs, rows = np.zeros(len(chunk.samples), np.int64), chunk.live_rows()
         sizes = chunk.headers["size"][rows]
-        canvases = [table.look_up(sizes)["canvas"] for table in self._geometries]
-        resized = [np.maximum(sizes[:, 0], canvas[:, 0]) * canvas[:, 1] for canvas in canvases]
+        resized = np.zeros(len(rows), np.int64)
+        for geometries in self._geometries:
+            views, lengths = geometries.look_up(sizes, chunk.positions["count"][rows])
+            largest = np.maximum(views["size"][:, 0], views["canvas"][:, 0]) * views["canvas"][:, 1]
+            np.add.at(resized, np.arange(len(rows)).repeat(lengths), largest)
         routes = chunk.headers["route"][rows]
         decoded = sizes.prod(1) * np.where((routes == Route.PILLOW) | (routes == Route.IN_MEMORY), _HOST_COPIES, 1)
-        costs[rows] = np.maximum(decoded, functools.reduce(np.add, resized))
+        costs[rows] = np.maximum(decoded, resized)
         return costs
 
 
-def runs_within(costs: np.ndarray, limit: int) -> Iterator[tuple[int, int]]:
-    """Cut the rows into one or more runs of about equal cost, each at most `limit`. A dearer row is alone."""
+def runs_within(costs: np.ndarray, limit: int, sample_end: Callable[[int], int] = int) -> Iterator[tuple[int, int]]:
+    """Cut the rows into one or more runs of about equal cost, each at most `limit`. A dearer row is alone.
+
+    A run goes past the limit to hold the rest of a sample, whose end `sample_end` gives.
+    """
     totals, start, spent = costs.cumsum(), 0, 0
     while len(costs) - start > 1 and (rest := int(totals[-1]) - spent) > limit:
         target = min(limit, rest // math.ceil(rest / limit) + int(costs[start:].max()))
-        stop = max(int(totals.searchsorted(spent + target, "right")), start + 1)
+        stop = sample_end(max(int(totals.searchsorted(spent + target, "right")), start + 1))
+        if stop == len(costs):
+            break
         yield start, stop
         start, spent = stop, int(totals[stop - 1])
     yield start, len(costs)

@@ -57,12 +57,18 @@ class PatchCounts:
         count = self._known.get(_key(item))
         if count is None:
             try:
-                count = self._processor.patch_count(self._processor.geometry(*self._size(item)))
+                count = self._patches(item)
             except BadImageError:
                 return 0  # This is not remembered: a read that failed once must not set this rank apart for ever.
             if not self._is_live:
                 self._known[_key(item)] = count
         return count if count <= (self._config.max_patches or 0) else 0
+
+    def _patches(self, sample: Sample) -> int:
+        images = sample.image if type(sample.image) is tuple else (sample.image,)
+        sizes = (self._size(Sample(sample.id, image)) for image in images)
+        views = (view for size in sizes for view in self._processor.views(*size, len(images)))
+        return sum(self._processor.patch_count(view.geometry) for view in views)
 
     def _size(self, sample: Sample) -> tuple[int, int]:
         """The stored height and width. The start of a JPEG or PNG file usually has them."""

@@ -1,12 +1,11 @@
 """The entries that a user passes in a list or yields from an iterable."""
 
-import copy
 import itertools
 import math
 import os
 import posixpath
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -16,14 +15,13 @@ from patchline.errors import BadImageError, PatchlineError
 from patchline.io.files import Blob
 from patchline.io.locations import within
 from patchline.loaders.pixels import Pixels
-from patchline.loaders.sample import Reject, Sample, as_id
+from patchline.loaders.sample import Reject, Sample, as_id, with_field
 from patchline.loaders.sources.base import Source
 from patchline.loaders.sources.in_memory import from_memory, is_in_memory
 from patchline.loaders.sources.snapshot import snapshot_sample
 from patchline.text import is_url
 
 Entry = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | np.ndarray | torch.Tensor | Sample | Reject
-Item = TypeVar("Item", bound=Sample | Reject)
 
 _HEAD_ENTRIES, _HEAD_PIXELS = 256, 2**26
 _IMAGE_KINDS = "a path, encoded bytes, a URL, a file object, a PIL image, an array or a tensor"
@@ -84,7 +82,24 @@ def as_item(entry: Any, index: int, root: str | None = None, *, copy: bool = Fal
             "or a patchline.Sample with a text id and one of those as its image"
         )
     if type(entry.metadata) is not dict and not isinstance(entry.metadata, Mapping):
-        entry = _with(entry, "metadata", _metadata_as_dict(entry, index))
+        entry = with_field(entry, "metadata", _metadata_as_dict(entry, index))
+    if isinstance(entry.image, list | tuple):
+        return _with_checked_images(entry, index, copy)
+    return _with_checked_image(entry, index, copy)
+
+
+def _with_checked_images(sample: Sample, index: int, copy: bool) -> Sample | Reject:
+    """Check a sample of several images or of none. One bad image rejects it."""
+    images = []
+    for place, image in enumerate(sample.image):
+        checked = _with_checked_image(Sample(sample.id, image), index, copy)
+        if isinstance(checked, Reject):
+            return Reject(sample.id, f"{checked.reason} (image {place + 1} of {len(sample.image)})")
+        images.append(checked.image)
+    return with_field(sample, "image", tuple(images))
+
+
+def _with_checked_image(entry: Sample, index: int, copy: bool) -> Sample | Reject:
     if isinstance(entry.image, bytes | str | os.PathLike | Blob):
         return entry
     if not is_in_memory(entry.image):
@@ -93,7 +108,7 @@ def as_item(entry: Any, index: int, root: str | None = None, *, copy: bool = Fal
             f"but that must be {_IMAGE_KINDS}"
         )
     try:
-        return _with(entry, "image", from_memory(entry.image, copy=copy))
+        return with_field(entry, "image", from_memory(entry.image, copy=copy))
     except BadImageError as error:
         return Reject(entry.id, str(error))
 
@@ -111,14 +126,7 @@ def _metadata_as_dict(sample: Sample, index: int) -> dict[str, Any]:
 
 def with_storable_id(item: Sample | Reject) -> Sample | Reject:
     """Escape the surrogates in an id, which Parquet cannot store."""
-    return item if item.id.isascii() else _with(item, "id", as_id(item.id))
-
-
-def _with(item: Item, field: str, value: Any) -> Item:
-    """A copy with one field changed, which keeps a user's subclass whatever its constructor takes."""
-    changed = copy.copy(item)
-    object.__setattr__(changed, field, value)
-    return changed
+    return item if item.id.isascii() else with_field(item, "id", as_id(item.id))
 
 
 def path_as_id(path: str) -> str:

@@ -148,7 +148,7 @@ def _describe_features(model: PinnedModel) -> tuple[dict[str, Any], int]:
         facts = _describe_own_model(model)
         with model.loaded(torch.device("cpu")) as encoder:
             dim = encoder.dim
-        typical_tokens = model.processor.geometry(480, 640).area // 16**2
+        typical_tokens = model.processor.area(480, 640) // 16**2
         tokens = typical_tokens if job.features.pooling == "tokens" else 1
     facts["features"] = f"{job.features.pooling}, {dim} x {job.features.dtype}"
     return facts, tokens * dim * (4 if job.features.dtype == "float32" else 2)

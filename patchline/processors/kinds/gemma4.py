@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from patchline.processors.families import Family
-from patchline.processors.plan import Grids, Patches, Processor, Sizing, ToHf
+from patchline.processors.plan import Packed, Patches, Processor, Sizing, ToHf
 from patchline.processors.settings import Settings
 
 _TOKEN_BUDGETS = (70, 140, 280, 560, 1120)
@@ -51,8 +51,8 @@ def hf_converter(processor: Processor) -> ToHf:
     norm = input_norm(processor)
     patches = processor.patches
 
-    def to_hf(pixels: torch.Tensor, grids: Grids, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-        padded = pad_patches(pixels, grids, patches, norm, dtype)
+    def to_hf(batch: Packed, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+        padded = pad_patches(batch.pixels, batch.grids, patches, norm, dtype)
         x_and_y = torch.stack([padded.places % padded.columns, padded.places // padded.columns], -1)
         return {
             "pixel_values": padded.values,

@@ -5,7 +5,7 @@ from typing import Any
 
 from patchline.processors.families import FAMILIES, Family
 from patchline.processors.geometry import SizeRule
-from patchline.processors.plan import Crops, Grids, Processor, Sizing, ToHf
+from patchline.processors.plan import Crops, Packed, Processor, Sizing, ToHf
 from patchline.processors.settings import Settings
 
 _CONVNEXT_UNCROPPED_SIDE = 384  # From this side up, ConvNext resizes to a square and does not crop.
@@ -141,10 +141,10 @@ def hf_converter(processor: Processor) -> ToHf:
     norm = input_norm(processor)
     reports_crops = processor.family in FAMILIES and FAMILIES[processor.family].reports_crops
 
-    def to_hf(pixels: torch.Tensor, grids: Grids, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-        inputs = {"pixel_values": norm(pixels, dtype)}
+    def to_hf(batch: Packed, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+        inputs = {"pixel_values": norm(batch.pixels, dtype)}
         if reports_crops:
-            inputs["num_crops"] = pixels.new_zeros(len(grids), dtype=torch.int64)
+            inputs["num_crops"] = batch.pixels.new_zeros(len(batch.grids), dtype=torch.int64)
         return inputs
 
     return to_hf

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from patchline.processors.families import Family
-from patchline.processors.plan import Grids, Patches, Processor, Sizing, ToHf
+from patchline.processors.plan import Packed, Patches, Processor, Sizing, ToHf
 from patchline.processors.settings import Settings
 
 
@@ -52,12 +52,12 @@ def hf_converter(processor: Processor) -> ToHf:
     norm = input_norm(processor)
     patches = processor.patches
 
-    def to_hf(pixels: torch.Tensor, grids: Grids, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-        padded = pad_patches(pixels, grids, patches, norm, dtype)
+    def to_hf(batch: Packed, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+        padded = pad_patches(batch.pixels, batch.grids, patches, norm, dtype)
         return {
             "pixel_values": padded.values,
             "pixel_attention_mask": padded.is_real.int(),
-            "spatial_shapes": upload(torch.from_numpy(padded.grids), pixels.device),
+            "spatial_shapes": upload(torch.from_numpy(padded.grids), batch.pixels.device),
         }
 
     return to_hf

@@ -9,7 +9,7 @@ import numpy as np
 
 from patchline.errors import BadImageError
 from patchline.processors.families import Family
-from patchline.processors.plan import Grids, Patches, Processor, Sizing, ToHf
+from patchline.processors.plan import Packed, Patches, Processor, Sizing, ToHf
 from patchline.processors.settings import Settings, overridden
 
 _AREA_KEYS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
@@ -100,7 +100,8 @@ def hf_converter(processor: Processor) -> ToHf:
     norm = input_norm(processor)
     frames = processor.patches.frames
 
-    def to_hf(pixels: torch.Tensor, grids: Grids, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    def to_hf(batch: Packed, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+        pixels, grids = batch.pixels, batch.grids
         copies = pixels.view(len(pixels), 3, 1, -1).expand(-1, -1, frames, -1)
         grid_thw = upload(torch.from_numpy(np.array([(1, *grid) for grid in grids], np.int64)), pixels.device)
         return {"pixel_values": norm(copies.reshape(len(pixels), -1), dtype), "image_grid_thw": grid_thw}

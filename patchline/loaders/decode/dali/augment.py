@@ -40,6 +40,7 @@ class Augmenter:
         self._config = config
         self._users_ops = users_ops
         self._stream = stream
+        self._max_samples = max_samples
         self._options = {"batch_size": max_samples, "num_threads": threads, "device_id": stream.device.index}
         self._rounds = {None: 0, "trivialaugment": 1, "randaugment": config.policy_ops}[config.policy]
         self._suite: list[Any] = []
@@ -53,6 +54,10 @@ class Augmenter:
 
     def __call__(self, pixels: torch.Tensor, canvases: np.ndarray, numbers: np.ndarray) -> torch.Tensor:
         """Augment `[height, width, 3]` images that lie back to back in `pixels`. Each has a row of `numbers`."""
+        if len(canvases) > (fitting := self._max_samples):
+            cut = 3 * int(canvases[:fitting].prod(1).sum())
+            first = self(pixels[:cut], canvases[:fitting], numbers[:fitting])
+            return torch.cat([first, self(pixels[cut:], canvases[fitting:], numbers[fitting:])])
         shapes = np.pad(canvases, ((0, 0), (0, 1)), constant_values=3)
         flat: Any = pixels if pixels.is_cuda else pixels.numpy()  # DALI opens CUDA for any torch tensor.
         if (shapes == shapes[0]).all():

@@ -96,6 +96,7 @@ class DaliDecoder:
             return JpegPipeline(route, stream, max_samples, threads)
 
         self._stream = stream
+        self._max_samples = max_samples
         useful = math.ceil(threads / _THREADS_PER_PIPELINE)
         self._pools = {
             route: PipelinePool(functools.partial(start, route), min(_MAX_PIPELINES[route], useful), _PATIENCE[route])
@@ -130,6 +131,8 @@ class DaliDecoder:
         """
         if not len(rows):
             return []
+        if len(rows) > self._max_samples:  # A chunk grows past its usual length to hold all images of a sample.
+            return self._run_halves(route, chunk, rows)
         files, pool = as_dali_batch(pick(chunk.contents, rows)), self._pools[route]
         images, shapes = pool.run(files) or (None, None)
         if pool.started > 1 and self._stream.cuda is not None:
@@ -138,6 +141,9 @@ class DaliDecoder:
             return [(rows, images)]
         if len(rows) == 1:
             return [(rows, None)]
+        return self._run_halves(route, chunk, rows)
+
+    def _run_halves(self, route: Route, chunk: Chunk, rows: np.ndarray) -> list[tuple[np.ndarray, Any]]:
         return [group for half in np.array_split(rows, 2) for group in self._run(route, chunk, half)]
 
     def close(self) -> None:

@@ -1,0 +1,37 @@
+"""What patchline knows of a processor class, and the defaults that many classes share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+# Each kind has a file in kinds/. All but `images` are named after the family that introduced their patches and keys.
+Kind = Literal["images", "qwen", "naflex", "gemma4"]
+
+
+@dataclass(frozen=True)
+class Family:
+    """One of transformers' processor classes, named without `ImageProcessor`."""
+
+    name: str
+    kind: Kind
+    model_types: tuple[str, ...]  # config.json values that imply this class where no file names one
+    defaults: Mapping[str, Any]  # every setting that is read for this class
+    resizes_in_float: bool = False  # It rescales first, so the resize is not rounded to 8 bits.
+    reports_crops: bool = False  # Its output has `num_crops`.
+    resizes_as_glm: bool = False  # Its pixel range counts every frame, and it enlarges thin images.
+
+
+HALF_NORM = {"image_mean": [0.5, 0.5, 0.5], "image_std": [0.5, 0.5, 0.5]}
+IMAGENET_NORM = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+OPENAI_NORM = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
+CONVERTS = {"do_convert_rgb": True}
+BILINEAR, BICUBIC = {"resample": 2}, {"resample": 3}
+COMMON = {"do_resize": True, "do_rescale": True, "rescale_factor": 1 / 255, "do_normalize": True} | HALF_NORM | BICUBIC
+
+
+def square(side: int) -> dict[str, Any]:
+    return {"size": {"height": side, "width": side}}
+
+
+def shortest(side: int) -> dict[str, Any]:
+    return {"size": {"shortest_edge": side}, "default_to_square": False}
