@@ -7,7 +7,17 @@ from pathlib import Path
 
 from benchmarks.chart import RESULTS, draw
 
-_WITH_PHOTOS = ("embed", "siglip", "sources", "urls", "loader", "bad_files", "training", "endurance")
+_WITH_PHOTOS = (
+    "embed",
+    "siglip",
+    "sources",
+    "urls",
+    "loader",
+    "hardware_decoder",
+    "bad_files",
+    "training",
+    "endurance",
+)
 _WITHOUT = ("encoders", "kernels", "qk_fusion", "scale")
 
 

@@ -143,7 +143,7 @@ def record(results: dict[str, Any], options: argparse.Namespace, ratios: Mapping
     path, results = options.json, results | ({"smoke": True} if options.smoke else {})
     results |= {"ratios": {name: round(ratio, 2) for name, ratio in ratios.items()}} if ratios else {}
     versions = {name: importlib.metadata.version(name) for name in ("torch", "triton", "transformers", "pillow")}
-    versions["dali"] = importlib.metadata.version("nvidia-dali-cuda130")
+    versions["dali"] = importlib.import_module("nvidia.dali").__version__
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
     machine = {"gpu": gpu, "cores": usable_cores(), "versions": versions}
     text = json.dumps(machine | results, indent=1)

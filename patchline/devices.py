@@ -1,12 +1,15 @@
 """Where this process runs: its device, its rank and its cores."""
 
+import functools
 import math
 import os
 import re
+import warnings
 
 import loky
 import torch
 
+from patchline.drivers import torch_problem
 from patchline.errors import PatchlineError
 
 DEVICE_NAME = re.compile(r"auto|cpu|cuda(:(0|[1-9]\d?))?")
@@ -18,8 +21,12 @@ def resolve_device(device: str | torch.device) -> torch.device:
     name = str(device)
     if not DEVICE_NAME.fullmatch(name):
         raise PatchlineError(f"device {name!r} is not known: use auto, cpu, cuda or cuda:N")
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    if name == "cpu":
         return torch.device("cpu")
+    if name == "auto" and (torch_misses_the_gpu() or not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if name != "auto" and (problem := torch_problem()):
+        raise PatchlineError(f"device {name!r}: {problem}, or use the device cpu")
     if not torch.cuda.is_available():
         raise PatchlineError(
             f"device {name!r}: PyTorch {torch.__version__} finds no CUDA GPU. Check nvidia-smi, or use the device cpu"
@@ -28,6 +35,17 @@ def resolve_device(device: str | torch.device) -> torch.device:
     if index >= torch.cuda.device_count():
         raise PatchlineError(f"device {name!r} does not exist: the last GPU is cuda:{torch.cuda.device_count() - 1}")
     return torch.device("cuda", index)
+
+
+@functools.cache
+def torch_misses_the_gpu() -> bool:
+    """Return whether there is a GPU that this build of PyTorch cannot use, and warn of that once in a process."""
+    if (problem := torch_problem()) is None:
+        return False
+    with warnings.catch_warnings(action="ignore"):
+        torch.cuda.is_available()  # Its first call gives a warning of PyTorch's, which ours replaces.
+    warnings.warn(f"everything runs on the CPU, because {problem}", stacklevel=1)
+    return True
 
 
 def resolve_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:

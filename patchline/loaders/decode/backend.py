@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 import os
 import threading
 import warnings
@@ -14,7 +13,8 @@ import numpy as np
 import torch
 
 from patchline.configs import job
-from patchline.errors import PatchlineError, first_line
+from patchline.drivers import dali_problem
+from patchline.errors import PatchlineError
 from patchline.loaders.decode.dali.driver import NvjpegHandle
 from patchline.loaders.decode.decoders import DaliOps, Decoders
 from patchline.loaders.decode.render import layout_of
@@ -107,16 +107,20 @@ class Backend:
 def _choose(wanted: job.Backend, device: torch.device) -> Literal["dali", "pillow"]:
     if wanted == "pillow":
         return wanted
-    try:
-        importlib.import_module("nvidia.dali")
-    except ImportError as error:
-        problem = f"DALI cannot be imported ({first_line(error)})"
-        if wanted == "dali":
-            raise PatchlineError(f"{problem}: install nvidia-dali-cuda130, or use the backend pillow") from error
-        if device.type == "cuda":
-            warnings.warn(f"{problem}, so Pillow decodes on the CPU, which is slower", stacklevel=4)
-        return "pillow"
-    return "dali"
+    problem = dali_problem(device)
+    if problem is None:
+        return "dali"
+    if wanted == "dali":
+        raise PatchlineError(f"{problem}. Or use the backend pillow")
+    if device.type == "cuda":
+        warn_of_cpu_decoding(problem)
+    return "pillow"
+
+
+@functools.cache
+def warn_of_cpu_decoding(problem: str) -> None:
+    """Warn once in a process that a GPU's loader has to do without DALI."""
+    warnings.warn(f"images are decoded on the CPU, which is slower, because {problem}", stacklevel=1)
 
 
 def _compile_resize(processors: Sequence[Processor], stream: SideStream) -> None:

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from patchline.batch import Batch, split_batch
-from patchline.errors import PatchlineError
+from patchline.errors import PatchlineError, first_line
 from patchline.loaders.sample import Reject
+from patchline.memory import is_out_of_memory
 from patchline.pipelines.extract.extractor import Extracted, Extractor
 from patchline.pipelines.store.rows import feature_rows
 
@@ -66,12 +67,9 @@ class ShrinkingEncoder:
         batch = batches[0]
         size = sum(each.pixels.numel() for each in batches)
         if len(batch) == 1 or self._too_many_bytes is None or size < 0.75 * self._too_many_bytes:
-            try:
-                encoding = self._start(batches)
+            if (encoding := self._start_if_it_fits(batches)) is not None:
                 self._failed_alone = 0
                 return [encoding]
-            except torch.OutOfMemoryError:
-                pass  # Past this block, the traceback no longer holds the attempt's tensors.
             torch.cuda.empty_cache()  # DALI cannot use the memory that torch has cached.
             if len(batch) == 1:
                 self._failed_alone += 1
@@ -85,6 +83,28 @@ class ShrinkingEncoder:
             self.shrunk = True
         halves = zip(*(split_batch(each, (len(batch) + 1) // 2) for each in batches), strict=True)
         return [encoding for half in halves for encoding in self.start(half)]
+
+    def _start_if_it_fits(self, batches: Sequence[Batch], *, is_retry: bool = False) -> Encoding | None:
+        """Queue the batches, or return None if memory runs out.
+
+        cuBLAS, cuDNN and Triton allocate outside PyTorch's cache, so they get a second try once that is emptied. What
+        they need does not depend on the image, so their failure never makes a reject.
+        """
+        try:
+            return self._start(batches)
+        except torch.OutOfMemoryError:
+            return None
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            if is_retry and len(batches[0]) == 1:
+                raise PatchlineError(
+                    f"memory ran out even for one image ({first_line(error)}): free the device, and run again"
+                ) from error
+        if is_retry:
+            return None
+        torch.cuda.empty_cache()  # Past the block above, the traceback no longer holds the attempt's tensors.
+        return self._start_if_it_fits(batches, is_retry=True)
 
     def _start(self, batches: Sequence[Batch]) -> Encoding:
         results = {

@@ -6,6 +6,7 @@ import torch
 
 from patchline.configs.job import RunConfig
 from patchline.devices import resolve_device
+from patchline.drivers import torch_problem
 from patchline.errors import PatchlineError
 
 _LAUNCHERS = (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS"))
@@ -27,6 +28,13 @@ def own_share(run: RunConfig) -> tuple[int, int]:
 def own_device(run: RunConfig) -> torch.device:
     """Choose this process's device. Shards that see every GPU of their machine take one each, by local rank."""
     local_rank = next((os.environ[name] for name in _LOCAL_RANKS if os.environ.get(name, "").isdecimal()), None)
-    if run.shard and local_rank and run.device in ("auto", "cuda") and torch.cuda.is_available():
+    # This comes before `resolve_device`, which would start CUDA on the first GPU in every process.
+    if (
+        run.shard
+        and local_rank
+        and run.device in ("auto", "cuda")
+        and not torch_problem()
+        and torch.cuda.is_available()
+    ):
         torch.cuda.set_device(int(local_rank) % torch.cuda.device_count())
     return resolve_device(run.device)

@@ -17,6 +17,7 @@ LOCAL_ONLY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then stays on the loopback address, and looks for no public one.
 }
+_UV_UPLOAD = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"  # both an environment variable and a constant of Ray's
 
 
 def import_ray() -> Any:
@@ -25,6 +26,20 @@ def import_ray() -> Any:
     except ImportError:
         raise PatchlineError("run.ray needs patchline's `ray` extra: pip install ray") from None
     return ray
+
+
+@contextlib.contextmanager
+def without_upload() -> Iterator[None]:
+    """Keep `ray.init` from uploading the working directory under `uv run`, unless the user has asked for that.
+
+    The directory often holds the photos, and Ray refuses one over 512 MiB. Its workers have patchline already.
+    """
+    if _UV_UPLOAD in os.environ:
+        yield
+        return
+    # Ray has read the variable when it was imported.
+    with _replaced(importlib.import_module("ray._private.ray_constants"), _UV_UPLOAD, False):
+        yield
 
 
 def start_local_ray(**resources: Any) -> None:
@@ -39,6 +54,7 @@ def start_local_ray(**resources: Any) -> None:
             _replaced(node.Node, "start_api_server", lambda *arguments, **options: None),
             # Ray reads this from the environment when it is imported, which the program may have done already.
             _replaced(constants, "ENABLE_RAY_CLUSTER", False),
+            without_upload(),
         ):
             ray.init("local", include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False, **resources)
 

@@ -8,15 +8,17 @@ import socket
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from patchline.configs.job import Job
-from patchline.devices import default_threads, resolve_device
+from patchline.devices import default_threads, resolve_device, torch_misses_the_gpu
+from patchline.drivers import dali_problem
 from patchline.errors import JobError, PatchlineError, first_line
-from patchline.pipelines.extract.local_ray import import_ray, start_local_ray
+from patchline.loaders.decode.backend import warn_of_cpu_decoding
+from patchline.pipelines.extract.local_ray import import_ray, start_local_ray, without_upload
 from patchline.pipelines.extract.models import PinnedModel
 from patchline.pipelines.extract.planning import Task
 from patchline.pipelines.extract.termination import keep_sigterm_handler
@@ -45,6 +47,8 @@ class _Actor:
             self._worker = Worker(job, models, resolve_device(device), folder)
         except PatchlineError as error:
             return error
+        if device == "cuda" and job.loader.backend == "auto":
+            return replace(self._worker.setup, dali_problem=dali_problem(torch.device(device)))
         return self._worker.setup
 
     def run(self, task: Task) -> tuple[Tally, int] | PatchlineError:
@@ -101,7 +105,8 @@ class RayWorkers:
                 host, _, port = (job.run.ray or "").removeprefix("ray://").rpartition(":")
                 if host:  # Check the address first, because Ray would keep trying for many minutes.
                     socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
-                self._ray.init(job.run.ray, logging_level=logging.ERROR, log_to_driver=False)
+                with without_upload():
+                    self._ray.init(job.run.ray, logging_level=logging.ERROR, log_to_driver=False)
             except (OSError, OverflowError) as error:
                 raise PatchlineError(
                     f"run.ray: there is no cluster at {job.run.ray} ({first_line(error)}). Start one, or use local"
@@ -110,7 +115,9 @@ class RayWorkers:
     def _start(self, job: Job, models: Sequence[PinnedModel], folder: Folder) -> None:
         """Start the actors, and wait until the first has loaded the model."""
         gpus = int(self._ray.cluster_resources().get("GPU", 0))
-        device = ("cuda" if gpus else "cpu") if job.run.device == "auto" else job.run.device
+        device = job.run.device
+        if device == "auto":  # Ray counts GPUs that PyTorch cannot use too.
+            device = "cuda" if gpus and not (job.run.ray == "local" and torch_misses_the_gpu()) else "cpu"
         nodes = [
             n for n in self._ray.nodes() if n["Alive"] and n["Resources"].get("GPU" if device == "cuda" else "CPU")
         ]
@@ -201,6 +208,8 @@ class RayWorkers:
             worker.failed_starts = 0
             if isinstance(result, Setup):
                 self._setups.append(result)
+                if result.dali_problem:
+                    warn_of_cpu_decoding(result.dali_problem)
             else:
                 tally.add(result[0])
                 self._record_progress(worker, result[1])

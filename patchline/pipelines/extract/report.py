@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from patchline.drivers import torch_problem
 from patchline.loaders.sample import Reject
 
 _ADVICE = {
@@ -51,5 +52,5 @@ class Report:
     def advice(self) -> str | None:
         """What would speed up the slowest stage."""
         if self.limited_by == "encoder" and self.device == "cpu":
-            return "use a GPU, fewer tokens or a smaller model"
+            return torch_problem() or "use a GPU, fewer tokens or a smaller model"
         return _ADVICE.get(self.limited_by or "")

@@ -17,6 +17,8 @@ from patchline.loaders.engine import Engine
 from patchline.loaders.sample import strict_error
 from patchline.loaders.schedule.steps import Step
 from patchline.loaders.sources import UserStream
+from patchline.memory import is_out_of_memory
+from patchline.pipelines.extract.budgets import halved, with_budgets
 from patchline.pipelines.extract.encoding import Encoding, ShrinkingEncoder
 from patchline.pipelines.extract.extractor import make_extractors
 from patchline.pipelines.extract.models import PinnedModel
@@ -25,12 +27,8 @@ from patchline.pipelines.store.folder import Folder
 from patchline.pipelines.store.parts import part_name
 from patchline.pipelines.store.rows import no_rows
 from patchline.pipelines.store.writer import Writer
-from patchline.processors.plan import Processor
 
 STAGES = ("reading", "decoding", "encoder", "writing")
-_GPU_BATCH_PATCHES = 164_000  # 65 images at 280 tokens: enough to fill an H100, in under 3 GB of activations
-_GPU_BATCH_SIZE = 768  # With many fewer small images, launching the kernels takes longer than running them.
-_CPU_BATCH_SIZE = 1  # A larger batch gains nothing there, and the progress bar would stand still.
 _BATCHES_IN_FLIGHT = 2
 
 
@@ -43,6 +41,7 @@ class Setup:
     device: str
     backend: str
     batch_size: int
+    dali_problem: str | None = None  # why a worker in another process, whose warnings nobody sees, does without DALI
 
 
 @dataclass
@@ -68,15 +67,6 @@ class Tally:
         self.seconds[stage] += time.perf_counter() - started
 
 
-def default_batch_size(processor: Processor, device: torch.device) -> int:
-    patches = processor.patches
-    if device.type == "cpu":
-        return _CPU_BATCH_SIZE
-    if patches is None:
-        return max(1, min(_GPU_BATCH_PATCHES * 16**2 // processor.geometry(512, 512).area, _GPU_BATCH_SIZE))
-    return max(1, min(_GPU_BATCH_PATCHES // patches.limit, _GPU_BATCH_SIZE)) if patches.limit else 16
-
-
 class Worker:
     """Embeds tasks on one device, and writes their parts to `folder`."""
 
@@ -89,8 +79,7 @@ class Worker:
             wanted = [encoder.processor for encoder in encoders.values()]
             self._processors = list(dict.fromkeys(wanted))  # Models with equal processors share a view.
             self._batch_indices = list(map(self._processors.index, wanted))
-            batch_size = job.loader.batch_size or min(default_batch_size(processor, device) for processor in wanted)
-            self._config = job.loader.for_extraction().model_copy(update={"batch_size": batch_size})
+            self._config = with_budgets(job.loader, self._processors, device)
             self._engine = Engine(self._processors, self._config, self._backend)
             self._held = held.pop_all()
         self._encoder = ShrinkingEncoder(extractors)
@@ -100,28 +89,33 @@ class Worker:
         self._depth = _BATCHES_IN_FLIGHT if device.type == "cuda" else 0
         dims = {key: encoder.dim for key, encoder in encoders.items()}
         dtypes = {key: str(encoder.dtype).removeprefix("torch.") for key, encoder in encoders.items()}
-        self.setup = Setup(dims, dtypes, str(device), self._backend.name, batch_size)
+        self.setup = Setup(dims, dtypes, str(device), self._backend.name, self._config.batch_size or 1)
 
     def run(self, tasks: Sequence[Task], advance: Callable[[int], None]) -> Tally:
         """Do `tasks`, queueing work for the device and collecting it later. `advance` gets the inputs done."""
-        tally, writer, ran_out = Tally(), Writer(self._folder, self._no_rows), False
+        tally = Tally()
+        writer = Writer(self._folder, self._no_rows)
+        smaller = None
         try:
             self._run(tasks, advance, writer, tally)
-        except (torch.OutOfMemoryError, MemoryError) as error:  # while decoding. The tasks stay pending.
-            if self._config.batch_size == 1 or any(isinstance(task.source, UserStream) for task in tasks):
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            # The encoder splits its own batches, so this was the loader. The tasks stay pending for the next round.
+            smaller = halved(self._config)
+            if smaller is None or any(isinstance(task.source, UserStream) for task in tasks):
                 raise PatchlineError(
                     f"memory ran out while decoding ({first_line(error)}): free the device, or lower "
                     "loader.batch_size and loader.max_batch_pixels, and run again"
                 ) from error
-            ran_out = True
-        if ran_out:
+        if smaller is not None:  # Past the block above, the traceback no longer holds the attempt's tensors.
             self._decoding_shrunk = True
             self._engine.release()
             torch.cuda.empty_cache()
-            self._config = self._config.model_copy(update={"batch_size": (self._config.batch_size or 2) // 2})
+            self._config = smaller
             self._engine = Engine(self._processors, self._config, self._backend)
         tally.rows = writer.rows
-        tally.shrunk = ran_out or self._encoder.shrunk
+        tally.shrunk = smaller is not None or self._encoder.shrunk
         tally.overtaken = bool(writer.given_up)
         return tally
 

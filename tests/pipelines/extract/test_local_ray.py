@@ -4,10 +4,13 @@ import os
 
 import pytest
 import ray
-from ray._private import ray_constants, services
+from ray._private import ray_constants, services, worker
 from ray._private.node import Node
+from ray._private.runtime_env import uv_runtime_env_hook
 
 from patchline.pipelines.extract.local_ray import start_local_ray
+from tests.helpers import SAMPLES
+from tests.outputs import embed
 
 
 def settings_of_ray():
@@ -51,3 +54,27 @@ def test_a_ray_without_one_of_the_private_names_is_not_started(monkeypatch, owne
     monkeypatch.delattr(owner, name)
     with pytest.raises(AttributeError, match=name):
         start_local_ray()
+
+
+@pytest.mark.parametrize("address", ["local", "auto"])
+@pytest.mark.parametrize("is_asked_for", [False, True])
+def test_under_uv_run_the_working_directory_is_not_uploaded(tmp_path, tiny_vit, monkeypatch, address, is_asked_for):
+    class Stopped(Exception):
+        pass
+
+    def init(*arguments, **options):
+        raise Stopped(worker._maybe_modify_runtime_env(None, False))
+
+    monkeypatch.setattr(uv_runtime_env_hook, "_get_uv_run_cmdline", lambda: ["uv", "run", "patchline"])
+    monkeypatch.setattr(uv_runtime_env_hook, "hook", lambda runtime_env: {"working_dir": "."})
+    monkeypatch.setattr(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", True)
+    monkeypatch.setenv("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "1")
+    if not is_asked_for:
+        monkeypatch.delenv("RAY_ENABLE_UV_RUN_RUNTIME_ENV")
+    monkeypatch.setattr(ray, "init", init)
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setattr(ray, "shutdown", lambda: None)
+    with pytest.raises(Stopped) as stopped:
+        embed(SAMPLES, tmp_path, tiny_vit, {"run.ray": address})
+    assert stopped.value.args == ({"working_dir": "."} if is_asked_for else None,)
+    assert ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV

@@ -3,7 +3,6 @@
 import functools
 import io
 import math
-import re
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Executor
@@ -16,11 +15,12 @@ from PIL import Image
 
 from patchline import work_queues
 from patchline.loaders.chunk import Chunk, Content, Route, pick
-from patchline.loaders.decode.dali.driver import NvjpegHandle
+from patchline.loaders.decode.dali.driver import NvjpegHandle, hardware_is_off
 from patchline.loaders.decode.dali.pool import PipelinePool
 from patchline.loaders.decode.dali.tensors import to_torch
 from patchline.loaders.decode.decoded import Decoded
 from patchline.loaders.side_stream import SideStream
+from patchline.memory import is_out_of_memory
 from patchline.ops._views import starts_of
 
 # Each route has pipelines of its own. A batch that mixes chroma samplings under libjpeg's upsampling runs at half the
@@ -32,7 +32,6 @@ _MAX_PIPELINES = {Route.FULL_CHROMA: 2, Route.SUBSAMPLED: 2, Route.HYBRID: 4}
 _THREADS_PER_PIPELINE = 6
 # For so many seconds chunks must have queued before another pipeline starts, which is about when that repays its start.
 _PATIENCE = {Route.FULL_CHROMA: 4.0, Route.SUBSAMPLED: 4.0, Route.HYBRID: 1.0}
-_OUT_OF_MEMORY = re.compile("out of memory|bad_alloc|can't allocate", re.IGNORECASE)
 
 
 class JpegPipeline:
@@ -66,7 +65,7 @@ class JpegPipeline:
         try:
             return tuple(self._pipeline.outputs(self._stream.cuda))
         except RuntimeError as error:
-            if len(files) == 1 and _OUT_OF_MEMORY.search(str(error)):
+            if len(files) == 1 and is_out_of_memory(error):
                 raise MemoryError(str(error)) from error
             return None
 
@@ -74,7 +73,7 @@ class JpegPipeline:
 def _gpu_options(route: Route) -> dict[str, object]:
     return {
         "device": "mixed",
-        "hw_decoder_load": 0.0 if route == Route.HYBRID else 1.0,
+        "hw_decoder_load": 0.0 if route == Route.HYBRID or hardware_is_off() else 1.0,
         "jpeg_fancy_upsampling": route != Route.FULL_CHROMA,
         "affine": False,  # Otherwise the threads of every pipeline are pinned to the same cores.
         "device_memory_padding": 0,  # Otherwise each thread reserves its buffers at the start, which takes 0.1 s.

@@ -14,8 +14,16 @@ from pathlib import Path
 
 import torch
 
-_LIBRARY = "libnvjpeg.so.13"
+from patchline.drivers import dali_cuda_for_driver
+
+HARDWARE_SWITCH = "PATCHLINE_NO_HARDWARE_DECODER"
+_LIBRARY = "libnvjpeg.so.{cuda}"
 _HARDWARE_BACKEND, _SUCCESS = 3, 0
+
+
+def hardware_is_off() -> bool:
+    """Whether the user has turned the hardware JPEG decoder off, so that DALI decodes as on a GPU without one."""
+    return os.environ.get(HARDWARE_SWITCH, "") not in ("", "0")
 
 
 def _nvjpeg() -> ctypes.CDLL | None:
@@ -27,10 +35,11 @@ def _nvjpeg() -> ctypes.CDLL | None:
     if dali is None or dali.origin is None:
         return None
     chosen = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
-    wheel = str(Path(dali.origin).parents[1] / "cu13/lib")
+    cuda = dali_cuda_for_driver()
+    wheel = str(Path(dali.origin).parents[1] / ("nvjpeg/lib" if cuda == 12 else f"cu{cuda}/lib"))
     for folder in (*chosen, wheel, "/usr/local/cuda/lib64", ""):  # The last is the system's own search.
         with contextlib.suppress(OSError):
-            return ctypes.CDLL(os.path.join(folder, _LIBRARY))
+            return ctypes.CDLL(os.path.join(folder, _LIBRARY.format(cuda=cuda)))
     return None
 
 
@@ -42,7 +51,8 @@ class NvjpegHandle:
         self._held = contextlib.ExitStack()
         weakref.finalize(self, self._held.close).atexit = False
         self._opening = None
-        if wanted and device.type == "cuda":
+        self._opened: tuple[ctypes.CDLL, ctypes.c_void_p] | None = None
+        if wanted and device.type == "cuda" and not hardware_is_off():
             self._opening = threading.Thread(target=self._open, name="patchline-driver")
             self._opening.start()
 
@@ -53,6 +63,7 @@ class NvjpegHandle:
         handle, state = ctypes.c_void_p(), ctypes.c_void_p()
         if nvjpeg.nvjpegCreateEx(_HARDWARE_BACKEND, None, None, 0, ctypes.byref(handle)) == _SUCCESS:
             self._held.callback(nvjpeg.nvjpegDestroy, handle)
+            self._opened = nvjpeg, handle
             if nvjpeg.nvjpegJpegStateCreate(handle, ctypes.byref(state)) == _SUCCESS:
                 self._held.callback(nvjpeg.nvjpegJpegStateDestroy, state)
 
@@ -60,8 +71,18 @@ class NvjpegHandle:
         if self._opening is not None:
             self._opening.join()
 
+    def engines(self) -> int:
+        """Count the GPU's hardware JPEG decoders. It is 0 if the handle holds nothing."""
+        self.wait()
+        engines, cores_each = ctypes.c_uint(), ctypes.c_uint()
+        if self._opened is not None:
+            nvjpeg, handle = self._opened
+            nvjpeg.nvjpegGetHardwareDecoderInfo(handle, ctypes.byref(engines), ctypes.byref(cores_each))
+        return engines.value
+
     def close(self) -> None:
         self.wait()
+        self._opened = None
         if self._opening is not None:
             self._opening = None
             with torch.cuda.device(self._device):

@@ -6,7 +6,8 @@ import torch
 import patchline
 from patchline import Sample
 from patchline.loaders.chunk import Route
-from tests.helpers import encode, jpeg, load_all, picture
+from patchline.pipelines.tools.reference import reference_image
+from tests.helpers import PHOTOS, encode, errors_to_transformers, jpeg, load_all, picture
 
 pytest.importorskip("nvidia.dali")
 FILES = [Sample(str(n), jpeg(n, subsampling=n % 3, progressive=n % 7 == 0)) for n in range(48)]
@@ -46,10 +47,26 @@ def test_a_pipeline_starts_only_for_a_route_that_has_files_and_outlives_the_pass
 
 
 @pytest.mark.parametrize("route", [Route.FULL_CHROMA, Route.SUBSAMPLED, Route.HYBRID])
-def test_the_hardware_decoders_load_is_a_share(route):
+def test_the_hardware_decoder_can_be_turned_off(route, monkeypatch):
     from patchline.loaders.decode.dali.decoder import _gpu_options
 
-    assert 0 <= _gpu_options(route)["hw_decoder_load"] <= 1
+    monkeypatch.setenv("PATCHLINE_NO_HARDWARE_DECODER", "0")
+    assert _gpu_options(route)["hw_decoder_load"] == (route != Route.HYBRID)
+    monkeypatch.setenv("PATCHLINE_NO_HARDWARE_DECODER", "1")
+    assert _gpu_options(route)["hw_decoder_load"] == 0
+
+
+def test_pixels_without_the_hardware_decoder_are_within_the_bounds(vit, device, monkeypatch, capfd):
+    monkeypatch.setenv("PATCHLINE_NO_HARDWARE_DECODER", "1")
+    files = {sample.id: sample.image for sample in FILES[:12]} | {photo.name: photo.read_bytes() for photo in PHOTOS}
+    source = [Sample(*file) for file in files.items()]
+    errors, rejects = errors_to_transformers(
+        source, vit, lambda id_: reference_image(files[id_]), backend="dali", device=device
+    )
+    assert (errors.keys(), rejects) == (files.keys(), {})
+    assert max(errors.values()) <= 0.5
+    assert sum(errors[photo.name] for photo in PHOTOS) / len(PHOTOS) <= 0.05
+    assert "WARNING" not in capfd.readouterr().err
 
 
 def test_a_decoder_that_refuses_everything_is_reported_and_loses_nothing(vit, monkeypatch):

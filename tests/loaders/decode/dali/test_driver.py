@@ -11,6 +11,7 @@ import torch
 import patchline
 from patchline.loaders.decode.dali import driver
 from patchline.loaders.decode.dali.driver import NvjpegHandle
+from tests import stub_driver
 from tests.helpers import SAMPLES
 
 CREATE, CREATE_STATE = "nvjpegCreateEx", "nvjpegJpegStateCreate"
@@ -51,10 +52,20 @@ def test_nvjpeg_may_be_missing(monkeypatch):
 
 def test_the_users_library_path_comes_before_the_wheel(monkeypatch):
     pytest.importorskip("nvidia.dali")
+    stub_driver.install(monkeypatch, 13000, "13.0")
     monkeypatch.setenv("LD_LIBRARY_PATH", "/first::/second")
     monkeypatch.setattr(ctypes, "CDLL", load := mock.Mock(side_effect=OSError))
     driver._nvjpeg()
     assert [Path(call.args[0]).parent.name for call in load.call_args_list] == ["first", "second", "lib", "lib64", ""]
+
+
+@pytest.mark.parametrize(("cuda", "file"), [(12040, "nvjpeg/lib/libnvjpeg.so.12"), (13000, "cu13/lib/libnvjpeg.so.13")])
+def test_nvjpeg_is_that_of_the_drivers_cuda(monkeypatch, cuda, file):
+    pytest.importorskip("nvidia.dali")
+    stub_driver.install(monkeypatch, cuda, "12.6")
+    monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
+    monkeypatch.setattr(ctypes, "CDLL", str)
+    assert driver._nvjpeg().endswith(f"/nvidia/{file}")
 
 
 @pytest.mark.gpu
