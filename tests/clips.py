@@ -171,4 +171,6 @@ def decode_all(data):
     """Every frame as FFmpeg gives it from start to end, in RGB and as stored: the reference for the decoder."""
     with av.open(io.BytesIO(data)) as source:
         source.streams.video[0].thread_count = 1
-        return [frame.to_ndarray(format="rgb24", threads=1) for frame in source.decode(video=0)]
+        return [
+            frame.to_ndarray(format="rgb24", interpolation="BICUBIC", threads=1) for frame in source.decode(video=0)
+        ]

@@ -30,6 +30,7 @@ _OTHER_MEDIA = re.compile(rb"....ftyp(?:M4[ABP] |crx )|OggS\0(?!.*\x80theora)(?!
 _PLAYLIST = re.compile(rb"#EXTM3U|ffconcat |file ['\"/]|\[playlist\]|v=0\s|<.*<(?:MPD|smil|asx)\b", re.DOTALL)
 _MP4_BOXES = (b"mdat", b"moov", b"moof")
 _MOST_BOXES = 2**20
+_ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
 
 ReadAt = Callable[[int, int], bytes]  # takes an offset and a length
 
@@ -116,10 +117,35 @@ def _flv_is_cut_short(read_at: ReadAt, length: int) -> bool:
     return at < 0 or int.from_bytes(read_at(at + 1, 3)) + 11 != tag_bytes
 
 
+def _ogg_is_cut_short(read_at: ReadAt, length: int) -> bool:
+    """A page's header of 27 bytes ends with the number of its segments, and their lengths follow."""
+    tail = read_at(max(length - 2**16, 0), 2**16)
+    page = tail[tail.rfind(b"OggS\0") :]
+    count = int.from_bytes(page[26:27])
+    return len(page) < 27 + count + sum(page[27 : 27 + count])
+
+
+def _asf_is_cut_short(read_at: ReadAt, length: int) -> bool:
+    """The header's File Properties object states the file's length, unless its flags mark a broadcast."""
+    _, _, properties = read_at(0, 2**16).partition(_ASF_FILE_PROPERTIES)
+    is_broadcast = int.from_bytes(properties[72:73]) & 1
+    return not is_broadcast and int.from_bytes(properties[24:32], "little") > length
+
+
+def _mxf_is_cut_short(read_at: ReadAt, length: int) -> bool:
+    """The first partition says where the footer starts. Before that come a key, a size, and 24 bytes of fields."""
+    size_byte = int.from_bytes(read_at(16, 1))
+    fields_at = 17 + max(size_byte - 128, 0)
+    return int.from_bytes(read_at(fields_at + 24, 8)) >= length
+
+
 _LENGTH_CHECKS = {
     "mov": _mp4_is_cut_short,
     "matroska": _matroska_is_cut_short,
     "avi": _avi_is_cut_short,
     "mpegts": _mpegts_is_cut_short,
     "flv": _flv_is_cut_short,
+    "ogg": _ogg_is_cut_short,
+    "asf": _asf_is_cut_short,
+    "mxf": _mxf_is_cut_short,
 }

@@ -78,7 +78,9 @@ def test_a_phone_held_upright_gives_orientation_6():
     assert probe(data).orientation == 6
 
 
-CUT = {name: {"container": name} for name in ["mp4", "mov", "matroska", "webm", "avi", "mpegts", "flv"]}
+CUT = {name: {"container": name} for name in ["mp4", "mov", "matroska", "webm", "avi", "mpegts", "flv", "asf"]}
+CUT["ogg"] = {"container": "ogg", "codec": "libvpx"}
+CUT["mxf"] = {"container": "mxf", "codec": "mpeg2video"}
 CUT["fragmented mp4"] = {"muxer_options": {"movflags": "frag_keyframe+empty_moov"}}
 CUT["mp4 with its index first"] = {"muxer_options": {"moov_size": "2000"}}
 

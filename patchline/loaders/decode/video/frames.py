@@ -38,8 +38,9 @@ def read_frames(
     wanted = set(info.stamps[list(indices)].tolist())
     with blame_the_video(), contextlib.closing(_Reader(location, info, wanted, max_pixels, on_packet)) as reader:
         for index, repeats in itertools.groupby(indices):
-            # The matrix and the range are those that the frame is tagged with.
-            rgb = reformatter.reformat(reader.frame(index), info.width, info.height, "rgb24", threads=1)
+            frame = reader.frame(index)
+            # The frame's tags give the matrix and the range. Bicubic is FFmpeg's default and TorchCodec's, not PyAV's.
+            rgb = reformatter.reformat(frame, info.width, info.height, "rgb24", interpolation="BICUBIC", threads=1)
             pixels = np.ascontiguousarray(rgb.to_ndarray())
             for _ in repeats:
                 yield pixels
@@ -66,6 +67,7 @@ class _Reader:
         self._file: VideoFile | None = None
         self._run: _Run | None = None
         self._position = -1  # the last frame that the run has given
+        self._seeks = True  # until a try has failed, since each further one might read the file from its start
 
     def close(self) -> None:
         self._run = self._file = None
@@ -73,7 +75,8 @@ class _Reader:
 
     def frame(self, index: int) -> Any:
         key = self._key_before(index)
-        if self._run is None or self._key_indices[key] > self._position + _FEWEST_FRAMES_TO_SEEK_OVER:
+        is_far = self._key_indices[key] > self._position + _FEWEST_FRAMES_TO_SEEK_OVER
+        if self._run is None or (is_far and self._seeks):
             if self._can_start_at(key):
                 self._run = self._decode_from(key, self._info.has_droppable_frames)
             elif self._run is None:
@@ -120,7 +123,9 @@ class _Reader:
                     packet.pts = number
                     order += (frame.pts for frame in file.codec.decode(packet))
                 order += (frame.pts for frame in file.codec.decode(None))
-        return order == [0, 1]
+        is_closed = order == [0, 1]
+        self._seeks &= is_closed
+        return is_closed
 
     def _packets_from(self, key: int) -> tuple[VideoFile, Iterator[Any]]:
         """The packets from a key frame on. Where no seek gets there, the file is read from its start."""
@@ -135,6 +140,7 @@ class _Reader:
                     if (found, packet.size) == (stamp, size):
                         return file, itertools.chain([packet], packets)
                     break
+        self._seeks &= key == 0
         file = self._reopen()
         packets = file.packets()
         for packet in itertools.islice((each for each in packets if each.is_keyframe), key, key + 1):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from patchline.errors import BadImageError
+from patchline.loaders.decode.video import frames as module
 from patchline.loaders.decode.video.frames import read_frames
 from patchline.loaders.probe.video import probe
 from patchline.loaders.probe.video_file import VideoFile
@@ -108,6 +109,23 @@ def test_a_late_frame_is_reached_without_reading_all_before_it(kind):
     packets = []
     assert numbers_of(read(data, [50], on_packet=lambda: packets.append(1))) == [50]
     assert len(packets) < 45
+
+
+@pytest.mark.parametrize("codec", ["libx264", "libx265"])
+def test_frames_that_nothing_needs_are_not_decoded(monkeypatch, codec):
+    decoded = []
+    monkeypatch.setattr(module, "check_size", lambda *size: decoded.append(size))
+    assert numbers_of(read(make(codec=codec, gop=250), [60])) == [60]
+    assert len(decoded) < 45
+
+
+def test_a_file_in_which_seeks_fail_is_not_read_again_for_each_frame(monkeypatch):
+    seek = VideoFile.seek
+    monkeypatch.setattr(VideoFile, "seek", lambda file, stamp: seek(file, 10**9))
+    indices = [*range(30, 300, 30)]
+    packets = []
+    assert numbers_of(read(clip(300), indices, on_packet=lambda: packets.append(1))) == indices
+    assert len(packets) < 300
 
 
 @pytest.mark.parametrize("miss", [-(10**9), 5000, 10**9])
