@@ -13,6 +13,7 @@ from patchline.io.waiting import URL_TIMEOUT
 Count = Annotated[int, Field(gt=0, strict=True)]
 Pooling = Literal["model", "cls", "mean", "tokens", "logits", "last"]
 Backend = Literal["auto", "dali", "pillow"]
+Media = Literal["images", "video", "all"]
 
 MAX_IMAGE_PIXELS = 250_000_000  # A 200 MP phone photo is 16320 x 12240.
 MAX_FILE_BYTES = 2**30
@@ -53,6 +54,8 @@ class SourceConfig(Section):
     id_column: str | None = _about("The column that holds the ids.")
     include: str | list[str] | None = _about("Keeps only these ids: a list, or the path of a file of ids or an output.")
     exclude: str | list[str] | None = _about("Leaves these ids out: a list, or the path of a file of ids or an output.")
+    media: Media = _about("Which files are inputs: images, video or all.", "images")
+    clip_seconds: float | None = _about("Cuts each video into windows of this length.", ge=0.01, le=1e9, strict=True)
 
     @field_validator("paths", mode="before")
     @classmethod
@@ -63,6 +66,12 @@ class SourceConfig(Section):
     @classmethod
     def _numbers_as_ids(cls, value: Any) -> Any:
         return [str(id_) if type(id_) is int else id_ for id_ in value] if isinstance(value, list) else value
+
+    @model_validator(mode="after")
+    def _clips_need_video(self) -> Self:
+        if self.clip_seconds is not None and self.media == "images":
+            raise ValueError("clip_seconds has no effect unless media is video or all")
+        return self
 
     def without_subset(self) -> Self:
         return self.model_copy(update={"include": None, "exclude": None})

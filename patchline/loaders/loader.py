@@ -16,7 +16,7 @@ import torch
 
 from patchline.batch import Batch
 from patchline.configs.build import build_job
-from patchline.configs.job import MAX_BATCH_PIXELS, MAX_FILE_BYTES, MAX_IMAGE_PIXELS, SHUFFLE_BUFFER, Job
+from patchline.configs.job import MAX_BATCH_PIXELS, MAX_FILE_BYTES, MAX_IMAGE_PIXELS, SHUFFLE_BUFFER, Job, Media
 from patchline.configs.job import Backend as BackendName
 from patchline.configs.job_file import load_job
 from patchline.devices import resolve_device, resolve_ranks
@@ -61,6 +61,8 @@ class Loader:
         processor: A Hub id, a model's folder, or the result of `load_processor`.
         batch_size: Images in a batch, on each rank. 64 by default, and only a cap with `max_patches`.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        media: Which files are inputs: `images`, `video` or `all`. By default images, or what an opened source has.
+        clip_seconds: Cuts each video into windows of this many seconds, each of which is a sample.
         labels: `folders` for class folders, a column of the source, or a key within a column, as in `json.label`.
         weights: Mixes a list of sources, each of which gives this share of the images.
         shuffle: Gives each epoch a new order.
@@ -100,6 +102,8 @@ class Loader:
         *,
         batch_size: int | None = None,
         device: str | torch.device = "auto",
+        media: Media | None = None,
+        clip_seconds: float | None = None,
         labels: str | None = None,
         weights: Sequence[float] | None = None,
         shuffle: bool = False,
@@ -143,7 +147,8 @@ class Loader:
         atexit.unregister(_close_open_passes)
         atexit.register(_close_open_passes)
         with waiting.url_timeout(config.url_timeout):
-            self._source = open_source(source) if config.weights is None else open_mixture(source, config.weights)
+            opener = open_source if config.weights is None else functools.partial(open_mixture, weights=config.weights)
+            self._source = opener(source, media=media, clip_seconds=clip_seconds)
         self.processor = processor if isinstance(processor, Processor) else load_processor(processor)
         if max_patches and self.processor.patches is None:
             raise PatchlineError(

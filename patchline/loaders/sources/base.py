@@ -9,6 +9,7 @@ from contextlib import closing
 from threading import Event
 from typing import Any
 
+from patchline.configs.job import Media
 from patchline.errors import PatchlineError
 from patchline.io.files import File
 from patchline.loaders.sample import Reject, Sample
@@ -20,6 +21,9 @@ _NO_SHARD = "\0"  # a prefix that no id has
 
 class Source:
     """An iterable of samples that also knows what a progress bar, a summary and a Parquet schema need."""
+
+    media: Media = "images"  # which kinds of file it was opened for
+    clip_seconds: float | None = None  # the length of the windows into which its videos are cut
 
     def __init__(self, name: str, count: int | None = None) -> None:
         self.name = name

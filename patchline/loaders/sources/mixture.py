@@ -41,6 +41,7 @@ class Mixture(Source):
         more = f" and {len(members) - _NAMED_SOURCES:,} more" if len(members) > _NAMED_SOURCES else ""
         super().__init__(f"the mixture of {', '.join(member.name for member in members[:_NAMED_SOURCES])}{more}")
         self.members = members
+        self.media = members[0].media if len({member.media for member in members}) == 1 else "all"
         total = sum(map(Fraction, weights))
         # Rounding makes 0.7 and 0.3 the same mixture as 7 and 3.
         self.shares = [float(f"{float(Fraction(weight) / total):.12g}") for weight in weights]

@@ -6,7 +6,8 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from patchline.configs.job import SourceConfig
+from patchline.configs.build import build_job
+from patchline.configs.job import Media, SourceConfig
 from patchline.errors import JobError, PatchlineError
 from patchline.io.files import File, unreadable
 from patchline.io.locations import has_unknown_scheme, locate, within
@@ -47,6 +48,8 @@ def open_source(
     id_column: str | None = None,
     include: IdSpec | None = None,
     exclude: IdSpec | None = None,
+    media: Media | None = None,
+    clip_seconds: float | None = None,
 ) -> Source:
     """List a source's images. `Loader` and `embed` do this themselves; call it for a subset, or to name columns.
 
@@ -61,6 +64,8 @@ def open_source(
         include: Keeps only these ids, spelled as in an output. A collection, a table's column, a table with a column
             `id`, or the path of a file of ids or of an output. Ids that match nothing give a warning.
         exclude: Leaves these ids out. It takes the same forms.
+        media: Which files are inputs: `images`, which is the default, `video` or `all`.
+        clip_seconds: Cuts each video into windows of this many seconds, each of which is a sample.
 
     Returns:
         An iterable of `Sample`, with a `Reject` for each input that is already known to be unusable.
@@ -70,7 +75,8 @@ def open_source(
         >>> loader = patchline.Loader(source, processor)
         >>> kept = patchline.open_source("shards/*.tar", include="kept.parquet")
     """
-    return _open_subset(source, SourceConfig(image_column=image_column, id_column=id_column), include, exclude)
+    options = _options(source, image_column=image_column, id_column=id_column, media=media, clip_seconds=clip_seconds)
+    return _open_subset(source, options, include, exclude)
 
 
 def open_configured(source: SourceSpec, options: SourceConfig) -> Source:
@@ -78,25 +84,44 @@ def open_configured(source: SourceSpec, options: SourceConfig) -> Source:
     return _open_subset(source, options, options.include, options.exclude)
 
 
-def open_mixture(sources: SourceSpec, weights: Sequence[float]) -> Mixture:
+def open_mixture(sources: SourceSpec, weights: Sequence[float], **settings: Any) -> Mixture:
     """Open each source of a list by itself, so that two of them may have the same ids."""
     if not isinstance(sources, list | tuple):
-        whole = open_source(sources)
+        whole = open_source(sources, **settings)
         return Mixture(whole.members or [whole], weights)
-    options = SourceConfig()
+    options = _options(sources, **settings)
     members = [
         _open_path(os.fspath(entry), options, alone=False)
         if isinstance(entry, str | os.PathLike)
         else _open(entry, options)
         for entry in sources
     ]
-    return Mixture(members, weights)
+    return Mixture([_with_media(member, options) for member in members], weights)
+
+
+def _options(source: SourceSpec, **settings: Any) -> SourceConfig:
+    """Check Python's arguments. One that is None is not set, and an opened source brings its own media."""
+    if isinstance(source, Source) and settings.get("media") is None and source.media != "images":
+        settings["media"] = source.media
+    return build_job({"source": settings}).source
+
+
+def _with_media(source: Source, options: SourceConfig) -> Source:
+    if options.media != "images":
+        source.media = options.media
+        source.clip_seconds = options.clip_seconds or source.clip_seconds
+    return source
 
 
 def _open_subset(source: SourceSpec, options: SourceConfig, include: IdSpec | None, exclude: IdSpec | None) -> Source:
     selection = read_selection(include, exclude, options.id_column)
-    whole = _open(source, options)
-    return whole if selection is None else select(whole, selection)
+    whole = _with_media(_open(source, options), options)
+    if selection is None:
+        return whole
+    subset = select(whole, selection)
+    subset.media = whole.media
+    subset.clip_seconds = whole.clip_seconds
+    return subset
 
 
 def _open(source: Any, options: SourceConfig) -> Source:

@@ -89,6 +89,8 @@ class Extraction:
         self.folder = Folder(job.output.path or "")
         self.stored = check_output(self.folder)
         self.source = open_configured(job.source.paths if source is None else source, job.source)
+        opened = {"media": self.source.media, "clip_seconds": self.source.clip_seconds}
+        job = job.model_copy(update={"source": job.source.model_copy(update=opened)})
         self.inputs = SourceInputs(self.source, _class_folders(job, self.source))
         if job.run.ray and self.inputs.is_stream:
             raise PatchlineError("a Python stream cannot be sent to Ray's workers: pass a list, or drop run.ray")
