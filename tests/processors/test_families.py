@@ -35,8 +35,8 @@ STORED = [
     "qwen2-vl", "qwen2.5-vl", "qwen3-vl-4b", "qwen3-vl-embedding-8b", "rmbg-2.0", "siglip-224-finetune",
     "siglip-384-llava", "untyped-int-size", "vit-224-featureextractor", "vit-untyped",
 ]  # fmt: skip
+TILED = ["idefics3-smolvlm-512"]  # test_tiles.py compares these.
 REFUSED = {
-    "idefics3-smolvlm-512": "Idefics3ImageProcessor",
     "janus-pro": "VLMImageProcessor",
     "lfm2-vl": "Lfm2VlImageProcessor",
     "llama-3.2-vision": "MllamaImageProcessor",
@@ -76,7 +76,7 @@ def test_real_processor_files_on_real_photos(outside_data, tmp_path, route, name
 
 
 def test_every_other_real_processor_file_is_refused_by_name(outside_data):
-    assert {folder.name for folder in (outside_data / "processors").iterdir()} == {*STORED, *REFUSED}
+    assert {folder.name for folder in (outside_data / "processors").iterdir()} == {*STORED, *TILED, *REFUSED}
     for name, cause in REFUSED.items():
         with pytest.raises(PatchlineError, match=f"{cause}.*Supported processors"):
             patchline.load_processor(outside_data / "processors" / name)

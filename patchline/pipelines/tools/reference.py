@@ -24,6 +24,7 @@ from patchline.io.model_files import ModelFiles
 from patchline.loaders.decode.cpu.pillow import to_rgb
 from patchline.loaders.probe.pillow_header import is_deep_grey, open_image
 from patchline.ops import InputNorm
+from patchline.processors.kinds import KINDS
 from patchline.processors.read import read_settings
 from patchline.processors.timm_transforms import transform_settings
 
@@ -76,18 +77,22 @@ def _transform_as_processor(files: ModelFiles, overrides: Mapping[str, Any]) -> 
 
 def pixel_error(batch: Batch, theirs: Mapping[str, Tensor]) -> tuple[float, float]:
     """Return the mean and largest pixel difference, in 8-bit levels; infinite if a key, shape or grid differs."""
-    ours = {key: value.cpu() for key, value in batch.to_hf().items()}
-    if ours.keys() != theirs.keys() or not all(
-        (value.shape, value.dtype) == (theirs[key].shape, theirs[key].dtype)
-        and (key == "pixel_values" or torch.equal(value, theirs[key]))
-        for key, value in ours.items()
-    ):
+    ours = {key: value.cpu() if isinstance(value, Tensor) else value for key, value in batch.to_hf().items()}
+    if ours.keys() != theirs.keys() or not all(_agrees(key, value, theirs[key]) for key, value in ours.items()):
         return float("inf"), float("inf")
     plan = batch.processor
-    to_levels = InputNorm([1 / weight for weight in plan.affine.weight], [0, 0, 0], plan.layout)
+    to_levels = InputNorm([1 / weight for weight in plan.affine.weight], [0, 0, 0], KINDS[plan.kind].layout)
     errors = to_levels(ours["pixel_values"] - theirs["pixel_values"]).abs()
     unpadded = batch.pixels.numel() * (plan.patches.frames if plan.patches else 1)
     return float(errors.sum(dtype=torch.float64)) / unpadded, float(errors.max())
+
+
+def _agrees(key: str, ours: Any, theirs: Any) -> bool:
+    """Whether two values of a processor's output are equal. Pixels need only have the same shape and dtype."""
+    if not isinstance(ours, Tensor) or not isinstance(theirs, Tensor):
+        return type(ours) is type(theirs) and ours == theirs
+    is_alike = (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+    return is_alike and (key == "pixel_values" or torch.equal(ours, theirs))
 
 
 def reference_model(files: ModelFiles, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 # Each kind has a file in kinds/. All but `images` are named after the family that introduced their patches and keys.
-Kind = Literal["images", "qwen", "naflex", "gemma4"]
+TileKind = Literal["idefics3"]
+Kind = Literal["images", "qwen", "naflex", "gemma4", TileKind]
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from patchline.processors.families import Family, Kind
-from patchline.processors.kinds import gemma4, images, naflex, qwen
-from patchline.processors.plan import Layout, Processor, Sizing, ToHf
+from patchline.processors.kinds import gemma4, idefics3, images, naflex, qwen
+from patchline.processors.plan import Layout, Packed, Processor, Sizing, ToHf
 from patchline.processors.settings import Settings
 
 
@@ -21,6 +21,9 @@ class KindSteps(NamedTuple):
     hf_converter: Callable[[Processor], ToHf]
     # Only a kind whose settings have several spellings needs its own way to apply overrides.
     apply_overrides: Callable[[Family, dict[str, Any], Mapping[str, Any]], dict[str, Any]] | None = None
+    # The keys that transformers adds to a batch's inputs under `return_row_col_info=True`. A model's full processor
+    # calls its image processor with that argument, and needs these keys to expand the image tokens of a prompt.
+    row_col_info: Callable[[Processor, Packed], dict[str, Any]] | None = None
 
 
 KINDS: dict[Kind, KindSteps] = {
@@ -28,4 +31,5 @@ KINDS: dict[Kind, KindSteps] = {
     "qwen": KindSteps("channels_first", qwen.resolve_sizing, qwen.hf_converter, qwen.apply_overrides),
     "naflex": KindSteps("channels_last", naflex.resolve_sizing, naflex.hf_converter),
     "gemma4": KindSteps("channels_last", gemma4.resolve_sizing, gemma4.hf_converter),
+    "idefics3": KindSteps("images", idefics3.resolve_sizing, idefics3.hf_converter, row_col_info=idefics3.row_col_info),
 }
