@@ -3,15 +3,23 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-gpu test-slow lint
+.PHONY: setup lock lock-upgrade demo test test-gpu test-slow lint
 
 setup: $(READY)
 
-$(READY): pyproject.toml setup.py $(wildcard patchline/loaders/probe/extension/*)
+$(READY): constraints.txt pyproject.toml setup.py $(wildcard patchline/loaders/probe/extension/*)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --upgrade pip
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+# `lock` keeps the pinned versions that pyproject.toml still allows, and `lock-upgrade` takes the newest.
+lock-upgrade: LOCK_FLAGS := --upgrade
+lock lock-upgrade:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 --quiet --no-annotate \
+		--custom-compile-command 'make lock' --output-file constraints.txt $(LOCK_FLAGS)
 
 demo: $(READY)
 	$(BIN)/patchline embed samples -o demo-features
