@@ -14,6 +14,7 @@ from patchline.io.model_files import DEFAULT_MODEL
 from patchline.io.waiting import url_timeout
 from patchline.pipelines.extract.extraction import Progress, run_job
 from patchline.pipelines.tools.info import check_parts, describe_job, describe_model, describe_output, is_output
+from patchline.pipelines.tools.machine import describe_machine
 from patchline.pipelines.tools.page import check_page_path, write_page
 from patchline.pipelines.tools.search import is_finished, search
 from patchline.pipelines.tools.verify import Verdict, verify
@@ -105,8 +106,13 @@ def _verify(job: Job, samples: int, progress: Progress) -> Verdict:
     return verify(job.model_copy(update={"model": model}), samples, progress, pixels_only=True)
 
 
-def show_info(name: str, assignments: list[str] | None, *, check: bool, as_json: bool) -> None:
-    """Describe the model or the output `name`, or with `check` verify that output's parts."""
+def show_info(name: str | None, assignments: list[str] | None, *, check: bool, as_json: bool) -> None:
+    """Describe the model or the output `name`, or with `check` verify that output's parts. None is this machine."""
+    if name is None:
+        if check or assignments:
+            raise PatchlineError("--check and --set are for an output or a model: name one, or leave them out")
+        (display.show_json if as_json else display.show_machine)(describe_machine())
+        return
     job = build_job({"model": name}, _settings(assignments))
     show = display.show_json if as_json else display.show_facts
     if not check:

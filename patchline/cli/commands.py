@@ -165,14 +165,16 @@ def verify_command(
 
 @app.command("info")
 def info_command(
-    name: Annotated[str, typer.Argument(metavar="MODEL_OR_OUT", help="A model's id or folder, or an output.")],
+    name: Annotated[
+        str | None, typer.Argument(metavar="[MODEL_OR_OUT]", help="A model's id or folder, or an output.")
+    ] = None,
     check: Annotated[
         bool, typer.Option("--check", help="Read all of an output, and exit with 1 if a part is damaged or missing.")
     ] = False,
     as_json: Json = False,
     assignments: Assignments = None,
 ) -> None:
-    """Print the plan that a model resolves to, or what an output holds."""
+    """Print a model's plan or what an output holds. With neither, report this machine and what is slow on it."""
     from patchline.cli import actions
 
     actions.show_info(name, assignments, check=check, as_json=as_json)

@@ -96,6 +96,15 @@ def show_facts(facts: Mapping[str, Any]) -> None:
         say(f"{key:<{width}}  {value}")
 
 
+def show_machine(facts: Mapping[str, Any]) -> None:
+    """Print a machine's facts, and below them its problems."""
+    show_facts({**facts, "gpus": facts["gpus"] or "none", "problems": None})
+    say("")
+    say("Slow or missing:" if facts["problems"] else "Nothing is slow or missing")
+    for problem in facts["problems"]:
+        say(f"- {problem}")
+
+
 def _pairs(facts: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Yield each fact's label and value, with nested facts under dotted labels."""
     for key, value in facts.items():
