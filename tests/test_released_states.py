@@ -7,6 +7,7 @@ import pytest
 
 from tests.fixtures.release_0_1 import cases
 
+pytestmark = pytest.mark.filterwarnings("ignore:this state does not say how many ranks")
 RELEASED = json.loads((cases.HERE / "states.json").read_text())
 RANKS = [(name, rank) for name, case in cases.STATES.items() for rank in range(case.world_size)]
 

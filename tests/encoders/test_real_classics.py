@@ -11,7 +11,7 @@ from tests.helpers import PHOTOS
 
 SIGLIP = "google/siglip2-base-patch16-224"
 MODELS = [SIGLIP, "facebook/dinov2-small", "google/vit-base-patch16-224", "microsoft/resnet-50"]
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("ignore:.*has a trained classifier")]
 
 
 @torch.no_grad()

@@ -26,6 +26,7 @@ def test_class_folders_are_numbered_as_in_torchvision(tmp_path, vit, route):
     assert reasons(loader) == {"stray.jpg": "no label: it is in no class folder"}
 
 
+@pytest.mark.filterwarnings("ignore:.*has loose images")
 def test_columns(tmp_path, vit, device):
     rows = "path,n,score,code\na.jpg,1,2,007\nb.jpg,,0.5,1.5\n"
     write_files(tmp_path, {"a.jpg": jpeg(), "b.jpg": jpeg(), "list.csv": rows})

@@ -133,6 +133,7 @@ def test_strict_goes_on_once_the_file_is_mended_or_gone(tmp_path, tiny_vit):
     assert (report.embedded, report.inputs, report.changed, report.removed, report.finished) == (9, 9, [], [], True)
 
 
+@pytest.mark.filterwarnings("ignore:.*has loose images")
 def test_a_refresh_does_not_empty_the_output_unless_it_is_allowed_to(tmp_path, tiny_vit):
     write_files(
         tmp_path, {f"disk/{name}": data for name, data in photos(4).items()} | {"tars/0.tar": tar_of(photos(4))}
