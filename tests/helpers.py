@@ -104,11 +104,13 @@ def errors_to_transformers(source, model, picture_of, overrides=None, batch_size
     """The mean pixel error of each batch, by its first id, and the rejects. `picture_of` gives an id's reference."""
     theirs = reference_processor(ModelFiles(model), overrides or {})
     processor = patchline.load_processor(model, **overrides or {})
+
+    def expected(ids):
+        # Some tiled classes take a flat list for the images of one sample.
+        return theirs([[picture_of(id_)] if processor.patches else picture_of(id_) for id_ in ids], return_tensors="pt")
+
     with patchline.Loader(source, processor, batch_size=batch_size, **route) as loader:
-        errors = {
-            batch.ids[0]: pixel_error(batch, theirs([picture_of(id_) for id_ in batch.ids], return_tensors="pt"))[0]
-            for batch in loader
-        }
+        errors = {batch.ids[0]: pixel_error(batch, expected(batch.ids))[0] for batch in loader}
     return errors, reasons(loader)
 
 
