@@ -30,6 +30,7 @@ class Collated(NamedTuple):
     batches: list[Batch]  # the same samples for each processor, or no batch if all of them are rejects
     rejects: list[Reject]
     times: list[Times]  # of its chunks
+    step: Step  # these inputs as a step of their own, from which a later stage can have the batch made again
 
     @property
     def batch(self) -> Batch | None:
@@ -109,16 +110,17 @@ class Collator:
         stop = start + part.rows
         while step.tag_within is not None and (cut := self._first_row_past_limit(finished, start, stop)) is not None:
             self._open.add(finished, start, cut)
-            self._inputs_done += self._open.inputs
-            yield self._close(step.tag_within(self._inputs_done), 0)
+            first, self._inputs_done = self._inputs_done, self._inputs_done + self._open.inputs
+            yield self._close(Step(step.samples[first : self._inputs_done], step.tag_within(self._inputs_done)), 0)
             start = cut
         self._open.add(finished, start, stop)
         if part.ends_step:
+            rest = Step(step.samples[self._inputs_done :], step.tag, step.min_images, step.spares)
             self._inputs_done = 0
             repeats = max(step.min_images - self._open.samples, 0)
             if repeats:
                 self._open.spans += self._stand_ins(step, repeats)
-            yield self._close(step.tag, repeats)
+            yield self._close(rest, repeats)
 
     def _first_row_past_limit(self, finished: FinishedChunk, start: int, stop: int) -> int | None:
         """Where the first of these samples starts that no longer fits the open batch. A batch's first always fits."""
@@ -143,10 +145,10 @@ class Collator:
         singles = [single for span in found.spans for single in span.samples()]
         return found.spans + list(itertools.islice(itertools.cycle(singles), wanted - found.samples))
 
-    def _close(self, tag: Any, repeats: int) -> Collated:
+    def _close(self, step: Step, repeats: int) -> Collated:
         closed, self._open = self._open, _OpenBatch()
         batches = [self._batch(index, closed.spans, repeats) for index in range(len(self._processors)) if closed.spans]
-        return Collated(tag, closed.inputs, batches, closed.rejects, closed.times)
+        return Collated(step.tag, closed.inputs, batches, closed.rejects, closed.times, step)
 
     def _batch(self, index: int, spans: list[_Span], repeats: int) -> Batch:
         processor = self._processors[index]

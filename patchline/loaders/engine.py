@@ -7,21 +7,21 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 from patchline.configs.job import AugmentConfig, LoaderConfig
 from patchline.devices import default_threads
 from patchline.io.waiting import DaemonThreads
-from patchline.loaders.chunk import FinishedChunk, Times
-from patchline.loaders.collate import Collated, Collator
+from patchline.loaders.chunk import Chunk, FinishedChunk, Times
+from patchline.loaders.collate import Collated, Collator, Load
 from patchline.loaders.decode.backend import Backend
 from patchline.loaders.decode.decoders import DaliOps
 from patchline.loaders.geometry_table import GeometryTable
 from patchline.loaders.labels import Labels
 from patchline.loaders.probe.prober import Prober
 from patchline.loaders.read import REMOTE_READS, Reader
-from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.schedule.steps import Step
 from patchline.loaders.stages import Stage, StagePipeline
 from patchline.loaders.views import ViewPlanner
@@ -33,6 +33,33 @@ _JOINED_STEPS, _JOINED_SAMPLES, _JOINED_PIXELS = 8, 512, 2**25  # the limits of 
 _READ_THREADS, _PROBE_THREADS, _DECODE_THREADS = 3, 3, 8
 _MIN_READS = 32  # The read stage holds at least this many samples, however short the chunks are.
 _DECODING_BATCHES = 6  # The chunks in the decode stage have at most this many times `max_batch_pixels` together.
+
+
+@dataclass(frozen=True)
+class StageFunctions:
+    """What each stage does to a chunk, and the threads to which the stages hand work. Any thread may call them."""
+
+    read: Reader
+    probe: Prober
+    decode: Callable[[Chunk], Iterator[FinishedChunk]]
+    collator: Callable[[Load], Collator]
+    remote_threads: DaemonThreads
+    thread_pool: ThreadPoolExecutor
+
+    def new_collator(self) -> Collator:
+        return self.collator(lambda stand_ins: self._finish(Step(stand_ins)))
+
+    def load(self, step: Step) -> Collated:
+        """Take a step that makes one batch through the stages, in the calling thread."""
+        collate = self.new_collator()
+        [collated] = (collated for finished in self._finish(step) for collated in collate(finished))
+        return collated
+
+    def _finish(self, step: Step) -> Iterator[FinishedChunk]:
+        for unread in self.read.unread_chunks([step], join=False):
+            for chunk in self.read(unread):
+                for part in self.probe(chunk):
+                    yield from self.decode(part)
 
 
 class Engine:
@@ -69,6 +96,29 @@ class Engine:
 
         `join_steps` is faster, but lets a step wait for the next ones, which in a live stream it must not.
         """
+        config = self._config
+        functions = self.stage_functions(epoch, labels)
+        # Short chunks need more threads, to keep as many reads in flight and as many cores busy as long ones do.
+        length = self._chunk_samples if join_steps else self._batch_size
+        read_threads = max(_READ_THREADS, math.ceil((config.url_concurrency or _MIN_READS) / length))
+        stages = [
+            Stage("read", functions.read, read_threads, may_stall=True, executor=functions.remote_threads),
+            Stage("probe", functions.probe, _PROBE_THREADS),
+            Stage(
+                "decode",
+                functions.decode,
+                max(_DECODE_THREADS, math.ceil(self._threads / length)),
+                cost=lambda chunk: chunk.device_pixels,
+                budget=_DECODING_BATCHES * config.max_batch_pixels,
+                executor=functions.thread_pool,
+            ),
+            Stage("collate", functions.new_collator()),
+        ]
+        chunks = functions.read.unread_chunks(steps, join=join_steps)
+        return Pass(StagePipeline(chunks, stages, stop or threading.Event()))
+
+    def stage_functions(self, epoch: int = 0, labels: Labels | None = None) -> StageFunctions:
+        """Set the stages up for one epoch. This starts no thread."""
         config, decoders, stream = self._config, self._backend.decoders(), self._backend.stream
         remote_reads = config.url_concurrency or REMOTE_READS
         remote_threads = DaemonThreads(remote_reads, "patchline-remote")
@@ -80,31 +130,8 @@ class Engine:
         )
         probe = Prober(config, self._geometries, self._backend.name == "dali", self._threads if stream.cuda else 0)
         decode = functools.partial(decoders.finish, planners=planners, thread_pool=thread_pool)
-
-        def load_stand_ins(samples: list[Sample | Reject]) -> Iterator[FinishedChunk]:
-            for unread in read.unread_chunks([Step(samples)], join=False):
-                yield from (finished for chunk in read(unread) for part in probe(chunk) for finished in decode(part))
-
-        collate = Collator(self._processors, stream, config.max_batch_pixels, load_stand_ins)
-
-        # Short chunks need more threads, to keep as many reads in flight and as many cores busy as long ones do.
-        length = self._chunk_samples if join_steps else self._batch_size
-        read_threads = max(_READ_THREADS, math.ceil((config.url_concurrency or _MIN_READS) / length))
-        stages = [
-            Stage("read", read, read_threads, may_stall=True, executor=remote_threads),
-            Stage("probe", probe, _PROBE_THREADS),
-            Stage(
-                "decode",
-                decode,
-                max(_DECODE_THREADS, math.ceil(self._threads / length)),
-                cost=lambda chunk: chunk.device_pixels,
-                budget=_DECODING_BATCHES * config.max_batch_pixels,
-                executor=thread_pool,
-            ),
-            Stage("collate", collate),
-        ]
-        chunks = read.unread_chunks(steps, join=join_steps)
-        return Pass(StagePipeline(chunks, stages, stop or threading.Event()))
+        collator = functools.partial(Collator, self._processors, stream, config.max_batch_pixels)
+        return StageFunctions(read, probe, decode, collator, remote_threads, thread_pool)
 
     def release(self) -> None:
         """Free the decoders. The next pass starts new ones."""
