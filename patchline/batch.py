@@ -39,6 +39,7 @@ class Batch:
     repeats: int  # how many of the last samples are stand-ins, which the epoch also has elsewhere
     image_counts: list[int]  # how many images each sample has
     grid_counts: list[int]  # how many of `grids` each image has: two for tiles with a thumbnail, and usually one
+    views: list["Batch"]  # with `augment.views`, a batch for each view. `pixels` are then the first view's.
 
     def __init__(
         self,
@@ -53,6 +54,7 @@ class Batch:
         repeats: int = 0,
         image_counts: list[int] | None = None,
         grid_counts: list[int] | None = None,
+        views: Sequence["Batch"] = (),
     ) -> None:
         self.ids = ids
         self.pixels = pixels
@@ -64,6 +66,7 @@ class Batch:
         self.repeats = repeats
         self.image_counts = [1] * len(ids) if image_counts is None else image_counts
         self.grid_counts = [1] * sum(self.image_counts) if grid_counts is None else grid_counts
+        self.views = list(views)
         self._check()
 
     def _check(self) -> None:
@@ -119,7 +122,7 @@ class Batch:
         return upload(values, self.pixels.device) if isinstance(values, Tensor) else values
 
     def to(self, device: str | torch.device, non_blocking: bool = False) -> "Batch":
-        """Move the pixels and the labels to a device.
+        """Move the batch's tensors, and those of its views, to a device.
 
         Args:
             device: Where they go.
@@ -131,12 +134,16 @@ class Batch:
         Example:
             >>> on_host = batch.to("cpu")
         """
-        pixels = self.pixels.to(device, non_blocking=non_blocking)
-        labels = self.labels
-        labels = labels.to(device, non_blocking=non_blocking) if isinstance(labels, Tensor) else labels
-        fields: dict[str, Any] = {name: getattr(self, name) for name in Batch.__annotations__}
-        fields.update(pixels=pixels, labels=labels)
-        return Batch(**fields)
+
+        @functools.cache  # A batch shares tensors with its views.
+        def move(tensor: Tensor) -> Tensor:
+            return tensor.to(device, non_blocking=non_blocking)
+
+        def moved(batch: Batch) -> Batch:
+            tensors = {name: move(value) for name, value in vars(batch).items() if isinstance(value, Tensor)}
+            return replaced(batch, **tensors, views=list(map(moved, batch.views)))
+
+        return moved(self)
 
     def to_hf(self, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
         """Normalise the pixels, and lay them out as the Hugging Face processor does.
@@ -154,6 +161,11 @@ class Batch:
         if pixels.is_cuda:
             pixels.record_stream(torch.cuda.current_stream(pixels.device))
         return _hf_converter(self.processor)(self, dtype) if self.sizes else {}
+
+
+def replaced(batch: Batch, **changes: Any) -> Batch:
+    """Make a batch with some fields changed, which shares the others with `batch`."""
+    return Batch(**{name: getattr(batch, name) for name in Batch.__annotations__} | changes)
 
 
 def as_column(values: Sequence[Any]) -> Tensor | list[Any]:

@@ -1,10 +1,21 @@
 """The schema of a job. Flags, `--set`, YAML files and Python arguments all build this one object."""
 
+import difflib
 import os
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from patchline.devices import DEVICE_NAME
 from patchline.io.model_files import DEFAULT_MODEL
@@ -19,7 +30,9 @@ MAX_IMAGE_PIXELS = 250_000_000  # A 200 MP phone photo is 16320 x 12240.
 MAX_FILE_BYTES = 2**30
 MAX_BATCH_PIXELS = 250_000_000
 SHUFFLE_BUFFER = 2048
+JITTERS = ("brightness", "contrast", "saturation", "hue")
 
+_MAX_VIEWS = 64  # in an entry of `views`, and entries in it
 _FACTORY = re.compile(r"[^\W\d]\w*(\.\w+)*:[^\W\d]\w*(\.\w+)*")
 _MODEL_KEY = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
 _SHARED_COLUMNS = ("id", "width", "height", "label")
@@ -32,6 +45,10 @@ def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
     return pair
 
 
+def _square(size: Any) -> Any:
+    return size if size is None or isinstance(size, list | tuple) else (size, size)
+
+
 def _about(description: str, default: Any = None, **limits: Any) -> Any:
     return Field(default, description=description, **limits)
 
@@ -39,6 +56,8 @@ def _about(description: str, default: Any = None, **limits: Any) -> Any:
 _Share = Annotated[float, Field(gt=0, le=1)]
 _Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _Ratio = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_Sigma = Annotated[float, Field(ge=0.01, le=20)]
+_Side = Annotated[int, Field(gt=0, le=8192, strict=True)]
 
 
 class Section(BaseModel):
@@ -92,7 +111,9 @@ class ModelConfig(Section):
         return _FACTORY.fullmatch(self.name) is not None and not os.path.isdir(self.name)
 
 
-class AugmentConfig(Section):
+class Augmentation(Section):
+    """The keys that `augment` shares with each entry of its `views`."""
+
     crop: bool = _about("A random resized crop, in place of the processor's resize and crop.", False)
     crop_scale: Annotated[tuple[_Share, _Share], AfterValidator(_ascending)] = _about(
         "The crop's share of the image's area.", (0.08, 1.0)
@@ -105,6 +126,13 @@ class AugmentConfig(Section):
     contrast: float = _about("The factor is within this of 1.", 0.0, ge=0, le=1)
     saturation: float = _about("The factor is within this of 1.", 0.0, ge=0, le=1)
     hue: float = _about("The largest turn, as a share of the colour circle.", 0.0, ge=0, le=0.5)
+    jitter_probability: float = _about("The share of the images whose colours are jittered.", 1.0, ge=0, le=1)
+    grayscale: float = _about("The share of the images that lose their colour.", 0.0, ge=0, le=1)
+    blur: float = _about("The share of the images that get a Gaussian blur.", 0.0, ge=0, le=1)
+    blur_sigma: Annotated[tuple[_Sigma, _Sigma], AfterValidator(_ascending)] = _about(
+        "The blur's standard deviation, in pixels.", (0.1, 2.0)
+    )
+    solarize: float = _about("The share of the images whose values from 128 up are inverted.", 0.0, ge=0, le=1)
     policy: Literal["randaugment", "trivialaugment"] | None = _about("An automatic policy.")
     policy_ops: Count = _about("How many operations RandAugment applies.", 2, le=8)
     policy_magnitude: int = _about("RandAugment's magnitude, of 30.", 9, ge=0, le=30, strict=True)
@@ -113,17 +141,71 @@ class AugmentConfig(Section):
     def jitters(self) -> bool:
         return any((self.brightness, self.contrast, self.saturation, self.hue))
 
+    @property
+    def needs_dali(self) -> bool:
+        return any((self.jitters, self.grayscale, self.blur, self.solarize, self.policy))
+
     @model_validator(mode="after")
     def _nothing_without_effect(self) -> Self:
-        switches = {
-            "crop_": (self.crop, "crop: true"),
-            "policy_": (self.policy == "randaugment", "policy: randaugment"),
-        }
-        for name, field in type(self).model_fields.items():
-            for prefix, (is_on, switch) in switches.items():
-                if name.startswith(prefix) and not is_on and getattr(self, name) != field.default:
-                    raise ValueError(f"{name} has no effect without {switch}")
+        for name, switch in _switched_off(dict(self)).items():
+            if getattr(self, name) != Augmentation.model_fields[name].default:
+                raise ValueError(f"{name} has no effect without {switch}")
         return self
+
+
+def _switched_off(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Map each key of `Augmentation` that has no effect under these settings to what would give it one."""
+    switches = {
+        "crop_": (settings.get("crop"), "crop: true"),
+        "jitter_": (any(map(settings.get, JITTERS)), "brightness, contrast, saturation or hue"),
+        "blur_": (settings.get("blur"), "blur"),
+        "policy_": (settings.get("policy") == "randaugment", "policy: randaugment"),
+    }
+    return {
+        name: switch
+        for prefix, (is_on, switch) in switches.items()
+        for name in Augmentation.model_fields
+        if name.startswith(prefix) and not is_on
+    }
+
+
+class ViewConfig(Augmentation):
+    """An entry of `views`. What it does not set comes from the keys beside `views`."""
+
+    count: Count = _about("How many such views each image gets.", 1, le=_MAX_VIEWS)
+    size: Annotated[tuple[_Side, _Side] | None, BeforeValidator(_square, _Side | tuple[_Side, _Side] | None)] = _about(
+        "A side, or a height and a width. By default the processor's."
+    )
+
+
+class AugmentConfig(Augmentation):
+    views: tuple[ViewConfig, ...] = _about(
+        "Several crops of each image, each augmented by itself. This turns crop on.", (), max_length=_MAX_VIEWS
+    )
+
+    @property
+    def in_use(self) -> tuple[Augmentation, ...]:
+        """The settings of each entry of `views`, or these if there is none."""
+        return self.views or (self,)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _views_are_crops(cls, given: Any) -> Any:
+        return {"crop": True} | given if isinstance(given, dict) and given.get("views") else given
+
+    @field_validator("views", mode="before")
+    @classmethod
+    def _complete_entries(cls, entries: Any, info: ValidationInfo) -> Any:
+        if not isinstance(entries, list | tuple) or not all(isinstance(entry, Mapping) for entry in entries):
+            raise ValueError("use a list of entries, such as [{count: 2, size: 224}, {count: 8, size: 96}]")
+        for name in (name for entry in entries for name in entry if name not in ViewConfig.model_fields):
+            [near] = difflib.get_close_matches(str(name), ViewConfig.model_fields, 1, cutoff=0)
+            raise ValueError(f"an entry has no key {name} (did you mean {near}?)")
+        complete = []
+        for entry in entries:
+            unused = _switched_off({**info.data, **entry})
+            complete.append({name: value for name, value in info.data.items() if name not in unused} | dict(entry))
+        return complete
 
 
 class DecodeConfig(Section):

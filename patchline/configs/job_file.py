@@ -92,7 +92,18 @@ class _JobFile:
             for full, value in flatten({key: self._value(node, key)}):
                 self.settings[full], self.places[full] = value, self._place(name)
 
+    def _entry(self, node: yaml.Node, key: str) -> Any:
+        """Read an item of a list whose items have keys of their own."""
+        if not isinstance(node, yaml.MappingNode):
+            raise PatchlineError(
+                f"{self._place(node)}: each entry of {key} needs keys, such as {{count: 2, size: 224}}"
+            )
+        self._yaml.flatten_mapping(node)
+        return {str(name.value): self._value(value, f"{key}.{name.value}") for name, value in node.value}
+
     def _value(self, node: yaml.Node, key: str) -> Any:
+        if key == "loader.augment.views" and isinstance(node, yaml.SequenceNode):
+            return [self._entry(item, key) for item in node.value]
         if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
             return [self._value(item, key) for item in node.value]
         if not isinstance(node, yaml.ScalarNode):

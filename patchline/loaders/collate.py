@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from patchline.batch import Batch, as_column, shaped
+from patchline.batch import Batch, as_column, replaced, shaped
 from patchline.devices import upload
 from patchline.errors import PatchlineError
 from patchline.loaders.chunk import FinishedChunk, Route, StepPart, Times, pick
@@ -147,11 +147,21 @@ class Collator:
 
     def _close(self, step: Step, repeats: int) -> Collated:
         closed, self._open = self._open, _OpenBatch()
-        batches = [self._batch(index, closed.spans, repeats) for index in range(len(self._processors)) if closed.spans]
+        batches = [self._batch(closed.spans, repeats)] if closed.spans else []
+        batches += [self._like(batches[0], index, closed.spans) for index in range(1, len(self._processors)) if batches]
         return Collated(step.tag, closed.inputs, batches, closed.rejects, closed.times, step)
 
-    def _batch(self, index: int, spans: list[_Span], repeats: int) -> Batch:
+    def _like(self, first: Batch, index: int, spans: list[_Span]) -> Batch:
+        """The batch for the processor at `index`, which shares its samples' lists and labels with the first one's."""
         processor = self._processors[index]
+        canvases = [span.finished.resized[index].canvases_of(span.first, span.last) for span in spans]
+        counts = np.concatenate([span.finished.resized[index].counts[span.first : span.last] for span in spans])
+        pixels, grids = shaped(self._on_device(index, spans, None)[0], np.concatenate(canvases), processor)
+        return replaced(first, pixels=pixels, grids=grids, processor=processor, grid_counts=counts[counts > 0].tolist())
+
+    def _batch(self, spans: list[_Span], repeats: int) -> Batch:
+        """The first processor's batch."""
+        processor = self._processors[0]
         samples: list[Sample] = []
         label_values: list[Any] = []
         sizes: list[tuple[int, int]] = []
@@ -159,7 +169,7 @@ class Collator:
         grid_counts: list[int] = []
         canvases = []
         for span in spans:
-            chunk, resized = span.finished.chunk, span.finished.resized[index]
+            chunk, resized = span.finished.chunk, span.finished.resized[0]
             positions = chunk.positions[span.rows]
             sample_rows = span.rows[positions["place"] == 0]
             samples += pick(chunk.samples, sample_rows)
@@ -171,7 +181,7 @@ class Collator:
             sizes += zip(widths, heights, strict=True)
             grid_counts += resized.counts[span.first : span.last][is_image].tolist()
             canvases.append(resized.canvases_of(span.first, span.last))
-        pixels, labels = self._on_device(index, spans, as_column(label_values) if label_values else None)
+        pixels, labels = self._on_device(0, spans, as_column(label_values) if label_values else None)
         pixels, grids = shaped(pixels, np.concatenate(canvases), processor)
         return Batch(
             ids=[sample.id for sample in samples],

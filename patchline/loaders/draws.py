@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from patchline.configs.job import AugmentConfig
+from patchline.configs.job import Augmentation
 
 # Each image gets a row of whole numbers below ONE. Saved states rely on what each column is used for.
 ONE = 65536
@@ -14,12 +14,15 @@ JITTER = slice(1, 5)
 CHOICES = slice(5, 29)  # two for each of RandAugment's operations, and eight for the user's own
 _CROP_PLACE = slice(29, 31)
 _CROP_AREAS, _CROP_RATIOS = slice(31, 51, 2), slice(32, 51, 2)  # one of each for each of ten tries
-_COLUMNS = 51
+# A longer digest starts with the shorter one, so columns may be added at the end.
+JITTERED, GRAYSCALE, BLURRED, BLUR_SIGMA, SOLARIZED = range(51, 56)
+_COLUMNS = 56
 
 
-def draw_numbers(seed: int, epoch: int, ids: Iterable[str]) -> np.ndarray:
-    """A row of numbers for each id."""
-    prefix, length = f"{seed}/{epoch}/", 2 * _COLUMNS
+def draw_numbers(seed: int, epoch: int, ids: Iterable[str], view: int = 0) -> np.ndarray:
+    """A row of numbers for each id. `view` is a place in `Batch.views`."""
+    prefix = f"{seed}/{epoch}.{view}/" if view else f"{seed}/{epoch}/"
+    length = 2 * _COLUMNS
     digests = [hashlib.shake_128((prefix + id_).encode("utf-8", "backslashreplace")).digest(length) for id_ in ids]
     return np.frombuffer(b"".join(digests), "<u2").reshape(-1, _COLUMNS)
 
@@ -30,7 +33,7 @@ def flips(numbers: np.ndarray) -> np.ndarray:
 
 
 def crops(
-    config: AugmentConfig, numbers: np.ndarray, sizes: np.ndarray, canvases: np.ndarray
+    config: Augmentation, numbers: np.ndarray, sizes: np.ndarray, canvases: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each crop's top left corner and its size, for upright images of `sizes` that are resized to `canvases`.
 

@@ -24,6 +24,7 @@ from patchline.loaders.probe.prober import Prober
 from patchline.loaders.read import REMOTE_READS, Reader
 from patchline.loaders.schedule.steps import Step
 from patchline.loaders.stages import Stage, StagePipeline
+from patchline.loaders.view_groups import view_groups
 from patchline.loaders.views import ViewPlanner
 from patchline.processors.plan import Processor
 
@@ -65,21 +66,24 @@ class StageFunctions:
 class Engine:
     """Runs passes over steps. Its decoders outlive a pass, until `release`.
 
-    Each file is read and decoded once, and each of `processors` gets a view of it in a batch of its own.
+    Each file is read and decoded once, and each of `processors` gets a view of it in a batch of its own. So does
+    each view that `config.augment.views` asks for.
     """
 
     def __init__(
         self, processors: Sequence[Processor], config: LoaderConfig, backend: Backend, dali_ops: DaliOps | None = None
     ) -> None:
-        self._processors = processors
+        self._groups = view_groups(processors, config)
+        self._processors = [group.processor for group in self._groups for _ in group.numbers]  # one for each batch
         self._config = config
         self._backend = backend
         self._threads = config.threads or default_threads()
         self._batch_size = config.batch_size or _BUDGETED_SAMPLES
-        typical_area = sum(processor.area(480, 640) for processor in processors)
+        typical_area = sum(processor.area(480, 640) for processor in self._processors)
         joined = min(_JOINED_STEPS * self._batch_size, _JOINED_SAMPLES, _JOINED_PIXELS // typical_area)
         self._chunk_samples = max(self._batch_size, joined)
-        self._augment = config.augment if config.augment != AugmentConfig() or dali_ops else None
+        self._augments = config.augment != AugmentConfig() or dali_ops is not None
+        processors = [group.processor for group in self._groups]
         self._geometries = [GeometryTable(processor, config.max_patches) for processor in processors]
         backend.configure(processors, self._chunk_samples, self._threads, config.augment, dali_ops)
 
@@ -123,12 +127,17 @@ class Engine:
         remote_reads = config.url_concurrency or REMOTE_READS
         remote_threads = DaemonThreads(remote_reads, "patchline-remote")
         thread_pool = ThreadPoolExecutor(self._threads, "patchline-pool")
-        planners = [ViewPlanner(table, self._augment, config.seed, epoch) for table in self._geometries]
+        groups = list(zip(self._geometries, self._groups, strict=True))
+        planners = [
+            ViewPlanner(table, group.augment if self._augments else None, config.seed, epoch, group.numbers)
+            for table, group in groups
+        ]
+        geometries = [table for table, group in groups for _ in group.numbers]
 
         read = Reader(
             self._chunk_samples, config.max_file_bytes, labels, remote_threads, remote_reads, config.url_timeout
         )
-        probe = Prober(config, self._geometries, self._backend.name == "dali", self._threads if stream.cuda else 0)
+        probe = Prober(config, geometries, self._backend.name == "dali", self._threads if stream.cuda else 0)
         decode = functools.partial(decoders.finish, planners=planners, thread_pool=thread_pool)
         collator = functools.partial(Collator, self._processors, stream, config.max_batch_pixels)
         return StageFunctions(read, probe, decode, collator, remote_threads, thread_pool)

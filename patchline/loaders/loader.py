@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import torch
 
-from patchline.batch import Batch
+from patchline.batch import Batch, replaced
 from patchline.configs.build import build_job
 from patchline.configs.job import MAX_BATCH_PIXELS, MAX_FILE_BYTES, MAX_IMAGE_PIXELS, SHUFFLE_BUFFER, Job, Media
 from patchline.configs.job import Backend as BackendName
@@ -68,7 +68,8 @@ class Loader:
         shuffle: Gives each epoch a new order.
         seed: Decides the order and the augmentation. Every rank needs the same.
         drop_last: Leaves out the last step unless it is full on every rank.
-        augment: Such as `{"crop": True, "flip": True}`. docs/training.md has the keys.
+        augment: Such as `{"crop": True, "flip": True}`. Its `views` give several crops of each image, as
+            `batch.views`. docs/training.md has the keys.
         dali_ops: A function of `(images, random)` that adds DALI operations of your own.
         max_patches: Fills each batch up to this many patches, for native-resolution processors.
         rank: This process's rank. By default torch.distributed's.
@@ -308,7 +309,7 @@ class Loader:
                     if delivered > 1 or completed or self._was_peek:
                         self._next = epoch + 1, Position()
                 if collated.batch is not None:
-                    handed_out = self._hand_out(collated.batch)
+                    handed_out = self._hand_out(collated.batches)
                     try:
                         yield collated.batch
                         consumer = threading.current_thread()
@@ -348,14 +349,17 @@ class Loader:
         if rejects:  # The other ranks may have images, and an error here would leave them waiting.
             warnings.warn(no_usable_image(f"{self._source.name} gave rank {rank}", rejects), stacklevel=3)
 
-    def _hand_out(self, batch: Batch) -> float:
-        """Count a batch, and tie its memory to the consumer's stream. Returns the time."""
+    def _hand_out(self, batches: list[Batch]) -> float:
+        """Count the first batch, give it its views, and tie its memory to the consumer's stream. Returns the time."""
+        batch = batches[0]
         self._counts.update(batches=1, images=len(batch), repeats=batch.repeats)
-        for tensor in (batch.pixels, batch.labels):
+        for tensor in (batch.labels, *(view.pixels for view in batches)):
             if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
                 tensor.record_stream(torch.cuda.current_stream(self.device))
         if self._labels is not None and batch.labels is not None:
             batch.labels = self._labels.like_earlier(batch.labels)
+        if self._config.augment.views:
+            batch.views = [replaced(view, labels=batch.labels) for view in batches]
         return time.perf_counter()
 
     def _end_pass(self, run: Pass, completed: bool) -> None:

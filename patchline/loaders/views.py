@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from patchline.configs.job import AugmentConfig
+from patchline.configs.job import Augmentation
 from patchline.loaders import draws
 from patchline.loaders.chunk import Chunk, pick
 from patchline.loaders.geometry_table import GeometryTable
@@ -26,25 +26,45 @@ class Views(NamedTuple):
         """Which rows of the table are in the batch, and not only the source of another."""
         return self.table["depth"] == 0
 
+    def split(self, count: int) -> list["Views"]:
+        """Undo a planner's repeating: the views for each of its `count` view numbers, without their random numbers."""
+        return [
+            Views(*part, None) for part in zip(np.split(self.table, count), np.split(self.rows, count), strict=True)
+        ]
+
 
 class ViewPlanner:
-    """Call it with a chunk whose sizes and orientations are final. It rejects the sizes that the processor refuses."""
+    """Call it with a chunk whose sizes and orientations are final. It rejects the sizes that the processor refuses.
 
-    def __init__(self, geometries: GeometryTable, augment: AugmentConfig | None, seed: int, epoch: int) -> None:
+    All of the chunk's views are repeated for each of `view_numbers`, with other random numbers each time.
+    """
+
+    def __init__(
+        self,
+        geometries: GeometryTable,
+        augment: Augmentation | None,
+        seed: int,
+        epoch: int,
+        view_numbers: Sequence[int] = (0,),
+    ) -> None:
+        self.view_numbers = view_numbers
         self._geometries = geometries
-        self._augment = augment
+        self.augment = augment
         self._seed = seed
         self._epoch = epoch
 
     def __call__(self, chunk: Chunk) -> Views:
         views = self._processor_views(chunk)
-        if self._augment is None or not len(views.table):
+        if self.augment is None or not len(views.table):
             return views
         rows, image_of_view = np.unique(views.rows, return_inverse=True)
-        numbers = draws.draw_numbers(self._seed, self._epoch, draw_keys(chunk, rows))[image_of_view]
+        keys = draw_keys(chunk, rows)
+        drawn = [draws.draw_numbers(self._seed, self._epoch, keys, view)[image_of_view] for view in self.view_numbers]
+        numbers = np.concatenate(drawn)
+        views = Views(np.tile(views.table, len(drawn)), np.tile(views.rows, len(drawn)), numbers)
         has_plain_plan = not isinstance(self._geometries.processor.size_rule, ViewRule)
-        (_replace_by_crops if has_plain_plan else _crop_beneath)(views.table, self._augment, numbers)
-        return views._replace(numbers=numbers)
+        (_replace_by_crops if has_plain_plan else _crop_beneath)(views.table, self.augment, numbers)
+        return views
 
     def _processor_views(self, chunk: Chunk) -> Views:
         """The views of the whole images, for the samples that are not rejected."""
@@ -89,7 +109,7 @@ def draw_keys(chunk: Chunk, rows: np.ndarray) -> list[str]:
     return keys
 
 
-def _replace_by_crops(table: np.ndarray, augment: AugmentConfig, numbers: np.ndarray) -> None:
+def _replace_by_crops(table: np.ndarray, augment: Augmentation, numbers: np.ndarray) -> None:
     """Augment a plan of one resize. The crop fills the canvas that the whole image would get."""
     if augment.flip:
         table["flip"] = draws.flips(numbers)
@@ -99,7 +119,7 @@ def _replace_by_crops(table: np.ndarray, augment: AugmentConfig, numbers: np.nda
         table["start"] = table["offset"] = 0
 
 
-def _crop_beneath(table: np.ndarray, augment: AugmentConfig, numbers: np.ndarray) -> None:
+def _crop_beneath(table: np.ndarray, augment: Augmentation, numbers: np.ndarray) -> None:
     """Augment tiles, padding or chained resizes: the views keep their layout, and show a crop of the image."""
     shows_image = table["source"] == 0
     roots, numbers = table[shows_image], numbers[shows_image]

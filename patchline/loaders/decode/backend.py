@@ -52,9 +52,10 @@ class Backend:
         dali_ops: DaliOps | None,
     ) -> None:
         """Say what the decoders are for. On a GPU, the resize kernels then compile in the background."""
-        if self.name != "dali" and (augment.jitters or augment.policy or dali_ops):
+        if self.name != "dali" and (dali_ops or any(settings.needs_dali for settings in augment.in_use)):
             raise PatchlineError(
-                "colour jitter, policies and dali_ops need the backend dali: with Pillow, augment has crop and flip"
+                "changes of colour, blur, policies and dali_ops need the backend dali: "
+                "with Pillow, augment has crop, flip and views"
             )
         if dali_ops is not None and not callable(dali_ops):
             raise PatchlineError(f"dali_ops is {dali_ops!r:.80}, but must be a function of (images, random)")

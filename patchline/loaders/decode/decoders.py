@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from patchline.configs.job import AugmentConfig
+from patchline.configs.job import Augmentation, AugmentConfig
 from patchline.loaders.chunk import Chunk, FinishedChunk, Resized, Route, Times
 from patchline.loaders.decode.cpu.decoder import PillowDecoder
 from patchline.loaders.decode.dali.driver import NvjpegHandle
 from patchline.loaders.decode.decoded import Decoded
 from patchline.loaders.decode.in_memory import gather_pixels
-from patchline.loaders.decode.render import render
+from patchline.loaders.decode.render import Augment, render
 from patchline.loaders.decode.transparency import Whitener
 from patchline.loaders.side_stream import SideStream
 from patchline.loaders.views import ViewPlanner, plan_views
@@ -46,15 +46,15 @@ class Decoders:
         self._pillow = PillowDecoder(stream.device, threads, self._whitens)
         self._whitener = Whitener(stream.device, threads) if any(whitens) and not self._whitens else None
         self._dali = None
-        self._augmenter = None
+        self._augmenters: dict[Augmentation | None, Augment] = {}
         if use_dali:
             from patchline.loaders.decode.dali.decoder import DaliDecoder
 
             self._dali = DaliDecoder(stream, max_samples, threads, nvjpeg)
-        if augment.jitters or augment.policy or dali_ops:
+        if changing := [settings for settings in augment.in_use if settings.needs_dali or dali_ops]:
             from patchline.loaders.decode.dali.augment import Augmenter
 
-            self._augmenter = Augmenter(augment, dali_ops, stream, max_samples, threads)
+            self._augmenters = {x: Augmenter(x, dali_ops, stream, max_samples, threads) for x in changing}
 
     def finish(self, chunk: Chunk, planners: Sequence[ViewPlanner], thread_pool: Executor) -> Iterator[FinishedChunk]:
         """Decode a chunk and resize each processor's views. `thread_pool` does what runs beside the calling thread."""
@@ -64,11 +64,13 @@ class Decoders:
             planned = plan_views(chunk, planners)
             rows = chunk.live_rows()
             resized = []
-            for processor, views in zip(self._processors, planned, strict=True):
+            for processor, planner, views in zip(self._processors, planners, planned, strict=True):
                 images = whitened if processor.whitens_transparency else decoded
-                pixels = render(processor, images, views, self._augmenter, self._stream.device)
-                counts = np.bincount(views.rows[views.is_output], minlength=len(chunk.samples))[rows]
-                resized.append(Resized(views.table["canvas"][views.is_output], pixels, counts))
+                pixels = render(processor, images, views, self._augmenters.get(planner.augment), self._stream.device)
+                count = len(planner.view_numbers)
+                for part, part_pixels in zip(views.split(count), pixels.tensor_split(count), strict=True):
+                    counts = np.bincount(part.rows[part.is_output], minlength=len(chunk.samples))[rows]
+                    resized.append(Resized(part.table["canvas"][part.is_output], part_pixels, counts))
             del decoded, whitened, images  # The chunk may wait long for the next stage, and keeps only its views.
         chunk.contents = []
         times = Times(chunk.probed_at, pillow_done, time.perf_counter())
@@ -78,7 +80,7 @@ class Decoders:
         self._pillow.close()
         if self._whitener is not None:
             self._whitener.close()
-        self._augmenter = None
+        self._augmenters = {}
         if self._dali is not None:
             self._dali.close()
 

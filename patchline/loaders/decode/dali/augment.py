@@ -1,4 +1,4 @@
-"""Colour jitter, automatic policies and a user's own operations: a DALI pipeline that runs on resized views.
+"""Colour, blur, automatic policies and a user's own operations: a DALI pipeline that runs on resized views.
 
 Its random numbers are inputs, because DALI's own follow the batch and the iteration, and would change on resume.
 """
@@ -9,21 +9,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from nvidia.dali import fn, pipeline_def, types
+from nvidia.dali import fn, math, pipeline_def, types
 from nvidia.dali.auto_aug import rand_augment, trivial_augment
 from nvidia.dali.auto_aug.core import augmentation, select, signed_bin
 from nvidia.dali.pipeline import DataNode, do_not_convert
 
-from patchline.configs.job import AugmentConfig
+from patchline.configs.job import JITTERS, Augmentation, ViewConfig
 from patchline.errors import PatchlineError
 from patchline.loaders.decode.dali.tensors import to_torch
-from patchline.loaders.draws import CHOICES, JITTER, ONE
+from patchline.loaders.draws import BLUR_SIGMA, BLURRED, CHOICES, GRAYSCALE, JITTER, JITTERED, ONE, SOLARIZED
 from patchline.loaders.side_stream import SideStream
 
 _DEFINING = threading.Lock()  # DALI's conditionals rewrite Python code through global state.
 _MAGNITUDE_BINS = 31
 _USERS_NUMBERS = 8
-_JITTERS = ("brightness", "contrast", "saturation", "hue")
+_NO_BLUR = 0.01  # This standard deviation gives a pixel's neighbours no weight at all.
 
 
 class Augmenter:
@@ -31,7 +31,7 @@ class Augmenter:
 
     def __init__(
         self,
-        config: AugmentConfig,
+        config: Augmentation,
         users_ops: Callable[[Any, Any], Any] | None,
         stream: SideStream,
         max_samples: int,
@@ -40,7 +40,7 @@ class Augmenter:
         self._config = config
         self._users_ops = users_ops
         self._stream = stream
-        self._max_samples = max_samples
+        self._max_samples = max_samples = max_samples * (config.count if isinstance(config, ViewConfig) else 1)
         self._options = {"batch_size": max_samples, "num_threads": threads, "device_id": stream.device.index}
         self._rounds = {None: 0, "trivialaugment": 1, "randaugment": config.policy_ops}[config.policy]
         self._suite: list[Any] = []
@@ -93,8 +93,12 @@ class Augmenter:
         """The images, their shapes, and the user's random numbers, since DALI drops an input that nothing uses."""
         place = "cpu" if self._stream.cuda is None else "gpu"
         images = fn.external_source(name="images", device=place, ndim=3, dtype=types.UINT8, layout="HWC")
-        if self._config.jitters:
-            images = fn.color_twist(images, **{name: _scalar_input(name, types.FLOAT) for name in _JITTERS})
+        if self._config.jitters or self._config.grayscale:
+            images = fn.color_twist(images, **{name: _scalar_input(name, types.FLOAT) for name in JITTERS})
+        if self._config.blur:
+            images = fn.gaussian_blur(images, sigma=_scalar_input("sigma", types.FLOAT))
+        if self._config.solarize:  # A value's inverse is the smaller of the two from 128 up.
+            images = math.min(images, images ^ _scalar_input("inverted_bits", types.UINT8))
         for turn in range(self._rounds):
             choice, magnitude, sign = (_scalar_input(f"{name}_{turn}", types.INT32) for name in ("op", "bin", "sign"))
             arguments = {"num_magnitude_bins": _MAGNITUDE_BINS, "shape": images.shape(), "fill_value": 128}
@@ -110,10 +114,18 @@ class Augmenter:
     def _random_inputs(self, numbers: np.ndarray) -> dict[str, np.ndarray]:
         config = self._config
         inputs: dict[str, np.ndarray] = {}
-        if config.jitters:
-            spread = (2 * (numbers[:, JITTER] / ONE) - 1) * [getattr(config, name) for name in _JITTERS]
+        uniform = numbers / ONE
+        if config.jitters or config.grayscale:
+            spread = (2 * uniform[:, JITTER] - 1) * [getattr(config, name) for name in JITTERS]
+            spread[uniform[:, JITTERED] >= config.jitter_probability] = 0
             values = np.ascontiguousarray((spread * [1, 1, 1, 360] + [1, 1, 1, 0]).T, np.float32)
-            inputs |= dict(zip(_JITTERS, values, strict=True))
+            inputs |= dict(zip(JITTERS, values, strict=True))
+            inputs["saturation"][uniform[:, GRAYSCALE] < config.grayscale] = 0
+        if config.blur:
+            sigmas = np.interp(uniform[:, BLUR_SIGMA], (0, 1), config.blur_sigma)
+            inputs["sigma"] = np.where(uniform[:, BLURRED] < config.blur, sigmas, _NO_BLUR).astype(np.float32)
+        if config.solarize:
+            inputs["inverted_bits"] = np.where(uniform[:, SOLARIZED] < config.solarize, 255, 0).astype(np.uint8)
         choices = numbers[:, CHOICES].astype(np.float32) / ONE
         for turn in range(self._rounds):
             magnitude, sign = np.divmod((choices[:, 2 * turn + 1] * 2 * _MAGNITUDE_BINS).astype(np.int32), 2)

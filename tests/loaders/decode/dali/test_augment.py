@@ -143,3 +143,23 @@ def test_what_pillow_cannot_do_is_refused(vit):
         patchline.Loader(FILES, vit, backend="pillow", augment=JITTER)
     with pytest.raises(PatchlineError, match=r"did you mean loader\.augment\.flip"):
         patchline.Loader(FILES, vit, augment={"hflip": True})
+
+
+@pytest.mark.parametrize(
+    ("augment", "name", "arguments"),
+    [
+        ({"grayscale": 0.5}, "rgb_to_grayscale", [3]),
+        ({"blur": 0.5, "blur_sigma": (1.5, 1.5)}, "gaussian_blur", [11, 1.5]),
+        ({"solarize": 0.5}, "solarize", [0.5]),
+        ({"brightness": 0.9, "jitter_probability": 0.5}, None, []),
+    ],
+)
+def test_a_share_of_the_images_changes_as_in_torchvision_and_the_rest_not_at_all(vit, dali, augment, name, arguments):
+    functional = pytest.importorskip("torchvision.transforms.v2.functional")
+    [plain], [augmented] = (patchline.Loader(FILES, vit, augment=x, **dali) for x in (None, augment))
+    is_changed = (plain.pixels != augmented.pixels).flatten(1).any(1)
+    assert 10 < is_changed.sum() < 30
+    if name:
+        # On uint8, torchvision's grey is rounded down.
+        expected = 255 * getattr(functional, name)(plain.pixels[is_changed] / 255, *arguments)
+        assert (augmented.pixels[is_changed].int() - expected).abs().round().max() <= 1
