@@ -149,7 +149,7 @@ class Batch:
         """Normalise the pixels, and lay them out as the Hugging Face processor does.
 
         Args:
-            dtype: The dtype of `pixel_values`.
+            dtype: The dtype of `pixel_values`. With the default, Llama 4's stay bfloat16, as in transformers.
 
         Returns:
             What the processor returns with `return_tensors="pt"`, on the batch's device.

@@ -81,7 +81,7 @@ def resolve_processor(files: ModelFiles, overrides: Mapping[str, Any]) -> Proces
     affine = _for_rgb(settings, resolve_affine(settings))
     return Processor(
         family=family.name,
-        kind=family.kind,
+        kind=sizing.kind or family.kind,
         size_rule=sizing.rule,
         crops=sizing.crops,
         resample=_resample(settings),

@@ -69,6 +69,7 @@ class Sizing(NamedTuple):
     crops: Crops = ()
     patches: Patches | None = None
     options: Options | None = None
+    kind: Kind | None = None  # for settings that make the plan one of another kind than its class's
 
 
 @dataclass(frozen=True)

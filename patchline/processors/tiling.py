@@ -79,6 +79,16 @@ def grids_between(least: int, most: int) -> tuple[Grid, ...]:
     return tuple((n // columns, columns) for n in counts for columns in range(1, n + 1) if n % columns == 0)
 
 
+@functools.cache
+def grids_in_set_order(least: int, most: int) -> tuple[Grid, ...]:
+    """Return the same grids, with those of equal size in the order of a Python set.
+
+    Some classes collect their grids in a set, whose order then decides a tie. That order depends on the insertions.
+    """
+    inserted = sorted((grid[::-1] for grid in grids_between(least, most)), key=lambda pair: (max(*pair, least), pair))
+    return tuple(pair[::-1] for pair in sorted(set(inserted), key=math.prod))
+
+
 def closest_ratio(height: int, width: int, tile: int, grids: Iterable[Grid]) -> Grid:
     """Choose the grid nearest to the image's aspect ratio. A later one wins a tie if the image has half its area."""
     best, least_gap = (1, 1), math.inf

@@ -14,7 +14,7 @@ from transformers.image_utils import load_image
 import patchline
 from patchline import PatchlineError
 from patchline.pipelines.tools.reference import reference_image
-from patchline.processors.families import FAMILIES
+from patchline.processors.families import FAMILIES, tiles
 from tests.helpers import PHOTOS, encode, errors_to_transformers, jpeg, load_all, picture, processor_folder
 
 VARIANTS = [
@@ -35,13 +35,11 @@ STORED = [
     "qwen2-vl", "qwen2.5-vl", "qwen3-vl-4b", "qwen3-vl-embedding-8b", "rmbg-2.0", "siglip-224-finetune",
     "siglip-384-llava", "untyped-int-size", "vit-224-featureextractor", "vit-untyped",
 ]  # fmt: skip
-TILED = ["idefics3-smolvlm-512"]  # test_tiles.py compares these.
+# test_tiles.py compares the classes that cut tiles, and these files of theirs.
+TILED = ["idefics3-smolvlm-512", "lfm2-vl", "llama-3.2-vision", "llava-next", "minicpm-v-4.6"]
+UNTILED = [name for name, family in FAMILIES.items() if family not in tiles.ROWS]
 REFUSED = {
     "janus-pro": "VLMImageProcessor",
-    "lfm2-vl": "Lfm2VlImageProcessor",
-    "llama-3.2-vision": "MllamaImageProcessor",
-    "llava-next": "LlavaNextImageProcessor",
-    "minicpm-v-4.6": "MiniCPMV4_6ImageProcessor",
     "sam-vit-huge": "SamImageProcessor",
     "xgen-mm-blip3": "remote code",
 }
@@ -57,7 +55,7 @@ def assert_close_on(paths, model, overrides, route):
     return mean
 
 
-@pytest.mark.parametrize(("family", "overrides"), [*((family, {}) for family in FAMILIES), *VARIANTS], ids=str)
+@pytest.mark.parametrize(("family", "overrides"), [*((family, {}) for family in UNTILED), *VARIANTS], ids=str)
 def test_every_family(tmp_path, route, family, overrides):
     assert_close_on(PHOTOS, processor_folder(tmp_path, family), overrides, route)
 

@@ -49,10 +49,9 @@ def test_an_override_beats_every_stored_spelling(tmp_path, family, override):
 @pytest.mark.parametrize(
     ("family", "settings", "message"),
     [
-        ("LlavaNext", {}, "LlavaNextImageProcessor is not implemented. Supported processors: CLIP, Siglip"),
+        ("Molmo2", {}, "Molmo2ImageProcessor is not implemented. Supported processors: CLIP, Siglip"),
         ("CLIP", {"auto_map": {"AutoImageProcessor": "x.Y"}}, "remote code"),
         (None, {"size": 224}, "override image_processor_type"),
-        ("Gemma3", {"do_pan_and_scan": True}, "do_pan_and_scan is True, which is not implemented"),
         ("CLIP", {"crop_to_patches": True}, "crop_to_patches"),
         ("CLIP", {"do_pad": True}, "do_pad"),
         ("CLIP", {"do_center_crop": False}, "not stack"),

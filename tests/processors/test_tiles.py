@@ -1,29 +1,71 @@
 """The classes that cut images into tiles, against transformers: mixed sizes, and samples of several images or none."""
 
+import functools
 import json
 
 import pytest
+import torch
 import transformers
 
 import patchline
+from patchline import PatchlineError
+from patchline.errors import NoNativePlanError
 from patchline.io.model_files import ModelFiles
 from patchline.pipelines.tools.reference import pixel_error, reference_image, reference_processor
+from patchline.processors.families import tiles
 from patchline.processors.kinds import KINDS
-from tests.helpers import PHOTOS, jpeg, processor_folder
+from patchline.processors.load import resolve_processor
+from tests.helpers import PHOTOS, jpeg, load_all, processor_folder, reasons
 
 SIZES = [[(150, 100)], [(61, 203), (64, 64)], [], [(20, 30)], [(333, 47), (130, 97), (97, 260)], [(128, 64)]]
+TILE = {"size": {"height": 32, "width": 32}}
 SMOL = {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 32}}
+PINPOINTS = {"image_grid_pinpoints": [[32, 64], [64, 32], [64, 64], [96, 32], [32, 96]]}
+LEFTOVERS = {"image_grid_pinpoints": [[48, 96], [96, 48], [80, 80]]}
+NEXT = {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}
+PATCHES = TILE | {"crop_to_patches": True}
+LFM2 = {"encoder_patch_size": 4, "tile_size": 32, "min_image_tokens": 6, "max_image_tokens": 30}
+PAN = TILE | {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 40}
+MINICPM = {"scale_resolution": 48, "patch_size": 3}
 CASES = [
     ("SmolVLM", SMOL),
     ("Idefics3", SMOL | {"size": {"longest_edge": 100}, "resample": 3, "return_row_col_info": True}),
     ("Idefics3", SMOL | {"do_resize": False, "resample": 2, "return_row_col_info": True}),
     ("Idefics3", SMOL | {"do_image_splitting": False, "size": {"height": 50, "width": 70}, "resample": 2}),
+    ("LlavaNext", NEXT | PINPOINTS),
+    ("LlavaNext", NEXT | LEFTOVERS),
+    ("LlavaOnevision", TILE | PINPOINTS),
+    ("LlavaOnevision", TILE | LEFTOVERS),
+    ("GotOcr2", TILE),
+    ("GotOcr2", PATCHES),
+    ("GotOcr2", PATCHES | {"min_patches": 3, "max_patches": 6}),
+    ("Cohere2Vision", TILE),
+    ("Ovis2", PATCHES),
+    ("Ovis2", PATCHES | {"use_covering_area_grid": False}),
+    ("GraniteDocling", TILE),
+    ("Mllama", TILE),
+    ("Mllama", TILE | {"max_image_tiles": 9}),
+    ("Llama4", TILE),
+    ("Llama4", TILE | {"resize_to_max_canvas": True, "image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.27]}),
+    ("Lfm2Vl", LFM2),
+    ("Lfm2Vl", LFM2 | {"use_thumbnail": False, "min_tiles": 1, "return_row_col_info": True}),
+    ("Lfm2Vl", LFM2 | {"do_image_splitting": False}),
+    ("Gemma3", PAN),
+    ("MiniCPMV4_6", MINICPM),
+    ("MiniCPMV4_6", MINICPM | {"slice_mode": False, "downsample_mode": "4x"}),
+    ("Aria", {"max_image_size": 490}),
+    ("Aria", {"max_image_size": 490, "split_image": True, "split_resolutions": [[490, 600], [700, 490]]}),
 ]
-STORED = ["idefics3-smolvlm-512"]
+STORED = ["idefics3-smolvlm-512", "lfm2-vl", "llama-3.2-vision", "llava-next", "minicpm-v-4.6"]
+
+
+@functools.cache
+def file_of(seed, size):
+    return jpeg(seed, size)
 
 
 def files_of(sizes):
-    return [[jpeg(seed + place, size) for place, size in enumerate(sample)] for seed, sample in enumerate(sizes)]
+    return [[file_of(seed + place, size) for place, size in enumerate(sample)] for seed, sample in enumerate(sizes)]
 
 
 def batch_of(files, processor, **route):
@@ -34,26 +76,25 @@ def batch_of(files, processor, **route):
     return batch
 
 
-def call(theirs, files, **options):
+def call(model, files, **options):
+    theirs = reference_processor(ModelFiles(model), {})
     return theirs([[reference_image(file) for file in sample] for sample in files], return_tensors="pt", **options)
 
 
 def mean_error(model, files, **route):
-    batch = batch_of(files, patchline.load_processor(model), **route)
-    return pixel_error(batch, call(reference_processor(ModelFiles(model), {}), files))[0]
-
-
-def skip_without_lanczos(model):
-    has_lanczos = transformers.utils.is_torchvision_greater_or_equal("0.27")
-    if patchline.load_processor(model).resample == "lanczos" and not has_lanczos:
+    processor = patchline.load_processor(model)
+    if processor.resample == "lanczos" and not transformers.utils.is_torchvision_greater_or_equal("0.27"):
         pytest.skip("needs torchvision's Lanczos")
+    return pixel_error(batch_of(files, processor, **route), call(model, files))[0]
+
+
+def test_every_class_has_a_case():
+    assert {family for family, _ in CASES} == {family.name for family in tiles.ROWS}
 
 
 @pytest.mark.parametrize(("family", "settings"), CASES)
 def test_samples_of_several_images_or_none(tmp_path, route, family, settings):
-    model = processor_folder(tmp_path, family, **settings)
-    skip_without_lanczos(model)
-    assert mean_error(model, files_of(SIZES), **route) <= 0.05
+    assert mean_error(processor_folder(tmp_path, family, **settings), files_of(SIZES), **route) <= 0.05
 
 
 @pytest.mark.parametrize(("family", "settings"), CASES)
@@ -62,27 +103,95 @@ def test_a_plan_is_stored_as_json(tmp_path, family, settings):
     assert json.loads(json.dumps(plan)) == plan
 
 
+@pytest.mark.parametrize("family", [family.name for family in tiles.ROWS])
+def test_class_defaults(tmp_path, family):
+    assert mean_error(processor_folder(tmp_path, family), files_of([[(900, 130)]])) <= 0.05
+
+
 @pytest.mark.parametrize("name", STORED)
-def test_real_processor_files(outside_data, route, name):
-    model = outside_data / "processors" / name
-    skip_without_lanczos(model)
-    first, second, third = (photo.read_bytes() for photo in PHOTOS[:3])
-    assert mean_error(model, [[first], [second, third]], **route) <= 0.05
+def test_real_processor_files(outside_data, name):
+    files = [[file_of(0, (1100, 640))], [photo.read_bytes() for photo in PHOTOS[:2]]]
+    assert mean_error(outside_data / "processors" / name, files) <= 0.05
 
 
 @pytest.mark.hub
 def test_smolvlm_from_the_hub():
-    skip_without_lanczos("HuggingFaceTB/SmolVLM-256M-Instruct")
     assert mean_error("HuggingFaceTB/SmolVLM-256M-Instruct", [[PHOTOS[0].read_bytes()]]) <= 0.05
 
 
-@pytest.mark.parametrize(("family", "settings"), [("SmolVLM", SMOL)])
+@pytest.mark.parametrize(("family", "settings"), [("SmolVLM", SMOL), ("Lfm2Vl", LFM2)])
 def test_rows_and_columns_on_request(tmp_path, family, settings):
-    model = processor_folder(tmp_path, family, **settings)
-    processor = patchline.load_processor(model)
-    files = files_of(SIZES)
-    batch = batch_of(files, processor)
-    theirs = call(reference_processor(ModelFiles(model), {}), files, return_row_col_info=True)
+    processor = patchline.load_processor(processor_folder(tmp_path, family, **settings))
+    batch = batch_of(files_of(SIZES), processor)
+    theirs = call(tmp_path, files_of(SIZES), return_row_col_info=True)
     info = KINDS[processor.kind].row_col_info(processor, batch)
     assert info.keys() == theirs.keys() - batch.to_hf().keys() != set()
     assert repr(info) == repr({key: theirs[key] for key in info})
+
+
+def test_llama_4_has_the_values_of_bfloat16_in_a_wider_dtype(tmp_path):
+    batch = batch_of(files_of(SIZES), patchline.load_processor(processor_folder(tmp_path, "Llama4", **TILE)))
+    values = batch.to_hf(torch.float64)["pixel_values"]
+    assert values.dtype == torch.float64
+    assert torch.equal(values, batch.to_hf()["pixel_values"].double())
+
+
+def test_gemma_3_without_pan_and_scan_is_a_plan_of_whole_images(tmp_path):
+    processor = patchline.load_processor(processor_folder(tmp_path, "Gemma3", do_pan_and_scan=None))
+    assert processor.kind == "images"
+    assert processor.to_dict() == {
+        "processor": "Gemma3ImageProcessor",
+        "size": {"rule": "exactly", "height": 224, "width": 224},
+        "crops": [],
+        "resample": "bilinear",
+        "patches": None,
+        "weight": [0.00784314] * 3,
+        "bias": [-1.0] * 3,
+    }
+
+
+def test_pan_and_scan_has_the_limits_of_the_full_processor(tmp_path):
+    processor_folder(tmp_path, "Gemma3", **dict.fromkeys(tiles.PAN_AND_SCAN))
+    rule = patchline.load_processor(tmp_path, do_pan_and_scan=True).size_rule
+    assert (rule.min_crop, rule.max_crops, rule.min_ratio) == (256, 4, 1.2)
+
+
+def test_an_image_with_more_patches_than_lfm2_pads_to_is_a_reject(tmp_path):
+    processor = patchline.load_processor(processor_folder(tmp_path, "Lfm2Vl", **LFM2))
+    pixels, _, loader = load_all([jpeg(0, (2000, 4)), jpeg(0, (40, 40))], processor)
+    assert list(pixels) == ["1"]
+    assert "2000 x 4 is so thin" in reasons(loader)["0"]
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("SmolVLM", "do_pad", False),
+        ("LlavaNext", "crop_size", 200),
+        ("LlavaOnevision", "image_mean", [127, 127, 127]),
+        ("GotOcr2", "size", {"height": 300, "width": 400}),
+        ("GraniteDocling", "dense_max_patches", 48),
+        ("Llama4", "do_normalize", False),
+        ("MiniCPMV4_6", "do_resize", False),
+    ],
+)
+def test_valid_settings_without_a_native_plan(tmp_path, family, key, value):
+    with pytest.raises(NoNativePlanError, match=f"{key} is"):
+        resolve_processor(ModelFiles(processor_folder(tmp_path, family, **{key: value})), {})
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "message"),
+    [
+        ("SmolVLM", {"max_image_size": 512}, "max_image_size is 512, but must have longest_edge"),
+        ("LlavaNext", {"image_grid_pinpoints": [336, 672]}, "must be a list of heights and widths"),
+        ("LlavaNext", {"do_center_crop": False}, "must be multiples of 224"),
+        ("Lfm2Vl", {"min_tiles": 11}, "min_tiles is 11, but must not be more than max_tiles"),
+        ("Lfm2Vl", {"tile_size": 500}, "multiple of encoder_patch_size"),
+        ("Mllama", {"do_pad": False}, "does not allow"),
+        ("Aria", {"max_image_size": 500}, "490 or 980"),
+    ],
+)
+def test_bad_settings_are_named(tmp_path, family, settings, message):
+    with pytest.raises(PatchlineError, match=message):
+        patchline.load_processor(processor_folder(tmp_path, family, **settings))

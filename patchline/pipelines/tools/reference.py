@@ -24,6 +24,7 @@ from patchline.io.model_files import ModelFiles
 from patchline.loaders.decode.cpu.pillow import to_rgb
 from patchline.loaders.probe.pillow_header import is_deep_grey, open_image
 from patchline.ops import InputNorm
+from patchline.processors.families.tiles import PAN_AND_SCAN
 from patchline.processors.kinds import KINDS
 from patchline.processors.read import read_settings
 from patchline.processors.timm_transforms import transform_settings
@@ -48,6 +49,8 @@ def reference_processor(files: ModelFiles, overrides: Mapping[str, Any]) -> Any:
     if overrides and settings.family and settings.family.kind == "qwen":
         size = dict(settings.values["size"])
         changed |= {"size": size, "min_pixels": size["shortest_edge"], "max_pixels": size["longest_edge"]}
+    if settings.family and settings.family.kind == "pan_and_scan":
+        changed |= {key: settings.values[key] for key in PAN_AND_SCAN}
     try:
         try:
             return transformers.AutoImageProcessor.from_pretrained(**files.origin(), trust_remote_code=False, **changed)

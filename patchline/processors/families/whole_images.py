@@ -20,7 +20,6 @@ _SAPIENS = (
     _FIXED | BILINEAR | IMAGENET_NORM | {"size": {"height": 1024, "width": 768}, "crop_size": 224, "do_pad": False}
 )
 _SIGLIP = _FIXED | CONVERTS | {"default_to_square": False}
-_GEMMA3 = COMMON | CONVERTS | BILINEAR | square(224) | {"default_to_square": True}
 
 ROWS = (
     Family("CLIP", "images", ("clip", "clip_vision_model"), _CLIP),
@@ -38,6 +37,5 @@ ROWS = (
     Family("MobileNetV1", "images", ("mobilenet_v1",), _MOBILENET),
     Family("MobileNetV2", "images", ("mobilenet_v2",), _MOBILENET),
     Family("EfficientNet", "images", ("efficientnet", "align"), _EFFICIENTNET),
-    Family("Gemma3", "images", ("gemma3",), _GEMMA3, reports_crops=True),
     Family("Sapiens2", "images", ("sapiens2",), _SAPIENS),
 )

@@ -8,7 +8,21 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from patchline.processors.families import Family, Kind
-from patchline.processors.kinds import gemma4, idefics3, images, naflex, qwen
+from patchline.processors.kinds import (
+    anyres,
+    aria,
+    gemma4,
+    idefics3,
+    images,
+    internvl,
+    lfm2,
+    llama4,
+    minicpm,
+    mllama,
+    naflex,
+    pan_and_scan,
+    qwen,
+)
 from patchline.processors.plan import Layout, Packed, Processor, Sizing, ToHf
 from patchline.processors.settings import Settings
 
@@ -32,4 +46,14 @@ KINDS: dict[Kind, KindSteps] = {
     "naflex": KindSteps("channels_last", naflex.resolve_sizing, naflex.hf_converter),
     "gemma4": KindSteps("channels_last", gemma4.resolve_sizing, gemma4.hf_converter),
     "idefics3": KindSteps("images", idefics3.resolve_sizing, idefics3.hf_converter, row_col_info=idefics3.row_col_info),
+    "anyres": KindSteps("images", anyres.resolve_sizing, anyres.hf_converter),
+    "aria": KindSteps("images", aria.resolve_sizing, aria.hf_converter),
+    "internvl": KindSteps("images", internvl.resolve_sizing, internvl.hf_converter),
+    "lfm2": KindSteps("channels_last", lfm2.resolve_sizing, lfm2.hf_converter, row_col_info=lfm2.row_col_info),
+    "llama4": KindSteps("images", llama4.resolve_sizing, llama4.hf_converter),
+    "minicpm": KindSteps("images", minicpm.resolve_sizing, minicpm.hf_converter),
+    "mllama": KindSteps("images", mllama.resolve_sizing, mllama.hf_converter),
+    "pan_and_scan": KindSteps(
+        "images", pan_and_scan.resolve_sizing, pan_and_scan.hf_converter, pan_and_scan.apply_overrides
+    ),
 }
