@@ -10,6 +10,7 @@ from patchline.memory import free_bytes
 from patchline.processors.plan import Processor
 
 _GPU_BATCH_PATCHES = 164_000  # 65 images at 280 tokens: enough to fill an H100, in under 3 GB of activations
+_PATCH_SIDE = 16  # of the patches that are counted there
 _GPU_BATCH_SIZE = 768  # With many fewer small images, launching the kernels takes longer than running them.
 _UNBOUNDED_BATCH_SIZE = 16  # for a processor that sets no limit on an image's patches
 _CPU_BATCH_SIZE = 1  # A larger batch gains nothing there, and the progress bar would stand still.
@@ -44,9 +45,10 @@ def _memory_share(free: int) -> float:
 
 
 def _gpu_batch_size(processor: Processor, share: float) -> int:
-    patches = int(_GPU_BATCH_PATCHES * share)
-    if processor.patches is None:
-        return min(patches * 16**2 // processor.geometry(512, 512).area, _GPU_BATCH_SIZE)
-    if not processor.patches.limit:
-        return int(_UNBOUNDED_BATCH_SIZE * share)
-    return min(patches // processor.patches.limit, _GPU_BATCH_SIZE)
+    """The budget is counted in pixels, so that a tile, which is one large patch, weighs as much as it holds."""
+    pixels = int(_GPU_BATCH_PATCHES * share) * _PATCH_SIDE**2
+    patches = processor.patches
+    if patches is not None and patches.limit:
+        return min(pixels // (patches.limit * max(patches.size, _PATCH_SIDE) ** 2), _GPU_BATCH_SIZE)
+    most = _GPU_BATCH_SIZE if patches is None else int(_UNBOUNDED_BATCH_SIZE * share)
+    return min(pixels // processor.area(512, 512), most)

@@ -39,6 +39,15 @@ def test_the_defaults_follow_the_free_memory_and_a_users_values_do_not(
     assert (given.batch_size, given.max_batch_pixels) == (99, 250_000_000)
 
 
+@pytest.mark.parametrize(("family", "batch_size"), [("ViT", 768), ("Qwen2VL", 16), ("Idefics3", 16)])
+def test_the_default_batch_counts_every_view(tmp_path, monkeypatch, family, batch_size):
+    monkeypatch.setattr(budgets, "free_bytes", lambda device: 80 * GIB)
+    processor = patchline.load_processor(processor_folder(tmp_path, family))
+    chosen = budgets.with_budgets(LoaderConfig(), [processor], GPU).batch_size
+    assert 0 < chosen * processor.area(512, 512) <= 164_000 * 16**2
+    assert chosen == batch_size
+
+
 def test_halving_ends():
     sizes, loader = [], LoaderConfig(batch_size=3, max_batch_pixels=2**25)
     while loader := budgets.halved(loader):
