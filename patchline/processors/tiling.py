@@ -132,6 +132,12 @@ def on_best_pinpoint(height: int, width: int, pinpoints: Pinpoints) -> Geometry:
     return centred(canvas_height, min(math.ceil(width * down), canvas_width), canvas_height, canvas_width)
 
 
+def short_side(height: int, width: int, long: int) -> int:
+    """Return the short side of a picture of this shape whose long side is `long`."""
+    ratio = width / height
+    return int(long / ratio) if width >= height else int(long * ratio)
+
+
 def centred(height: int, width: int, canvas_height: int, canvas_width: int) -> Geometry:
     """Return a resize to `height` and `width`, with padding on all sides."""
     rows = Span.whole(height).padded(canvas_height, (canvas_height - height) // 2)

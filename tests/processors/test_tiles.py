@@ -2,10 +2,13 @@
 
 import functools
 import json
+import random
 
+import numpy as np
 import pytest
 import torch
 import transformers
+from PIL import Image
 
 import patchline
 from patchline import PatchlineError
@@ -53,9 +56,17 @@ CASES = [
     ("Gemma3", PAN),
     ("MiniCPMV4_6", MINICPM),
     ("MiniCPMV4_6", MINICPM | {"slice_mode": False, "downsample_mode": "4x"}),
+    ("Idefics2", {"size": {"shortest_edge": 38, "longest_edge": 98}}),
+    ("Idefics2", {"size": {"shortest_edge": 38, "longest_edge": 98}, "do_image_splitting": True}),
+    ("Idefics2", {"do_resize": False}),
+    ("PerceptionLM", {"tile_size": 32, "max_num_tiles": 1}),
+    ("PerceptionLM", {"tile_size": 32, "vision_input_type": "vanilla"}),
+    ("Phi4Multimodal", TILE | {"patch_size": 4, "dynamic_hd": 12}),
+    ("Phi4Multimodal", {"size": {"height": 35, "width": 35}, "patch_size": 7, "resample": 2}),
     ("Aria", {"max_image_size": 490}),
     ("Aria", {"max_image_size": 490, "split_image": True, "split_resolutions": [[490, 600], [700, 490]]}),
 ]
+SWEPT = [*(case for case in CASES if case[0] != "Aria"), ("PerceptionLM", {"tile_size": 32})]
 STORED = ["idefics3-smolvlm-512", "lfm2-vl", "llama-3.2-vision", "llava-next", "minicpm-v-4.6"]
 
 
@@ -101,6 +112,30 @@ def test_samples_of_several_images_or_none(tmp_path, route, family, settings):
 def test_a_plan_is_stored_as_json(tmp_path, family, settings):
     plan = patchline.load_processor(processor_folder(tmp_path, family, **settings)).to_dict()
     assert json.loads(json.dumps(plan)) == plan
+
+
+@pytest.mark.parametrize(("family", "settings"), SWEPT)
+def test_sizes_get_transformers_views_or_are_refused_by_both(tmp_path, family, settings):
+    """Sizes on the borders between grids, very thin ones, and random ones."""
+    generator = random.Random(0)
+    sizes = [(1, 1), (1, 90), (700, 3), (32, 32), (33, 32), (64, 32), (40, 32), (96, 64), (63, 95), (160, 128)]
+    sizes += [(generator.randint(1, 260), generator.randint(1, 260)) for _ in range(8)]
+    noise = np.random.default_rng(0).integers(256, size=(700, 700, 3), dtype=np.uint8)
+    images = [Image.fromarray(noise[:height, :width]) for width, height in sizes]
+    theirs = reference_processor(ModelFiles(processor_folder(tmp_path, family, **settings)), {})
+    with patchline.Loader(images, patchline.load_processor(tmp_path), batch_size=1, device="cpu") as loader:
+        for batch in loader:
+            assert pixel_error(batch, theirs(images[int(batch.ids[0])], return_tensors="pt"))[0] <= 0.05, batch.sizes
+    for reject in loader.rejects:
+        if "so thin" not in reject.reason:  # LFM2-VL's limit has a test of its own.
+            with pytest.raises((ValueError, RuntimeError, ZeroDivisionError)):
+                theirs(images[int(reject.id)], return_tensors="pt")
+
+
+def test_perception_lm_cannot_stack_different_numbers_of_tiles(tmp_path):
+    processor = patchline.load_processor(processor_folder(tmp_path, "PerceptionLM", tile_size=32))
+    with pytest.raises(PatchlineError, match="do not stack: use batches of one image"):
+        batch_of(files_of(SIZES), processor).to_hf()
 
 
 @pytest.mark.parametrize("family", [family.name for family in tiles.ROWS])

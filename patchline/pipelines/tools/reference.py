@@ -29,6 +29,8 @@ from patchline.processors.kinds import KINDS
 from patchline.processors.read import read_settings
 from patchline.processors.timm_transforms import transform_settings
 
+_PIXEL_KEYS = ("pixel_values", "image_pixel_values")
+
 
 def reference_image(data: bytes) -> Image.Image:
     """Decode as transformers' `load_image` does, except that 16-bit grey is scaled and not clipped."""
@@ -85,7 +87,8 @@ def pixel_error(batch: Batch, theirs: Mapping[str, Tensor]) -> tuple[float, floa
         return float("inf"), float("inf")
     plan = batch.processor
     to_levels = InputNorm([1 / weight for weight in plan.affine.weight], [0, 0, 0], KINDS[plan.kind].layout)
-    errors = to_levels(ours["pixel_values"] - theirs["pixel_values"]).abs()
+    key = next(key for key in _PIXEL_KEYS if key in ours)
+    errors = to_levels(ours[key] - theirs[key]).abs()
     unpadded = batch.pixels.numel() * (plan.patches.frames if plan.patches else 1)
     return float(errors.sum(dtype=torch.float64)) / unpadded, float(errors.max())
 
@@ -95,7 +98,7 @@ def _agrees(key: str, ours: Any, theirs: Any) -> bool:
     if not isinstance(ours, Tensor) or not isinstance(theirs, Tensor):
         return type(ours) is type(theirs) and ours == theirs
     is_alike = (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-    return is_alike and (key == "pixel_values" or torch.equal(ours, theirs))
+    return is_alike and (key in _PIXEL_KEYS or torch.equal(ours, theirs))
 
 
 def reference_model(files: ModelFiles, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:

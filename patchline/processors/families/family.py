@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 # Each kind has a file in kinds/. All but `images` are named after the family that introduced their patches and keys.
-TileKind = Literal["anyres", "aria", "idefics3", "internvl", "lfm2", "llama4", "minicpm", "mllama", "pan_and_scan"]
+TileKind = Literal[
+    "anyres", "aria", "idefics2", "idefics3", "internvl", "lfm2", "llama4", "minicpm",
+    "mllama", "pan_and_scan", "perception_lm", "phi4",
+]  # fmt: skip
 Kind = Literal["images", "qwen", "naflex", "gemma4", TileKind]
 
 

@@ -76,6 +76,10 @@ _ARIA = _RGB | {
     "split_image": False,
     "split_resolutions": [[490 * rows, 490 * columns] for rows, columns in _ARIA_GRIDS],
 }
+_IDEFICS2 = (
+    _RGB | BILINEAR | {"size": {"shortest_edge": 378, "longest_edge": 980}, "do_image_splitting": False, "do_pad": True}
+)
+_PERCEPTION = _RGB | {"vision_input_type": "thumb+tile", "tile_size": 448, "max_num_tiles": 36}
 
 ROWS = (
     Family("LlavaNext", "anyres", ("llava_next", "llava_next_video", "granite4_vision"), _LLAVA_NEXT),
@@ -90,6 +94,9 @@ ROWS = (
     Family("Gemma3", "pan_and_scan", ("gemma3",), _GEMMA3, reports_crops=True),
     Family("MiniCPMV4_6", "minicpm", ("minicpmv4_6", "minicpmv4_7"), _MINICPM),
     Family("Aria", "aria", ("aria",), _ARIA),
+    Family("PerceptionLM", "perception_lm", ("perception_lm",), _PERCEPTION),
+    Family("Phi4Multimodal", "phi4", ("phi4_multimodal",), _RGB | square(448) | {"patch_size": 14, "dynamic_hd": 36}),
+    Family("Idefics2", "idefics2", ("idefics2",), _IDEFICS2),
     Family("Idefics3", "idefics3", ("idefics3",), _IDEFICS3),
     Family("SmolVLM", "idefics3", ("smolvlm",), _IDEFICS3),
 )

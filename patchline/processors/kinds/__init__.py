@@ -12,6 +12,7 @@ from patchline.processors.kinds import (
     anyres,
     aria,
     gemma4,
+    idefics2,
     idefics3,
     images,
     internvl,
@@ -21,6 +22,8 @@ from patchline.processors.kinds import (
     mllama,
     naflex,
     pan_and_scan,
+    perception_lm,
+    phi4,
     qwen,
 )
 from patchline.processors.plan import Layout, Packed, Processor, Sizing, ToHf
@@ -53,6 +56,9 @@ KINDS: dict[Kind, KindSteps] = {
     "llama4": KindSteps("images", llama4.resolve_sizing, llama4.hf_converter),
     "minicpm": KindSteps("images", minicpm.resolve_sizing, minicpm.hf_converter),
     "mllama": KindSteps("images", mllama.resolve_sizing, mllama.hf_converter),
+    "idefics2": KindSteps("images", idefics2.resolve_sizing, idefics2.hf_converter),
+    "perception_lm": KindSteps("images", perception_lm.resolve_sizing, perception_lm.hf_converter),
+    "phi4": KindSteps("images", phi4.resolve_sizing, phi4.hf_converter),
     "pan_and_scan": KindSteps(
         "images", pan_and_scan.resolve_sizing, pan_and_scan.hf_converter, pan_and_scan.apply_overrides
     ),

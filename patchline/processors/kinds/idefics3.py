@@ -21,22 +21,16 @@ class EvenLongestEdge:
     longest: int
 
     def __call__(self, height: int, width: int) -> tuple[int, int]:
-        short = _short_side(height, width, self.longest)
+        short = tiling.short_side(height, width, self.longest)
         short = max(short + short % 2, 1)
         height, width = (short, self.longest) if width >= height else (self.longest, short)
         if max(height, width) <= _LARGEST_SIDE:
             return height, width
-        short = max(_short_side(height, width, _LARGEST_SIDE), 1)
+        short = max(tiling.short_side(height, width, _LARGEST_SIDE), 1)
         return (short, _LARGEST_SIDE) if width >= height else (_LARGEST_SIDE, short)
 
     def to_dict(self) -> dict[str, Any]:
         return {"rule": "even_longest_edge", "longest": self.longest}
-
-
-def _short_side(height: int, width: int, long: int) -> int:
-    """Return the short side of a picture of this shape whose long side is `long`."""
-    ratio = width / height
-    return int(long / ratio) if width >= height else int(long * ratio)
 
 
 @dataclass(frozen=True)
@@ -61,7 +55,7 @@ class RoundedUpTiles(ViewRule):
         if not self.splits:
             return 1, 1
         along = math.ceil(max(height, width) / self.tile)
-        across = math.ceil(_short_side(height, width, along * self.tile) / self.tile)
+        across = math.ceil(tiling.short_side(height, width, along * self.tile) / self.tile)
         return (across, along) if width >= height else (along, across)
 
     def to_dict(self) -> dict[str, Any]:
