@@ -34,6 +34,13 @@ class Blob:
         """Return the bytes, or raise BadImageError if they are missing, unreadable or more than `limit`."""
         raise NotImplementedError
 
+    def place(self) -> tuple[str, int, int] | None:
+        """Return a path, an offset and a length, if the bytes lie as they are within a local file.
+
+        A video is decoded from there, without being read whole. The path holds while this object is kept.
+        """
+        return None
+
 
 def check_length(length: int, limit: int) -> None:
     if length > limit:

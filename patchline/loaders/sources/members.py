@@ -56,6 +56,10 @@ class FileRange(Member):
     def stamp(self) -> str:
         return f"{self.archive.stamp}@{self.range[1]}"
 
+    def place(self) -> tuple[str, int, int] | None:
+        path, offset, size = self.range
+        return path, offset, size
+
 
 class MemoryRange(Member):
     """A stretch of a memoryview. If that is the mapping of a whole file, `archive` is the file."""
@@ -71,6 +75,10 @@ class MemoryRange(Member):
         if self.archive is None:
             return f"{len(self._view())}:{zlib.crc32(self._view())}"
         return f"{self.archive.stamp}@{self.range[1]}"
+
+    def place(self) -> tuple[str, int, int] | None:
+        _, offset, size = self.range
+        return self.archive and (self.archive.path, offset, size)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Send another process this member's place or its bytes, and not all the memory that it lies in."""

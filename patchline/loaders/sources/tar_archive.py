@@ -5,6 +5,7 @@ import contextlib
 import gzip
 import lzma
 import os
+import sys
 import tempfile
 import threading
 import weakref
@@ -94,6 +95,12 @@ class Archive:
             with self._lock:
                 self.stream.close()
 
+    def path(self) -> str | None:
+        """A path at which other processes can open the plain archive. An open temporary copy has none of its own."""
+        if not self.stays_open:
+            return self._path
+        return f"/proc/{os.getpid()}/fd/{self.descriptor}" if sys.platform == "linux" else None
+
     def read(self, offset: int, size: int) -> bytes:
         with self._lock:
             if not self.stream.closed:
@@ -135,3 +142,8 @@ class TarMember(Member):
             if len(data) == size:  # The file may have shrunk since it was opened.
                 return data
         raise BadImageError("truncated: the shard ends inside this member")
+
+    def place(self) -> tuple[str, int, int] | None:
+        _, offset, size = self.range
+        path = self.archive.path()
+        return (path, offset, size) if path and 0 <= size <= self.archive.size - offset else None

@@ -48,6 +48,17 @@ class ZipMember(Member):
         _, _, size, _, _, crc = self.range
         return f"{size}:{crc}"
 
+    def place(self) -> tuple[str, int, int] | None:
+        path, offset, size, _, method, _ = self.range
+        if self.remote or method != zipfile.ZIP_STORED:
+            return None
+        try:
+            signature, name_length, extra_length = _LOCAL_HEADER.unpack(self._read(offset, _LOCAL_HEADER.size))
+        except (struct.error, BadImageError):  # Reading it then gives the reject.
+            return None
+        start = offset + _LOCAL_HEADER.size + name_length + extra_length
+        return (path, start, size) if signature == b"PK\3\4" else None
+
     def starts_as_image(self) -> bool:
         _, _, _, packed_size, method, _ = self.range
         try:
