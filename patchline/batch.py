@@ -40,6 +40,9 @@ class Batch:
     image_counts: list[int]  # how many images each sample has
     grid_counts: list[int]  # how many of `grids` each image has: two for tiles with a thumbnail, and usually one
     views: list["Batch"]  # with `augment.views`, a batch for each view. `pixels` are then the first view's.
+    masks: Tensor | None  # with the loader's `masks`: int64 class ids `[images, height, width]`, and 255 in padding
+    boxes: list[Tensor] | None  # with its `boxes`: float32 `[boxes, 4]` for each image, as left, top, right and bottom
+    box_indices: list[Tensor] | None  # each of those boxes' place in its column, since a crop drops some
 
     def __init__(
         self,
@@ -55,6 +58,9 @@ class Batch:
         image_counts: list[int] | None = None,
         grid_counts: list[int] | None = None,
         views: Sequence["Batch"] = (),
+        masks: Tensor | None = None,
+        boxes: list[Tensor] | None = None,
+        box_indices: list[Tensor] | None = None,
     ) -> None:
         self.ids = ids
         self.pixels = pixels
@@ -67,6 +73,9 @@ class Batch:
         self.image_counts = [1] * len(ids) if image_counts is None else image_counts
         self.grid_counts = [1] * sum(self.image_counts) if grid_counts is None else grid_counts
         self.views = list(views)
+        self.masks = masks
+        self.boxes = boxes
+        self.box_indices = box_indices
         self._check()
 
     def _check(self) -> None:
@@ -141,7 +150,8 @@ class Batch:
 
         def moved(batch: Batch) -> Batch:
             tensors = {name: move(value) for name, value in vars(batch).items() if isinstance(value, Tensor)}
-            return replaced(batch, **tensors, views=list(map(moved, batch.views)))
+            lists = {name: list(map(move, x)) for name in ("boxes", "box_indices") if (x := getattr(batch, name))}
+            return replaced(batch, **tensors, **lists, views=list(map(moved, batch.views)))
 
         return moved(self)
 
@@ -166,6 +176,12 @@ class Batch:
 def replaced(batch: Batch, **changes: Any) -> Batch:
     """Make a batch with some fields changed, which shares the others with `batch`."""
     return Batch(**{name: getattr(batch, name) for name in Batch.__annotations__} | changes)
+
+
+def tensors_of(batch: Batch) -> list[Tensor]:
+    """List a loader's batch's tensors. The boxes of its images share their memory, so the first stand for all."""
+    fields = batch.pixels, batch.labels, batch.masks, *(batch.boxes or [])[:1], *(batch.box_indices or [])[:1]
+    return [field for field in fields if isinstance(field, Tensor)]
 
 
 def as_column(values: Sequence[Any]) -> Tensor | list[Any]:

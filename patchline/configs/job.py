@@ -24,6 +24,7 @@ from patchline.io.waiting import URL_TIMEOUT
 Count = Annotated[int, Field(gt=0, strict=True)]
 Pooling = Literal["model", "cls", "mean", "tokens", "logits", "last"]
 Backend = Literal["auto", "dali", "pillow"]
+BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
 Media = Literal["images", "video", "all"]
 
 MAX_IMAGE_PIXELS = 250_000_000  # A 200 MP phone photo is 16320 x 12240.
@@ -231,6 +232,10 @@ class LoaderConfig(DecodeConfig):
     drop_last: bool = _about("Training: leaves out the last step if it is not full.", False)
     even_steps: bool | None = _about("Training: the same number of steps on every rank. On with shuffle or drop_last.")
     max_patches: Count | None = _about("Training: fills batches by patches.")
+    masks: str | None = _about("Training: the column that holds each image's segmentation mask.", min_length=1)
+    boxes: str | None = _about("Training: the column that holds each image's boxes, in pixels.", min_length=1)
+    box_format: BoxFormat = _about("Training: what the four numbers of a box in that column are.", "xyxy")
+    upright_targets: bool | None = _about("Training: masks and boxes were drawn after the image's EXIF turn.")
     augment: AugmentConfig = AugmentConfig()
 
     @field_validator("weights")
@@ -239,6 +244,10 @@ class LoaderConfig(DecodeConfig):
         if value is not None and not any(value):
             raise ValueError("at least one weight must be above 0")
         return value
+
+    @property
+    def has_targets(self) -> bool:
+        return self.masks is not None or self.boxes is not None
 
     @property
     def is_even(self) -> bool:

@@ -75,6 +75,7 @@ class Chunk:
     positions: np.ndarray = field(default_factory=lambda: np.empty(0, POSITION))  # by default, an image a sample
     device_pixels: int = 0  # what decoding it takes
     probed_at: float = 0.0  # by `time.perf_counter`
+    targets: Any = None  # the masks and boxes that `targets.read` has found. No later stage splits a chunk.
 
     def __post_init__(self) -> None:
         if not len(self.positions):
@@ -134,6 +135,7 @@ class Resized:
         self.canvases = canvases  # each view's height and width
         self.pixels = pixels  # the views' bytes, one view after the other
         self.counts = counts  # how many views each live row has
+        self.targets: Any = None  # the masks and boxes that `targets.follow` has moved with these views
         self._views_before = np.append(0, counts.cumsum())
         self.pixels_before = np.append(0, canvases.prod(1).cumsum())[self._views_before]  # each live row, and the end
 

@@ -15,6 +15,7 @@ from patchline.loaders.chunk import FinishedChunk, Route, StepPart, Times, pick
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.schedule.steps import Step
 from patchline.loaders.side_stream import SideStream
+from patchline.loaders.targets.follow import add_targets
 from patchline.ops._views import upright_sizes
 from patchline.processors.plan import Processor
 
@@ -149,6 +150,10 @@ class Collator:
         closed, self._open = self._open, _OpenBatch()
         batches = [self._batch(closed.spans, repeats)] if closed.spans else []
         batches += [self._like(batches[0], index, closed.spans) for index in range(1, len(self._processors)) if batches]
+        if batches and closed.spans[0].finished.resized[0].targets is not None:
+            with self._stream.completed():
+                for index, batch in enumerate(batches):
+                    add_targets(batch, [(x.finished.resized[index].targets, x.first, x.last) for x in closed.spans])
         return Collated(step.tag, closed.inputs, batches, closed.rejects, closed.times, step)
 
     def _like(self, first: Batch, index: int, spans: list[_Span]) -> Batch:

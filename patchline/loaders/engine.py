@@ -24,6 +24,8 @@ from patchline.loaders.probe.prober import Prober
 from patchline.loaders.read import REMOTE_READS, Reader
 from patchline.loaders.schedule.steps import Step
 from patchline.loaders.stages import Stage, StagePipeline
+from patchline.loaders.targets.follow import TargetFollower
+from patchline.loaders.targets.read import TargetReader, check_targets
 from patchline.loaders.view_groups import view_groups
 from patchline.loaders.views import ViewPlanner
 from patchline.processors.plan import Processor
@@ -46,6 +48,7 @@ class StageFunctions:
     collator: Callable[[Load], Collator]
     remote_threads: DaemonThreads
     thread_pool: ThreadPoolExecutor
+    targets: TargetReader | None  # only with masks or boxes
 
     def new_collator(self) -> Collator:
         return self.collator(lambda stand_ins: self._finish(Step(stand_ins)))
@@ -60,7 +63,8 @@ class StageFunctions:
         for unread in self.read.unread_chunks([step], join=False):
             for chunk in self.read(unread):
                 for part in self.probe(chunk):
-                    yield from self.decode(part)
+                    for annotated in self.targets(part) if self.targets else [part]:
+                        yield from self.decode(annotated)
 
 
 class Engine:
@@ -73,6 +77,8 @@ class Engine:
     def __init__(
         self, processors: Sequence[Processor], config: LoaderConfig, backend: Backend, dali_ops: DaliOps | None = None
     ) -> None:
+        if config.has_targets:
+            check_targets(processors, config)
         self._groups = view_groups(processors, config)
         self._processors = [group.processor for group in self._groups for _ in group.numbers]  # one for each batch
         self._config = config
@@ -108,6 +114,7 @@ class Engine:
         stages = [
             Stage("read", functions.read, read_threads, may_stall=True, executor=functions.remote_threads),
             Stage("probe", functions.probe, _PROBE_THREADS),
+            *([Stage("targets", functions.targets, read_threads, may_stall=True)] if functions.targets else []),
             Stage(
                 "decode",
                 functions.decode,
@@ -138,9 +145,11 @@ class Engine:
             self._chunk_samples, config.max_file_bytes, labels, remote_threads, remote_reads, config.url_timeout
         )
         probe = Prober(config, geometries, self._backend.name == "dali", self._threads if stream.cuda else 0)
-        decode = functools.partial(decoders.finish, planners=planners, thread_pool=thread_pool)
+        targets = TargetReader(config, thread_pool, remote_threads) if config.has_targets else None
+        follower = functools.partial(TargetFollower, device=stream.device) if targets else None
+        decode = functools.partial(decoders.finish, planners=planners, thread_pool=thread_pool, follower=follower)
         collator = functools.partial(Collator, self._processors, stream, config.max_batch_pixels)
-        return StageFunctions(read, probe, decode, collator, remote_threads, thread_pool)
+        return StageFunctions(read, probe, decode, collator, remote_threads, thread_pool, targets)
 
     def release(self) -> None:
         """Free the decoders. The next pass starts new ones."""

@@ -14,9 +14,17 @@ from typing import Any, Self
 
 import torch
 
-from patchline.batch import Batch, replaced
+from patchline.batch import Batch, replaced, tensors_of
 from patchline.configs.build import build_job
-from patchline.configs.job import MAX_BATCH_PIXELS, MAX_FILE_BYTES, MAX_IMAGE_PIXELS, SHUFFLE_BUFFER, Job, Media
+from patchline.configs.job import (
+    MAX_BATCH_PIXELS,
+    MAX_FILE_BYTES,
+    MAX_IMAGE_PIXELS,
+    SHUFFLE_BUFFER,
+    BoxFormat,
+    Job,
+    Media,
+)
 from patchline.configs.job import Backend as BackendName
 from patchline.configs.job_file import load_job
 from patchline.devices import resolve_device, resolve_ranks
@@ -64,6 +72,10 @@ class Loader:
         media: Which files are inputs: `images`, `video` or `all`. By default images, or what an opened source has.
         clip_seconds: Cuts each video into windows of this many seconds, each of which is a sample.
         labels: `folders` for class folders, a column of the source, or a key within a column, as in `json.label`.
+        masks: A column of segmentation masks, as files, paths, URLs, PIL images or arrays. It gives `batch.masks`.
+        boxes: A column of boxes in pixels. It gives `batch.boxes` and `batch.box_indices`.
+        box_format: What the column's four numbers are: `xyxy`, COCO's `xywh`, or `cxcywh`.
+        upright_targets: Whether masks and boxes were drawn after the image's EXIF turn. If not, they turn with it.
         weights: Mixes a list of sources, each of which gives this share of the images.
         shuffle: Gives each epoch a new order.
         seed: Decides the order and the augmentation. Every rank needs the same.
@@ -106,6 +118,10 @@ class Loader:
         media: Media | None = None,
         clip_seconds: float | None = None,
         labels: str | None = None,
+        masks: str | None = None,
+        boxes: str | None = None,
+        box_format: BoxFormat = "xyxy",
+        upright_targets: bool | None = None,
         weights: Sequence[float] | None = None,
         shuffle: bool = False,
         seed: int = 0,
@@ -130,12 +146,14 @@ class Loader:
         batching = {"batch_size": batch_size, "max_patches": max_patches, "drop_last": drop_last, "labels": labels}
         order = {"shuffle": shuffle, "seed": seed, "even_steps": even_steps, "shuffle_buffer": shuffle_buffer}
         decoding = {"backend": backend, "strict": strict, "threads": threads, "augment": augment}
+        targets = {"masks": masks, "boxes": boxes, "box_format": box_format, "upright_targets": upright_targets}
         limits = {"image_pixels": max_image_pixels, "file_bytes": max_file_bytes, "batch_pixels": max_batch_pixels}
         options = (
             {"weights": weights, "url_timeout": url_timeout, "url_concurrency": url_concurrency}
             | batching
             | order
             | decoding
+            | targets
             | {f"max_{name}": value for name, value in limits.items()}
         )
         self._config = config = build_job({"loader": options}).loader
@@ -155,6 +173,10 @@ class Loader:
             raise PatchlineError(
                 f"max_patches is for native-resolution processors, and {self.processor.family} gives whole images "
                 "of one size: use batch_size"
+            )
+        if config.has_targets and self._source.media != "images":
+            raise PatchlineError(
+                "masks and boxes follow still images, not video: leave them out, or use media='images'"
             )
         self._labels = None if labels is None else Labels(labels, self._source)
         self._order = Order(self._source, self.processor, config)
@@ -353,8 +375,8 @@ class Loader:
         """Count the first batch, give it its views, and tie its memory to the consumer's stream. Returns the time."""
         batch = batches[0]
         self._counts.update(batches=1, images=len(batch), repeats=batch.repeats)
-        for tensor in (batch.labels, *(view.pixels for view in batches)):
-            if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
+        for tensor in (tensor for view in batches for tensor in tensors_of(view)):
+            if tensor.is_cuda:
                 tensor.record_stream(torch.cuda.current_stream(self.device))
         if self._labels is not None and batch.labels is not None:
             batch.labels = self._labels.like_earlier(batch.labels)

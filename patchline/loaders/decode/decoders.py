@@ -17,10 +17,11 @@ from patchline.loaders.decode.in_memory import gather_pixels
 from patchline.loaders.decode.render import Augment, render
 from patchline.loaders.decode.transparency import Whitener
 from patchline.loaders.side_stream import SideStream
-from patchline.loaders.views import ViewPlanner, plan_views
+from patchline.loaders.views import ViewPlanner, Views, plan_views
 from patchline.processors.plan import Processor
 
 DaliOps = Callable[[Any, Any], Any]
+Follower = Callable[[Chunk], Callable[[Processor, Views], Any]]  # `targets.follow.TargetFollower`
 _SUSPICIOUS_REFUSALS = 16  # in one chunk. DALI refuses a sound file now and then, but so many point to a fault.
 
 
@@ -56,11 +57,14 @@ class Decoders:
 
             self._augmenters = {x: Augmenter(x, dali_ops, stream, max_samples, threads) for x in changing}
 
-    def finish(self, chunk: Chunk, planners: Sequence[ViewPlanner], thread_pool: Executor) -> Iterator[FinishedChunk]:
+    def finish(
+        self, chunk: Chunk, planners: Sequence[ViewPlanner], thread_pool: Executor, follower: Follower | None = None
+    ) -> Iterator[FinishedChunk]:
         """Decode a chunk and resize each processor's views. `thread_pool` does what runs beside the calling thread."""
         with self._stream.completed():
             decoded, pillow_done = self._decode(chunk, thread_pool)
             whitened = decoded + self._whitener.decode(chunk, thread_pool) if self._whitener else decoded
+            follow = follower(chunk) if follower else None
             planned = plan_views(chunk, planners)
             rows = chunk.live_rows()
             resized = []
@@ -71,7 +75,13 @@ class Decoders:
                 for part, part_pixels in zip(views.split(count), pixels.tensor_split(count), strict=True):
                     counts = np.bincount(part.rows[part.is_output], minlength=len(chunk.samples))[rows]
                     resized.append(Resized(part.table["canvas"][part.is_output], part_pixels, counts))
-            del decoded, whitened, images  # The chunk may wait long for the next stage, and keeps only its views.
+                    resized[-1].targets = follow(processor, part) if follow else None
+            del (
+                decoded,
+                whitened,
+                images,
+                follow,
+            )  # The chunk may wait long for the next stage, and keeps only its views.
         chunk.contents = []
         times = Times(chunk.probed_at, pillow_done, time.perf_counter())
         yield FinishedChunk(chunk, rows, resized, times)
