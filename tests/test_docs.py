@@ -40,4 +40,4 @@ def test_links_lead_somewhere():
 def test_every_setting_and_processor_is_listed():
     settings = PAGES["configuration.md"] + PAGES["training.md"]
     assert [key for key in keys() if f"{key.rpartition('.')[2]}`" not in settings] == []
-    assert [name for name in FAMILIES if name not in PAGES["models.md"]] == []
+    assert [name for name in FAMILIES if name not in PAGES["processors.md"]] == []

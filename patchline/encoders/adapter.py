@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from patchline.batch import Batch, blank_batch
+from patchline.batch import Batch, blank_batch, split_batch
 from patchline.configs.job import Pooling
 from patchline.encoders.base import Encoder, PatchTokens, TextTower, check_features
 from patchline.encoders.heads import stored_labels, warn_of_classifier
@@ -20,6 +20,7 @@ from patchline.processors.plan import Grids
 
 Outputs = dict[Pooling, Tensor | PatchTokens]
 _MOST_LEADING_TOKENS = 16  # class, distillation and register tokens
+_WHOLE = ("images", "padded")  # the kinds of plan that give whole images
 
 
 class LibraryEncoder(Encoder):
@@ -28,7 +29,13 @@ class LibraryEncoder(Encoder):
     model: Any
 
     def _encode(self, batch: Batch) -> Tensor | PatchTokens:
-        return self.outputs(batch.to_hf(self.dtype), batch.grids)[self.pooling]
+        if self.processor.kind != "padded" or len(batch) == 1:
+            return self.outputs(batch.to_hf(self.dtype), batch.grids)[self.pooling]
+        # Images of varying size run one at a time, since padding would make their features depend on their batch.
+        parts: list[Any] = [self._encode(part) for part in split_batch(batch, 1)]
+        if isinstance(parts[0], Tensor):
+            return torch.cat(parts)
+        return PatchTokens(torch.cat([part.values for part in parts]), [grid for part in parts for grid in part.grids])
 
     def outputs(self, inputs: Mapping[str, Tensor], grids: Grids) -> Outputs:
         """Run the model on the processor's tensors. Returns, for each pooling on offer, its vectors or tokens."""
@@ -83,10 +90,11 @@ class Adapter(LibraryEncoder):
         function = self.model.get_image_features if self._is_tower else self.model.forward
         accepted = inspect.signature(function).parameters
         options = {} if self.layer is None else {"output_hidden_states": True}
-        return function(**{key: value.to(self.device) for key, value in inputs.items() if key in accepted}, **options)
+        tensors = {key: value for key, value in inputs.items() if key in accepted and isinstance(value, Tensor)}
+        return function(**{key: value.to(self.device) for key, value in tensors.items()}, **options)
 
     def _layers(self, inputs: Mapping[str, Tensor]) -> range:
-        if self.processor.kind != "images":  # The hidden states of patches lie in each model's own order.
+        if self.processor.kind not in _WHOLE:  # The hidden states of patches lie in each model's own order.
             return range(0)
         count = len(getattr(self._run(inputs), "hidden_states", None) or ())
         return range(-count, count)
@@ -106,8 +114,8 @@ class Adapter(LibraryEncoder):
 
     def _from_tower(self, features: Any, grids: Grids, canvas: tuple[int, int]) -> Outputs:
         """Read `get_image_features`: the tokens that a language model would get, or a two-tower model's embedding."""
-        patches = self.processor.patches
-        if isinstance(features, Tensor) and features.ndim == 2 and self.processor.kind in ("images", "naflex"):
+        patches = None if self.processor.kind == "padded" else self.processor.patches
+        if isinstance(features, Tensor) and features.ndim == 2 and self.processor.kind in (*_WHOLE, "naflex"):
             return {"model": features}
         values = features.flatten(0, -2) if isinstance(features, Tensor) else torch.cat(list(features))
         if patches is not None:

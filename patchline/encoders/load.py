@@ -79,7 +79,7 @@ def feature_shape(files: ModelFiles, job: Job) -> tuple[int, int]:
     dim, patch_size = find_architecture(files, job.features.pooling).feature_size(spec)
     if job.features.pooling != "tokens":
         return dim, 1
-    patches = spec.processor.patches
+    patches = None if spec.processor.kind == "padded" else spec.processor.patches
     token_side = patches.size * patches.merge * patches.pool if patches else patch_size or _TYPICAL_PATCH
     return dim, spec.processor.area(*_TYPICAL_SIZE) // token_side**2
 

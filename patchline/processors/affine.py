@@ -44,6 +44,8 @@ def resolve_affine(settings: Settings) -> Affine:
 
 def _flag(settings: Settings, key: str) -> bool:
     """Read a flag. If it is missing and no class is named, it is on where the settings have a mean and a std."""
+    if settings.family is not None and key not in settings.family.defaults:
+        return False  # The class has no such step.
     if key in settings.values:
         return settings.flag(key)
     if settings.class_name is not None:

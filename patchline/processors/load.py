@@ -17,8 +17,14 @@ from patchline.processors.timm_transforms import transform_processor
 
 _SUPPORTED = f"Supported processors: {', '.join(FAMILIES)}"
 _RESAMPLE: tuple[Resample, ...] = ("nearest", "lanczos", "bilinear", "bicubic")  # by Pillow's numbers
-_HARMLESS_FLAGS = {"do_convert_rgb", "do_reduce_labels"}  # Every class has the first, and there are no label maps.
-_OTHER_PIXEL_OPTIONS = {"crop_to_patches", "image_grid_pinpoints", "use_square_size", "input_data_format"}
+_OTHER_RESAMPLE = (4, 5)  # Pillow's box and Hamming filters
+# Every class has the first, and the others concern only label maps and annotations.
+_HARMLESS_FLAGS = {"do_convert_rgb", "do_reduce_labels", "do_convert_annotations"}
+# The options that change a processor's output, beside those that start with `do_`
+_OTHER_OPTIONS = {
+    "crop_to_patches", "image_grid_pinpoints", "use_square_size", "input_data_format", "return_image_mask",
+    "return_codebook_pixels",
+}  # fmt: skip
 
 
 def load_processor(model: str | os.PathLike[str], *, revision: str | None = None, **overrides: Any) -> Processor:
@@ -89,7 +95,7 @@ def resolve_processor(files: ModelFiles, overrides: Mapping[str, Any]) -> Proces
         patches=sizing.patches,
         affine=affine,
         options=sizing.options,
-        whitens_transparency=bool(settings.values.get("do_convert_rgb")),
+        whitens_transparency=bool(settings.values.get("do_convert_rgb")) and not family.ignores_convert,
     )
 
 
@@ -104,17 +110,25 @@ def _supported_family(settings: Settings) -> Family:
         )
     if settings.family is None:
         raise PatchlineError(f"{settings.origin}: {settings.class_name} is not implemented. {_SUPPORTED}")
+    _check_options(settings, settings.family)
+    return settings.family
+
+
+def _check_options(settings: Settings, family: Family) -> None:
+    """Raise NoNativePlanError for a setting that may change transformers' output, but that the plan would not read."""
     for key, value in settings.values.items():
-        changes_pixels = key in _OTHER_PIXEL_OPTIONS or (key.startswith("do_") and key not in _HARMLESS_FLAGS)
-        if changes_pixels and value and key not in settings.family.defaults:
-            raise settings.error(
+        changes_output = key in _OTHER_OPTIONS or (key.startswith("do_") and key not in _HARMLESS_FLAGS)
+        if changes_output and value and key not in family.defaults:
+            raise settings.not_native(
                 key,
                 f"which is not implemented: override it with false to go without. "
-                f"Supported settings: {', '.join(sorted(settings.family.defaults))}",
+                f"Supported settings: {', '.join(sorted(family.defaults))}",
             )
+    for alias, key in family.aliases:
+        if settings.values.get(alias, settings.values[key]) != settings.values[key]:
+            raise settings.not_native(alias, f"but its newer name {key} is {settings.values[key]!r}: make them equal")
     if settings.values.get("data_format") not in (None, "channels_first"):
-        raise settings.error("data_format", "but only channels_first is implemented")
-    return settings.family
+        raise settings.not_native("data_format", "but only channels_first is implemented")
 
 
 def _for_rgb(settings: Settings, affine: Affine) -> Affine:
@@ -125,8 +139,11 @@ def _for_rgb(settings: Settings, affine: Affine) -> Affine:
 
 
 def _resample(settings: Settings) -> Resample:
+    if settings.family and "resample" not in settings.family.defaults:
+        return "bicubic"  # The class resizes with this filter whatever its file says, or it never resizes.
     value = settings.values["resample"]
     for number, name in enumerate(_RESAMPLE):
         if value in (number, name) and not isinstance(value, bool):
             return name
-    raise settings.error("resample", "but must be 0 (nearest), 1 (lanczos), 2 (bilinear) or 3 (bicubic)")
+    refusal = settings.not_native if value in _OTHER_RESAMPLE else settings.error
+    raise refusal("resample", "but must be 0 (nearest), 1 (lanczos), 2 (bilinear) or 3 (bicubic)")

@@ -62,11 +62,17 @@ class Settings:
             raise self.error(key, 'but must be whole numbers above zero, such as {"height": 224, "width": 224}')
         return {name: int(value) for name, value in size.items() if value is not None}
 
+    def height_and_width(self, key: str) -> tuple[int, int]:
+        size = self.size(key)
+        if size.keys() != {"height", "width"}:
+            raise self.error(key, "but must have the keys height and width")
+        return size["height"], size["width"]
+
     def require_resize(self) -> None:
         """Refuse `do_resize=False`, for the kinds whose resize is what makes the sides multiples of a patch."""
         if not self.flag("do_resize"):
             name = self.family.name if self.family else self.class_name
-            raise self.error("do_resize", f"which is not implemented for {name}: override it with true")
+            raise self.not_native("do_resize", f"which is not implemented for {name}: override it with true")
 
 
 def _is_number(value: Any) -> bool:

@@ -14,10 +14,16 @@ from transformers.image_utils import load_image
 import patchline
 from patchline import PatchlineError
 from patchline.pipelines.tools.reference import reference_image
-from patchline.processors.families import FAMILIES, tiles
 from tests.helpers import PHOTOS, encode, errors_to_transformers, jpeg, load_all, picture, processor_folder
 
+# test_classes.py compares every class. These take each route of the decoders too.
+ROUTED = [
+    "CLIP", "Siglip", "ViT", "DeiT", "Bit", "DINOv3ViT", "ConvNext", "MobileNetV1", "MobileNetV2", "EfficientNet",
+    "Gemma3", "Sapiens2", "Qwen2VL", "Glm4v", "Glm46V", "Siglip2", "Gemma4",
+]  # fmt: skip
 VARIANTS = [
+    ("Detr", {"size": {"shortest_edge": 200, "longest_edge": 280}}),
+    ("Llava", {"do_pad": True}),
     ("ConvNext", {"size": 224}),
     ("EfficientNet", {"resample": 0, "size": 456, "rescale_offset": True, "rescale_factor": 1 / 127.5}),
     ("EfficientNet", {"do_center_crop": True, "include_top": False}),
@@ -33,14 +39,12 @@ STORED = [
     "clip-224", "clip-224-legacy", "clip-scalar-mean-zero123plus", "convnext-resnet", "convnext-resnet-legacy",
     "dinov2", "efficientnet-b5", "gemma-3", "gemma-4-e2b-it", "glm-4.1v", "internvl3", "mobilenet-v2-finetune",
     "qwen2-vl", "qwen2.5-vl", "qwen3-vl-4b", "qwen3-vl-embedding-8b", "rmbg-2.0", "siglip-224-finetune",
-    "siglip-384-llava", "untyped-int-size", "vit-224-featureextractor", "vit-untyped",
+    "siglip-384-llava", "untyped-int-size", "vit-224-featureextractor", "vit-untyped", "sam-vit-huge",
 ]  # fmt: skip
 # test_tiles.py compares the classes that cut tiles, and these files of theirs.
 TILED = ["idefics3-smolvlm-512", "lfm2-vl", "llama-3.2-vision", "llava-next", "minicpm-v-4.6"]
-UNTILED = [name for name, family in FAMILIES.items() if family not in tiles.ROWS]
 REFUSED = {
     "janus-pro": "VLMImageProcessor",
-    "sam-vit-huge": "SamImageProcessor",
     "xgen-mm-blip3": "remote code",
 }
 upright = functools.cache(load_image)
@@ -55,7 +59,7 @@ def assert_close_on(paths, model, overrides, route):
     return mean
 
 
-@pytest.mark.parametrize(("family", "overrides"), [*((family, {}) for family in UNTILED), *VARIANTS], ids=str)
+@pytest.mark.parametrize(("family", "overrides"), [*((family, {}) for family in ROUTED), *VARIANTS], ids=str)
 def test_every_family(tmp_path, route, family, overrides):
     assert_close_on(PHOTOS, processor_folder(tmp_path, family), overrides, route)
 
@@ -74,7 +78,12 @@ def test_real_processor_files_on_real_photos(outside_data, tmp_path, route, name
 
 
 def test_every_other_real_processor_file_is_refused_by_name(outside_data):
-    assert {folder.name for folder in (outside_data / "processors").iterdir()} == {*STORED, *TILED, *REFUSED}
+    assert {folder.name for folder in (outside_data / "processors").iterdir()} == {
+        *STORED,
+        *TILED,
+        *REFUSED,
+        "sam-vit-huge",
+    }
     for name, cause in REFUSED.items():
         with pytest.raises(PatchlineError, match=f"{cause}.*Supported processors"):
             patchline.load_processor(outside_data / "processors" / name)

@@ -15,7 +15,7 @@ from patchline.processors.geometry import Span
 from patchline.processors.kinds.gemma4 import TokenBudget
 from patchline.processors.kinds.images import FitInside, ShortestEdge
 from patchline.processors.kinds.naflex import PatchBudget
-from patchline.processors.kinds.qwen import PixelRange
+from patchline.processors.kinds.qwen_sizes import PixelRange
 
 SIDE = st.integers(1, 64) | st.integers(1, 2000) | st.integers(1, 20000)
 

@@ -7,7 +7,7 @@ import patchline
 from patchline import PatchlineError
 from patchline.processors.families import FAMILIES
 from patchline.processors.kinds.images import Exactly, ShortestEdge
-from patchline.processors.kinds.qwen import PixelRange
+from patchline.processors.kinds.qwen_sizes import PixelRange
 from tests.helpers import processor_folder, write_files
 
 
@@ -53,8 +53,8 @@ def test_an_override_beats_every_stored_spelling(tmp_path, family, override):
         ("CLIP", {"auto_map": {"AutoImageProcessor": "x.Y"}}, "remote code"),
         (None, {"size": 224}, "override image_processor_type"),
         ("CLIP", {"crop_to_patches": True}, "crop_to_patches"),
-        ("CLIP", {"do_pad": True}, "do_pad"),
-        ("CLIP", {"do_center_crop": False}, "not stack"),
+        ("Beit", {"do_pad": True}, "do_pad"),
+        ("CLIP", {"do_pad": True, "pad_size": 100}, "pad_size is 100, but images of 224 x 224 cannot be padded"),
         ("ViT", {"resample": 5}, "resample is 5"),
         ("ViT", {"size": {"longest_edge": 5}}, "size is"),
         ("ViT", {"size": -3}, "size is -3"),

@@ -357,6 +357,11 @@ def _check_processor(variant: Variant, config: VitConfig, processor: Processor) 
         if processor.kind != "naflex" or processor.patches is None or processor.patches.size != patch:
             raise PatchlineError(f"this model needs a Siglip2ImageProcessor whose patch_size is {patch}")
         return
+    if processor.kind == "padded" or (processor.kind == "images" and processor.options is not None):
+        raise PatchlineError(
+            f"{variant.name} needs RGB images of one size, which {processor.family} does not give with these settings: "
+            "resize to a height and a width, or set do_center_crop"
+        )
     if processor.patches is not None:
         raise PatchlineError(f"{variant.name} needs whole images, but {processor.family} cuts them into patches")
     height, width = processor.geometry(512, 512).canvas

@@ -48,7 +48,7 @@ def reference_processor(files: ModelFiles, overrides: Mapping[str, Any]) -> Any:
 
     settings = read_settings(files, overrides)
     changed = {key: settings.values[key] for key in overrides}
-    if overrides and settings.family and settings.family.kind == "qwen":
+    if overrides and settings.family and "min_pixels" in settings.family.defaults:
         size = dict(settings.values["size"])
         changed |= {"size": size, "min_pixels": size["shortest_edge"], "max_pixels": size["longest_edge"]}
     if settings.family and settings.family.kind == "pan_and_scan":

@@ -7,10 +7,12 @@ import torch inside `hf_converter`, which runs once for each processor.
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from patchline.processors import stacking
 from patchline.processors.families import Family, Kind
 from patchline.processors.kinds import (
     anyres,
     aria,
+    framed,
     gemma4,
     idefics2,
     idefics3,
@@ -21,6 +23,7 @@ from patchline.processors.kinds import (
     minicpm,
     mllama,
     naflex,
+    padded,
     pan_and_scan,
     perception_lm,
     phi4,
@@ -44,8 +47,12 @@ class KindSteps(NamedTuple):
 
 
 KINDS: dict[Kind, KindSteps] = {
-    "images": KindSteps("images", images.resolve_sizing, images.hf_converter),
+    "images": KindSteps("images", images.resolve_sizing, stacking.hf_converter),
+    "padded": KindSteps("images", padded.resolve_sizing, stacking.hf_converter),
+    "framed": KindSteps("images", framed.resolve_sizing, stacking.hf_converter),
     "qwen": KindSteps("channels_first", qwen.resolve_sizing, qwen.hf_converter, qwen.apply_overrides),
+    "cosmos": KindSteps("channels_last", qwen.resolve_sizing, qwen.hf_converter, qwen.apply_overrides),
+    "paddle": KindSteps("images", qwen.resolve_sizing, qwen.hf_converter, qwen.apply_overrides),
     "naflex": KindSteps("channels_last", naflex.resolve_sizing, naflex.hf_converter),
     "gemma4": KindSteps("channels_last", gemma4.resolve_sizing, gemma4.hf_converter),
     "idefics3": KindSteps("images", idefics3.resolve_sizing, idefics3.hf_converter, row_col_info=idefics3.row_col_info),

@@ -38,6 +38,10 @@ def resolve_sizing(settings: Settings, family: Family) -> Sizing:
         raise settings.error("max_soft_tokens", f"but must be one of {', '.join(map(str, _TOKEN_BUDGETS))}")
     tokens = settings.count("max_soft_tokens")
     pool = settings.count("pooling_kernel_size")
+    if settings.values["resample"] in (0, "nearest"):
+        raise settings.not_native("resample", "for which this class takes other pixels than the rest of transformers")
+    if family.resize == "unified":  # Each soft token is one large patch.
+        patch, pool = patch * pool, 1
     return Sizing(TokenBudget(patch * pool, tokens), patches=Patches(patch, pool=pool, limit=tokens * pool**2))
 
 

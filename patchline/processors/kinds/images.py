@@ -1,12 +1,14 @@
-"""Whole images of one size, as `[N, 3, H, W]`: CLIP, SigLIP, ViT and most other processors."""
+"""Whole images that are resized and cropped in the centre: CLIP, SigLIP, ViT and most other processors."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from patchline.processors.families import FAMILIES, Family
+from patchline.processors.families import Family
 from patchline.processors.geometry import SizeRule
-from patchline.processors.plan import Crops, Packed, Processor, Sizing, ToHf
+from patchline.processors.plan import Crops, Sizing
 from patchline.processors.settings import Settings
+from patchline.processors.stacking import Stacking, read_stacking, stacked
 
 _CONVNEXT_UNCROPPED_SIDE = 384  # From this side up, ConvNext resizes to a square and does not crop.
 
@@ -87,64 +89,102 @@ class Cover:
 
 
 def resolve_sizing(settings: Settings, family: Family) -> Sizing:
-    """Choose the resize and the centre crops, which together must give every image the same size."""
+    """Choose the resize, the centre crops and the padding."""
     rule: SizeRule = Unchanged()
     crops: Crops = ()
     if settings.flag("do_resize"):
-        rule, crops = _convnext_resize(settings) if "crop_pct" in family.defaults else _resize(settings)
-    if settings.flag("do_center_crop"):
-        crop = settings.size("crop_size")
-        if crop.keys() != {"height", "width"}:
-            raise settings.error("crop_size", "but must have the keys height and width")
-        crops += ((crop["height"], crop["width"]),)
-    if not crops and not isinstance(rule, Exactly):
-        raise settings.error(
-            "size" if settings.flag("do_resize") else "do_resize",
-            "so images would differ in size and not stack: resize to a height and a width, or set do_center_crop",
-        )
-    return Sizing(rule, crops)
+        rule, crops = _RESIZES[family.resize](settings)
+    # Sapiens 2's `do_pad` is a part of its resize.
+    stacking = Stacking() if family.resize == "sapiens" else read_stacking(settings, family)
+    return cropped_and_stacked(settings, rule, (*crops, *centre_crop(settings)), stacking)
 
 
-def _resize(settings: Settings) -> tuple[SizeRule, Crops]:
-    size = settings.size("size", square=settings.flag("default_to_square"))
+def centre_crop(settings: Settings) -> Crops:
+    return (settings.height_and_width("crop_size"),) if settings.flag("do_center_crop") else ()
+
+
+def fixed_size(rule: SizeRule, crops: Crops) -> tuple[int, int] | None:
+    """Return the size that a resize and its crops give every image, or None if it varies."""
+    if crops:
+        return crops[-1]
+    return (rule.height, rule.width) if isinstance(rule, Exactly) else None
+
+
+def cropped_and_stacked(settings: Settings, rule: SizeRule, crops: Crops, stacking: Stacking) -> Sizing:
+    return stacked(settings, rule, crops, fixed_size(rule, crops), stacking)
+
+
+def read_size(settings: Settings) -> dict[str, int]:
+    """Read `size`, in which a single number means what the class's `default_to_square` says."""
+    return settings.size("size", square=settings.flag("default_to_square"))
+
+
+def standard_rule(settings: Settings, size: dict[str, int]) -> SizeRule:
+    """Choose the resize as transformers' base class does, by the keys of `size`."""
     if size.keys() == {"height", "width"}:
-        if settings.flag("do_pad"):
-            return FitInside(**size), ((size["height"], size["width"]),)
-        return Exactly(**size), ()
-    if settings.flag("do_pad"):
-        raise settings.error("size", "but do_pad needs a height and a width")
+        return Exactly(**size)
     if size.keys() in ({"shortest_edge"}, {"shortest_edge", "longest_edge"}):
-        return ShortestEdge(size["shortest_edge"], size.get("longest_edge")), ()
+        return ShortestEdge(size["shortest_edge"], size.get("longest_edge"))
     if size.keys() == {"max_height", "max_width"}:
-        return FitInside(size["max_height"], size["max_width"]), ()
+        return FitInside(size["max_height"], size["max_width"])
     raise settings.error("size", "but must have height and width, shortest_edge, or max_height and max_width")
 
 
-def _convnext_resize(settings: Settings) -> tuple[SizeRule, Crops]:
-    size = settings.size("size", square=settings.flag("default_to_square"))
-    if size.keys() != {"shortest_edge"}:
+def _standard(settings: Settings) -> tuple[SizeRule, Crops]:
+    return standard_rule(settings, read_size(settings)), ()
+
+
+def _sapiens(settings: Settings) -> tuple[SizeRule, Crops]:
+    if not settings.flag("do_pad"):
+        return _standard(settings)
+    size = read_size(settings)
+    if size.keys() != {"height", "width"}:
+        raise settings.error("size", "but do_pad needs a height and a width")
+    return FitInside(**size), ((size["height"], size["width"]),)
+
+
+def _convnext(settings: Settings) -> tuple[SizeRule, Crops]:
+    size = read_size(settings)
+    if "shortest_edge" not in size:
         raise settings.error("size", "but ConvNext takes only shortest_edge")
     side = size["shortest_edge"]
     if side >= _CONVNEXT_UNCROPPED_SIDE:
         return Exactly(side, side), ()
+    return ShortestEdge(_before_crop(settings, side)), ((side, side),)
+
+
+def _before_crop(settings: Settings, side: int) -> int:
+    """Return the length of which `side` is the share `crop_pct`."""
     if not 0 < settings.number("crop_pct") <= side:
         raise settings.error("crop_pct", "but must be a fraction such as 0.875")
-    return ShortestEdge(int(side / settings.number("crop_pct"))), ((side, side),)
+    return int(side / settings.number("crop_pct"))
 
 
-def hf_converter(processor: Processor) -> ToHf:
-    """Build the `to_hf` that gives `pixel_values`, and `num_crops` for a class that reports it."""
-    import torch
+def _poolformer(settings: Settings) -> tuple[SizeRule, Crops]:
+    if settings.values["crop_pct"] is None:
+        return _standard(settings)
+    size = read_size(settings)
+    if "shortest_edge" in size:
+        return ShortestEdge(_before_crop(settings, size["shortest_edge"])), ()
+    if size.keys() != {"height", "width"}:
+        raise settings.error("size", "but with crop_pct it must have shortest_edge, or height and width")
+    height, width = (_before_crop(settings, size[key]) for key in ("height", "width"))
+    return ShortestEdge(height) if size["height"] == size["width"] else Exactly(height, width), ()
 
-    from patchline.processors.tensors import input_norm
 
-    norm = input_norm(processor)
-    reports_crops = processor.family in FAMILIES and FAMILIES[processor.family].reports_crops
+def _levit(settings: Settings) -> tuple[SizeRule, Crops]:
+    size = read_size(settings)
+    if "shortest_edge" in size:
+        return ShortestEdge(int(256 / 224 * size["shortest_edge"])), ()
+    if size.keys() != {"height", "width"}:
+        raise settings.error("size", "but must have shortest_edge, or height and width")
+    return Exactly(**size), ()
 
-    def to_hf(batch: Packed, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-        inputs = {"pixel_values": norm(batch.pixels, dtype)}
-        if reports_crops:
-            inputs["num_crops"] = batch.pixels.new_zeros(len(batch.grids), dtype=torch.int64)
-        return inputs
 
-    return to_hf
+_RESIZES: dict[str, Callable[[Settings], tuple[SizeRule, Crops]]] = {
+    "standard": _standard,
+    "sapiens": _sapiens,
+    "convnext": _convnext,
+    "poolformer": _poolformer,
+    "levit": _levit,
+}

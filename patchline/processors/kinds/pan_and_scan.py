@@ -52,7 +52,7 @@ def apply_overrides(family: Family, values: dict[str, Any], overrides: Mapping[s
 def resolve_sizing(settings: Settings, family: Family) -> Sizing:
     """Choose the crops. Without `do_pan_and_scan`, the plan is one of whole images."""
     if not settings.flag("do_pan_and_scan"):
-        return images.resolve_sizing(settings, family)._replace(kind="images")
+        return images.resolve_sizing(settings, family)
     tiling.require_flags(settings, "do_resize")
     rule = PanAndScan(
         side=tiling.square_side(settings, "size"),

@@ -1,64 +1,35 @@
-"""Qwen-VL and GLM-4V: any number of patches for each image, concatenated in the windows that the model merges."""
+"""Qwen-VL, GLM-4V and their like: any number of patches for each image, concatenated, and a table of their grids.
 
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+Three kinds share this file. They differ in the layout of a patch: `qwen` has it flat with its channels first, `cosmos`
+flat with its channels last, and `paddle` as a small `[3, side, side]` image.
+"""
+
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from patchline.errors import BadImageError
-from patchline.processors.families import Family
+from patchline.processors.families import FAMILIES, Family
+from patchline.processors.geometry import SizeRule, ViewRule
+from patchline.processors.kinds.qwen_sizes import GlmImageRange, KimiBudget, OvisRange, PaddleRange, PixelRange
 from patchline.processors.plan import Packed, Patches, Processor, Sizing, ToHf
 from patchline.processors.settings import Settings, overridden
 
 _AREA_KEYS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
-
-
-@dataclass(frozen=True)
-class PixelRange:
-    """The size rule whose sides are multiples of `step`, with the area of `frames` copies inside a range."""
-
-    step: int
-    min_pixels: int
-    max_pixels: int
-    frames: int = 1
-    enlarge_thin: bool = False  # whether an image with a side below `step` is enlarged first
-
-    def __call__(self, height: int, width: int) -> tuple[int, int]:
-        if self.enlarge_thin and min(height, width) < self.step:
-            scale = self.step / min(height, width)
-            height, width = int(height * scale), int(width * scale)
-        if max(height, width) / min(height, width) > 200:
-            raise BadImageError("refused by the processor: one side is more than 200 times the other")
-        sides = height, width
-        area = self.frames * height * width
-        rows, columns = (round(side / self.step) for side in sides)
-        rounded_area = self.frames * rows * columns * self.step**2
-        if rounded_area > self.max_pixels:
-            shrink = math.sqrt(area / self.max_pixels)
-            rows, columns = (max(1, math.floor(side / shrink / self.step)) for side in sides)
-        elif rounded_area < self.min_pixels:
-            grow = math.sqrt(self.min_pixels / area)
-            rows, columns = (math.ceil(side * grow / self.step) for side in sides)
-        return rows * self.step, columns * self.step
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "rule": "pixel_range",
-            "step": self.step,
-            "min_pixels": self.min_pixels,
-            "max_pixels": self.max_pixels,
-            "frames": self.frames,
-            "enlarge_thin": self.enlarge_thin,
-        }
+_RANGES: dict[str, Callable[[int, int, int], SizeRule]] = {
+    "standard": PixelRange,
+    "paddle": PaddleRange,
+    "ovis": OvisRange,
+    "glm_image": GlmImageRange,
+}
 
 
 def apply_overrides(family: Family, values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Apply overrides so that each wins over every stored spelling of the pixel range."""
     values = values | {"size": values["size"] or family.defaults["size"]}
     # GLM's class reads no top-level min_pixels or max_pixels from its file; Qwen's prefers them to `size`.
-    values = _fold_areas(values, {} if family.resizes_as_glm else values)
+    reads_areas = family.reads_stored_areas and not family.resizes_as_glm and "min_pixels" in family.defaults
+    values = _fold_areas(values, values if reads_areas else {})
     return _fold_areas(overridden(values, overrides), overrides)
 
 
@@ -74,19 +45,29 @@ def _fold_areas(values: dict[str, Any], preferred: Mapping[str, Any]) -> dict[st
 def resolve_sizing(settings: Settings, family: Family) -> Sizing:
     settings.require_resize()
     patch = settings.count("patch_size")
-    size = settings.size("size")
-    if size.keys() != {"shortest_edge", "longest_edge"}:
-        raise settings.error("size", "but needs shortest_edge and longest_edge, or min_pixels and max_pixels")
     merge = settings.count("merge_size")
-    frames = settings.count("temporal_patch_size")
-    rule = PixelRange(
-        step=patch * merge,
-        min_pixels=size["shortest_edge"],
-        max_pixels=size["longest_edge"],
-        frames=frames if family.resizes_as_glm else 1,
-        enlarge_thin=family.resizes_as_glm,
-    )
-    return Sizing(rule, patches=Patches(patch, channels_first=True, merge=merge, frames=frames))
+    frames = settings.count("temporal_patch_size") if "temporal_patch_size" in family.defaults else 1
+    if frames > 1 and family.kind != "qwen":
+        raise settings.not_native("temporal_patch_size", f"but only 1 is implemented for {family.name}")
+    window, pool = (1, merge) if family.merges_in_model else (merge, 1)
+    patches = Patches(patch, channels_first=family.kind != "cosmos", merge=window, frames=frames, pool=pool)
+    return Sizing(_rule(settings, family, patch, merge, frames), patches=patches)
+
+
+def _rule(settings: Settings, family: Family, patch: int, merge: int, frames: int) -> SizeRule | ViewRule:
+    size = settings.size("size")
+    if family.resize == "kimi":
+        if size.keys() != {"max_height", "max_width"} or size["max_height"] != size["max_width"]:
+            raise settings.error("size", "but needs max_height and max_width, and they must be equal")
+        return KimiBudget(patch, merge, settings.count("max_patches"), size["max_height"])
+    if size.keys() != {"shortest_edge", "longest_edge"}:
+        refusal = settings.not_native if isinstance(settings.values["size"], list) else settings.error
+        raise refusal("size", "but needs shortest_edge and longest_edge, or min_pixels and max_pixels")
+    expansion = settings.count("patch_expand_factor") if "patch_expand_factor" in family.defaults else 1
+    bounds = patch * merge * expansion, size["shortest_edge"], size["longest_edge"]
+    if family.resizes_as_glm:
+        return PixelRange(*bounds, frames, enlarge_thin=True)
+    return _RANGES[family.resize](*bounds)
 
 
 def hf_converter(processor: Processor) -> ToHf:
@@ -99,11 +80,17 @@ def hf_converter(processor: Processor) -> ToHf:
     assert processor.patches is not None
     norm = input_norm(processor)
     frames = processor.patches.frames
+    side, merge = processor.patches.size, processor.patches.merge
+    shape = (-1, 3, side, side) if processor.kind == "paddle" else (-1, frames * processor.patches.width)
+    reports_merges = "image_merge_sizes" in FAMILIES[processor.family].keys
 
     def to_hf(batch: Packed, dtype: torch.dtype) -> dict[str, torch.Tensor]:
         pixels, grids = batch.pixels, batch.grids
         copies = pixels.view(len(pixels), 3, 1, -1).expand(-1, -1, frames, -1)
         grid_thw = upload(torch.from_numpy(np.array([(1, *grid) for grid in grids], np.int64)), pixels.device)
-        return {"pixel_values": norm(copies.reshape(len(pixels), -1), dtype), "image_grid_thw": grid_thw}
+        inputs = {"pixel_values": norm(copies.reshape(len(pixels), -1), dtype).view(shape), "image_grid_thw": grid_thw}
+        if reports_merges:
+            inputs["image_merge_sizes"] = grid_thw.new_full((len(grids),), merge)
+        return inputs
 
     return to_hf
