@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from patchline.errors import PatchlineError
 from patchline.processors import tiling
 from patchline.processors.families import Family
 from patchline.processors.geometry import Geometry, Span, View, ViewRule
@@ -94,6 +95,11 @@ def hf_converter(processor: Processor) -> ToHf:
         }
         if processor.family == _ONEVISION:
             counts = np.array(batch.image_counts, np.int64)
+            if (counts.repeat(counts) == 1)[np.equal(batch.grid_counts, 1)].any():
+                raise PatchlineError(
+                    "LLaVA-OneVision does not tile the images of a sample that has several, so its model cannot "
+                    "take them apart from that sample: give each image a sample of its own"
+                )
             inputs["batch_num_images"] = beside(batch.pixels, counts[counts > 0])
         return inputs
 
