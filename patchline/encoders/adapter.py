@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -16,11 +16,13 @@ from patchline.encoders.spec import EncoderSpec, FeatureSize
 from patchline.encoders.text import logit_scale_and_bias
 from patchline.encoders.transformers_parts import TEXT_SIDE, load_without
 from patchline.errors import PatchlineError, first_line
+from patchline.processors.families.family import TileKind
 from patchline.processors.plan import Grids
 
 Outputs = dict[Pooling, Tensor | PatchTokens]
 _MOST_LEADING_TOKENS = 16  # class, distillation and register tokens
 _WHOLE = ("images", "padded")  # the kinds of plan that give whole images
+_TILED = get_args(TileKind)
 
 
 class LibraryEncoder(Encoder):
@@ -29,9 +31,10 @@ class LibraryEncoder(Encoder):
     model: Any
 
     def _encode(self, batch: Batch) -> Tensor | PatchTokens:
-        if self.processor.kind != "padded" or len(batch) == 1:
+        if self.processor.kind not in ("padded", *_TILED) or len(batch) == 1:
             return self.outputs(batch.to_hf(self.dtype), batch.grids)[self.pooling]
         # Images of varying size run one at a time, since padding would make their features depend on their batch.
+        # So do tiled ones, whose tokens each model groups in a way of its own.
         parts: list[Any] = [self._encode(part) for part in split_batch(batch, 1)]
         if isinstance(parts[0], Tensor):
             return torch.cat(parts)
@@ -74,6 +77,11 @@ class Adapter(LibraryEncoder):
         self._has_pooler = loaded.has_pooler
         if getattr(self.model.config, "mask_ratio", 0):
             raise PatchlineError(f"model {files.name} hides patches at random: set mask_ratio to 0 in its config.json")
+        if self.processor.kind in _TILED and not self._is_tower:
+            raise PatchlineError(
+                f"the processor of {files.name} cuts images into tiles, and the model has no get_image_features that "
+                "reads them: call it yourself with patchline.Loader and batch.to_hf()"
+            )
         self.dim = self._checked_dim(spec)
         if as_classifier:
             self.labels = stored_labels(files, spec.config)
@@ -118,6 +126,8 @@ class Adapter(LibraryEncoder):
         if isinstance(features, Tensor) and features.ndim == 2 and self.processor.kind in (*_WHOLE, "naflex"):
             return {"model": features}
         values = features.flatten(0, -2) if isinstance(features, Tensor) else torch.cat(list(features))
+        if self.processor.kind in _TILED:  # All tokens are one image's, and with a thumbnail's they form no grid.
+            return dict.fromkeys(("model", "mean"), values.reshape(1, -1, values.shape[-1]).float().mean(1))
         if patches is not None:
             shrink = patches.merge * patches.pool
             tokens = PatchTokens(values, [(rows // shrink, columns // shrink) for rows, columns in grids])
