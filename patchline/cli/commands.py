@@ -39,6 +39,9 @@ Model = Annotated[
     ),
 ]
 Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda[:N]", help="auto takes the GPU if there is one.")]
+Media = Annotated[
+    str | None, typer.Option(metavar="images|video|all", help="Which files are inputs.", show_default="images")
+]
 Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Any setting, such as processor.max_soft_tokens=70. Repeatable."),
@@ -83,6 +86,7 @@ def embed_command(
     ],
     model: Model = None,
     device: Device = "auto",
+    media: Media = None,
     strict: Annotated[bool, typer.Option("--strict", help="Stop at the first bad file.")] = False,
     batch_size: BatchSize = None,
     limit: Limit = None,
@@ -97,6 +101,7 @@ def embed_command(
 
     flags = {
         "source": sources,
+        "source.media": media,
         "output": output,
         "model": model,
         "loader.batch_size": batch_size,
@@ -154,13 +159,15 @@ def verify_command(
     sources: Sources,
     model: Model = None,
     device: Device = "auto",
+    media: Media = None,
     samples: Annotated[int, typer.Option(min=1, help="How many images to compare.")] = 16,
     assignments: Assignments = None,
 ) -> None:
     """Compare a sample of your images with transformers. Exits with 1 past the tolerance."""
     from patchline.cli import actions
 
-    actions.verify_source({"source": sources, "model": model, "run.device": device}, assignments, samples)
+    flags = {"source": sources, "source.media": media, "model": model, "run.device": device}
+    actions.verify_source(flags, assignments, samples)
 
 
 @app.command("info")

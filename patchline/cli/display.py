@@ -146,7 +146,7 @@ def show_report(report: Report, *, is_at_limit: bool = False) -> None:
     else:
         say(f"Nothing new to embed: {report.output} holds {holds}")
     if report.skipped:
-        say(f"Passed over {report.skipped:,} (not images, or hidden folders)")
+        say(f"Passed over {report.skipped:,} (other kinds of file, or hidden folders)")
     if report.rejects:
         listed = ", ".join(f"{count:,} {cause}" for cause, count in list(causes(report.rejects).items())[:_SHOWN])
         say(f"Rejected {len(report.rejects):,} ({listed}); all are in {report.output.rstrip('/')}/{REJECTS}")

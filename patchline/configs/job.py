@@ -31,6 +31,8 @@ MAX_IMAGE_PIXELS = 250_000_000  # A 200 MP phone photo is 16320 x 12240.
 MAX_FILE_BYTES = 2**30
 MAX_BATCH_PIXELS = 250_000_000
 SHUFFLE_BUFFER = 2048
+# The keys of `source` that decide what one input is, with their defaults. States and outputs record any other value.
+INPUT_RULES: dict[str, Any] = {"media": "images", "clip_seconds": None, "mask_column": None}
 JITTERS = ("brightness", "contrast", "saturation", "hue")
 
 _MAX_VIEWS = 64  # in an entry of `views`, and entries in it
@@ -72,6 +74,7 @@ class SourceConfig(Section):
     root: str | None = _about("Where relative paths start. By default the YAML file's folder.")
     image_column: str | None = _about("The column of a list or Parquet file that holds the images.")
     id_column: str | None = _about("The column that holds the ids.")
+    mask_column: str | None = _about("The column of masks, and their name in files such as x.mask.png.", min_length=1)
     include: str | list[str] | None = _about("Keeps only these ids: a list, or the path of a file of ids or an output.")
     exclude: str | list[str] | None = _about("Leaves these ids out: a list, or the path of a file of ids or an output.")
     media: Media = _about("Which files are inputs: images, video or all.", "images")
@@ -93,8 +96,14 @@ class SourceConfig(Section):
             raise ValueError("clip_seconds has no effect unless media is video or all")
         return self
 
+    @property
+    def rules(self) -> dict[str, Any]:
+        """Those of `INPUT_RULES` that are not at their defaults."""
+        return self.model_dump(include=set(INPUT_RULES), exclude_defaults=True)
+
     def without_subset(self) -> Self:
-        return self.model_copy(update={"include": None, "exclude": None})
+        """The settings with which to look up an output's inputs. Stating `media` spares a warning about videos."""
+        return self.model_copy(update={"include": None, "exclude": None, "media": self.media})
 
 
 class ModelConfig(Section):

@@ -46,6 +46,7 @@ from patchline.loaders.schedule.state import (
     without_loose_formats,
 )
 from patchline.loaders.sources import SourceSpec, open_configured, open_mixture, open_source
+from patchline.loaders.sources.media import HOW_TO_INCLUDE_VIDEOS
 from patchline.loaders.stages import in_background
 from patchline.processors.load import load_processor
 from patchline.processors.plan import Processor
@@ -367,7 +368,8 @@ class Loader:
 
     def _report_empty_epoch(self, rank: int, world_size: int, rejects: list[Reject]) -> None:
         if world_size == 1 and (rejects or not self._config.drop_last):
-            raise PatchlineError(no_usable_image(f"{self._source.name} gave", rejects))
+            hint = f". {HOW_TO_INCLUDE_VIDEOS}" if any(part.skipped_videos for part in self._source.parts) else ""
+            raise PatchlineError(no_usable_image(f"{self._source.name} gave", rejects) + hint)
         if rejects:  # The other ranks may have images, and an error here would leave them waiting.
             warnings.warn(no_usable_image(f"{self._source.name} gave rank {rank}", rejects), stacklevel=3)
 

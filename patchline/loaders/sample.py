@@ -60,6 +60,13 @@ def with_field(item: Item, name: str, value: Any) -> Item:
     return changed
 
 
+def images_of(item: Sample | Reject) -> tuple[Any, ...]:
+    """The images of a checked sample, however many it has. A reject has none."""
+    if isinstance(item, Reject):
+        return ()
+    return item.image if type(item.image) is tuple else (item.image,)
+
+
 def read_bytes(sample: Sample, limit: int) -> bytes:
     """Read a sample's encoded image, or raise BadImageError if it is unreadable or longer than `limit`."""
     content = content_of(sample.image)

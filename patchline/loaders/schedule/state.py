@@ -8,14 +8,18 @@ from typing import Any, Literal
 
 import pydantic
 
+from patchline.configs.job import INPUT_RULES
 from patchline.errors import BadImageError, PatchlineError, first_problem
 from patchline.loaders.probe.formats import LOOSE_EXTENSIONS, has_image_extension
-from patchline.loaders.sample import Reject, Sample, read_bytes
+from patchline.loaders.sample import Reject, Sample, images_of, read_bytes
 from patchline.loaders.sources.base import Listed, Shard, Source
+from patchline.loaders.sources.members import head_of
 from patchline.loaders.sources.mixture import Mixture
 from patchline.loaders.sources.subsets import ShardSubset, StreamSubset
+from patchline.loaders.window import Window
 
 _SPOT_CHECKS = 8
+_CHECKED_BYTES = 2**18
 
 
 class DataSet(pydantic.BaseModel):
@@ -24,6 +28,7 @@ class DataSet(pydantic.BaseModel):
     names: str  # a hash of the ids, or of the shards' names and sizes
     spot_checks: list[int]  # checksums of a few images
     members: list["DataSet"] = []  # only in a mixture, whose own two fields are empty
+    rules: dict[str, Any] = {}  # the settings that decide what one input is, where they are not the defaults
 
     @classmethod
     def of(cls, source: Source, max_file_bytes: int) -> "DataSet":
@@ -35,11 +40,14 @@ class DataSet(pydantic.BaseModel):
                 names.update(ascii([item.id for item in part.items]).encode())
             else:
                 names.update(ascii((part.name, _size(part)) if isinstance(part, Shard) else part.count).encode())
+            if isinstance(part, Shard) and part.rules:  # A list may join sources that were opened under other rules.
+                names.update(ascii(sorted(part.rules.items())).encode())
             if isinstance(part, ShardSubset | StreamSubset):
                 names.update(part.digest().encode())
         items = source.items if isinstance(source, Listed) else []
         spots = items[:: len(items) // _SPOT_CHECKS + 1]
-        return cls(names=names.hexdigest()[:32], spot_checks=[_checksum(item, max_file_bytes) for item in spots])
+        checksums = [_checksum(item, max_file_bytes, has_videos=source.media != "images") for item in spots]
+        return cls(names=names.hexdigest()[:32], spot_checks=checksums, rules=dict(source.rules))
 
     def matches(self, other: "DataSet") -> bool:
         """Whether this is the same data set. Mending a few files does not make it another."""
@@ -47,7 +55,15 @@ class DataSet(pydantic.BaseModel):
         same_members = len(self.members) == len(other.members) and all(
             map(DataSet.matches, self.members, other.members)
         )
-        return self.names == other.names and 2 * changed <= len(self.spot_checks) and same_members
+        is_listed_alike = self.names == other.names and self.rules == other.rules
+        return is_listed_alike and 2 * changed <= len(self.spot_checks) and same_members
+
+    def other_rules(self, other: "DataSet") -> list[str]:
+        """Word each rule that this data set or one of its members has, where `other` has another."""
+        ours, theirs = INPUT_RULES | self.rules, INPUT_RULES | other.rules
+        found = [f"{key}={ours[key]}, not {theirs.get(key)}" for key in ours if ours[key] != theirs.get(key)]
+        found += (text for texts in map(DataSet.other_rules, self.members, other.members) for text in texts)
+        return list(dict.fromkeys(found))
 
 
 def _size(shard: Shard) -> int | None:
@@ -57,11 +73,17 @@ def _size(shard: Shard) -> int | None:
         return None
 
 
-def _checksum(item: Sample | Reject, limit: int) -> int:
+def _checksum(item: Sample | Reject, limit: int, *, has_videos: bool) -> int:
+    """A checksum of a sample's images. Among videos, which may be huge, it covers only the start of each file."""
+    checksum = 0
     try:
-        return zlib.crc32(read_bytes(item, limit)) if isinstance(item, Sample) else 0
+        for image in images_of(item):
+            file = image.video if isinstance(image, Window) else image
+            data = head_of(file, _CHECKED_BYTES) if has_videos else read_bytes(Sample(item.id, file), limit)
+            checksum = zlib.crc32(data, checksum)
     except BadImageError:
         return 0
+    return checksum
 
 
 class Cuts(pydantic.BaseModel):
@@ -99,6 +121,10 @@ def parse_state(stored: Mapping[str, Any]) -> State:
 
 def check_order(state: State, name: str, data_set: DataSet, terms: Mapping[str, Any]) -> None:
     """Refuse a state that does not fit the data set of the source `name`, or the order's `terms`."""
+    if rules := state.data_set.other_rules(data_set):
+        raise PatchlineError(
+            f"the state was saved with {'; '.join(rules)}. Use the same, or start an epoch with set_epoch instead"
+        )
     if not state.data_set.matches(data_set):
         raise PatchlineError(
             f"the state is from another data set or subset than {name}, or files were added or removed since. "
@@ -116,7 +142,7 @@ def check_order(state: State, name: str, data_set: DataSet, terms: Mapping[str, 
 
 def without_loose_formats(source: Source) -> Listed | None:
     """The source as 0.1.0 listed it, which passed over TGA, ICO and DDS files. None if that is no different."""
-    if not isinstance(source, Listed):
+    if not isinstance(source, Listed) or source.rules:
         return None
     items = [item for item in source.items if not has_image_extension(item.id, LOOSE_EXTENSIONS)]
     left_out = len(source.items) - len(items)

@@ -4,7 +4,7 @@ import itertools
 import posixpath
 import warnings
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from threading import Event
 from typing import Any
@@ -13,9 +13,9 @@ from patchline.configs.job import Media
 from patchline.errors import PatchlineError
 from patchline.io.files import File
 from patchline.loaders.sample import Reject, Sample
+from patchline.loaders.sources.media import HOW_TO_INCLUDE_VIDEOS, IMAGE_COLUMNS, Kinds
 from patchline.loaders.sources.read_ahead import Read, read_ahead
 
-IMAGE_COLUMNS = ("image", "img")
 _NO_SHARD = "\0"  # a prefix that no id has
 
 
@@ -23,12 +23,14 @@ class Source:
     """An iterable of samples that also knows what a progress bar, a summary and a Parquet schema need."""
 
     media: Media = "images"  # which kinds of file it was opened for
-    clip_seconds: float | None = None  # the length of the windows into which its videos are cut
 
     def __init__(self, name: str, count: int | None = None) -> None:
         self.name = name
         self.count = count
+        self.rules: Mapping[str, Any] = {}  # as `SourceConfig.rules`: the settings that decide what one input is
+        self.request: Any = None  # what `open_source` made it of, with which it can be opened under other rules
         self.skipped = 0
+        self.skipped_videos = 0  # how many of the skipped entries are videos, if it takes only images
         self.column_types: dict[str, Any] = {}  # Arrow types, where the source has them
         self.has_own_ids = False  # whether a column of the source states the ids
         self.folder: File | None = None  # set if the source is a whole folder, or an archive that is listed as one
@@ -36,6 +38,13 @@ class Source:
         self.id_prefix = ""  # what its ids have before their paths within that folder
         self.members: Sequence[Source] = ()  # set if it joins a list of sources, which weights may mix instead
         self.broken_links: list[str] = []  # ids of dangling links, which may be folders on an unmounted disk
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"request": None}  # It may hold open files, which cannot be pickled.
+
+    def set_rules(self, rules: Mapping[str, Any]) -> None:
+        self.rules = rules
+        self.media = rules.get("media", "images")
 
     @property
     def parts(self) -> Sequence["Source"]:
@@ -142,6 +151,7 @@ def combine(name: str, parts: Sequence[Source], skipped: int = 0) -> Source:
     else:
         whole = Listed(name, [item for part in listed for item in part.items], skipped + sum(p.skipped for p in listed))
     whole.has_own_ids = len(parts) == 1 and parts[0].has_own_ids
+    whole.skipped_videos = sum(part.skipped_videos for part in parts)
     whole.broken_links = [link for part in parts for link in part.broken_links]
     return whole
 
@@ -196,16 +206,22 @@ def pick_column(name: str, columns: Iterable[str], stated: str | None, usual: Se
     return stated or next((by_spelling[spelling] for spelling in usual if spelling in by_spelling), None)
 
 
-def warn_of_another_image_column(columns: Iterable[str], chosen: str) -> None:
+def warn_of_another_image_column(columns: Iterable[str], chosen: str, kinds: Kinds) -> None:
     """Warn if a column was chosen for its content, although another is named as the images. It may hold masks."""
     named = pick_column("", columns, None, IMAGE_COLUMNS, "image_column")
-    if named is not None and plain_name(chosen) not in IMAGE_COLUMNS:
+    if kinds.takes_images and named is not None and plain_name(chosen) not in IMAGE_COLUMNS:
         # Without a file's name, the warning shows once for all the shards of a data set.
         warnings.warn(
             f"the source's images are read from the column {chosen!r}, and not from {named!r}, which holds none "
             "itself: set source.image_column to the one that you mean",
             stacklevel=1,
         )
+
+
+def hint_at_videos(columns: Iterable[str], kinds: Kinds) -> str:
+    """A sentence for the error that no column holds images, if one is named as videos are."""
+    has_videos = not kinds.takes_videos and any(plain_name(column).startswith("video") for column in columns)
+    return f". {HOW_TO_INCLUDE_VIDEOS}" if has_videos else ""
 
 
 def plain_name(column: str) -> str:

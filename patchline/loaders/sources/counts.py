@@ -77,7 +77,7 @@ def shard_ids(shard: Shard) -> list[str]:
 
 def _cache_file(kind: str, shard: TarShard) -> Path:
     location = shard.file.location if shard.file.remote else os.path.abspath(shard.file.location)
-    key = hashlib.sha256(ascii((_RULES, location, shard.file.stamp())).encode()).hexdigest()
+    key = hashlib.sha256(ascii((_RULES, location, shard.file.stamp(), *shard.rules.items())).encode()).hexdigest()
     return platformdirs.user_cache_path("patchline") / kind / key
 
 

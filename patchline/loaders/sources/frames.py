@@ -12,12 +12,11 @@ from PIL import Image
 from patchline.configs.job import SourceConfig
 from patchline.errors import PatchlineError
 from patchline.io.locations import within
-from patchline.loaders.probe.formats import sniff
 from patchline.loaders.sample import Reject, Sample
-from patchline.loaders.sources.base import IMAGE_COLUMNS, Listed, pick_column, warn_of_another_image_column
+from patchline.loaders.sources.base import Listed, hint_at_videos, pick_column, warn_of_another_image_column
 from patchline.loaders.sources.bulk import build_metadata, build_objects, build_samples
 from patchline.loaders.sources.in_memory import is_in_memory
-from patchline.loaders.sources.lists import PATH_COLUMNS
+from patchline.loaders.sources.media import KINDS, Kinds
 from patchline.loaders.sources.members import MemoryRange, StampedPath
 from patchline.loaders.sources.parquet_rows import carried_values
 from patchline.loaders.sources.streams import as_item
@@ -88,23 +87,36 @@ def _check_names(name: str, columns: list[str]) -> None:
 
 def pick_image_and_id(name: str, first_rows: Mapping[str, list[Any]], options: SourceConfig) -> tuple[str, str | None]:
     """The columns of images and of ids. Arrays may be masks or features, so only a column's name makes them images."""
-    found = [column for column, values in first_rows.items() if any(map(_is_surely_an_image, values))]
-    named = pick_column(name, first_rows, None, IMAGE_COLUMNS, "image_column")
+    kinds = KINDS[options.media]
+    others = {column: values for column, values in first_rows.items() if column != options.mask_column}
+    found = [column for column, values in others.items() if any(_is_surely_an_input(x, kinds) for x in values)]
+    named = pick_column(name, first_rows, None, kinds.columns, "image_column")
     if named is not None and any(map(is_in_memory, first_rows[named])):
         found = [named]
     stated = options.image_column or (found[0] if len(found) == 1 else None)
-    image = pick_column(name, first_rows, stated, (*IMAGE_COLUMNS, *(() if found else PATH_COLUMNS)), "image_column")
+    usual = kinds.columns if found else (*kinds.columns, *kinds.path_columns)
+    image = pick_column(name, first_rows, stated, usual, "image_column")
     if image is None:
-        raise PatchlineError(f"{name}: which of {found or list(first_rows)} holds the images? Set source.image_column")
+        raise PatchlineError(
+            f"{name}: which of {found or list(first_rows)} holds the {kinds.noun}? Set source.image_column"
+            + hint_at_videos(first_rows, kinds)
+        )
     if not options.image_column:
-        warn_of_another_image_column(first_rows, image)
+        warn_of_another_image_column(first_rows, image, kinds)
     return image, pick_column(name, first_rows, options.id_column, ("id",), "id_column")
 
 
-def _is_surely_an_image(value: Any) -> bool:
+def _is_surely_an_input(value: Any, kinds: Kinds) -> bool:
     if isinstance(value, bytes):
-        return sniff(value) is not None
-    return isinstance(value, Image.Image) or (isinstance(value, dict) and "bytes" in value)
+        return kinds.sniff(value) is not None
+    return (kinds.takes_images and isinstance(value, Image.Image)) or (isinstance(value, dict) and "bytes" in value)
+
+
+def rooted_mask(cell: Any, root: str | None) -> Any:
+    """A cell of a column of masks, with its path made to start at `root`, as an image's does."""
+    written = cell.get("path") if isinstance(cell, dict) and cell.get("bytes") is None else cell
+    is_path = isinstance(written, str | os.PathLike) and written != ""
+    return within(root, os.path.expanduser(written)) if is_path else cell
 
 
 def row_as_item(id_: str, cell: Any, metadata: Mapping[str, Any], root: str | None) -> Sample | Reject:
@@ -140,6 +152,9 @@ def _open_columns(
     stated_ids = numbered if id_column is None else _values(columns[id_column], rows, carried_values)
     ids = list(map(str, stated_ids))
     metadata = _metadata(carried, rows, len(images))
+    if (mask := options.mask_column) in carried:
+        for light in (row if isinstance(row, dict) else row.light for row in metadata):
+            light[mask] = rooted_mask(light[mask], options.root)
     items = build_samples(ids, images, metadata)
     for row, (stated_id, cell) in enumerate(zip(stated_ids, images, strict=True)):
         if stated_id is None or not ids[row]:
@@ -208,21 +223,21 @@ def _metadata(columns: dict[str, Any], rows: np.ndarray | None, count: int) -> l
 class _LazyRow(Mapping[str, Any]):
     """A row's metadata. Heavy columns, such as masks, may be larger than memory, so they are read on demand."""
 
-    __slots__ = ("_heavy", "_light", "_row")
+    __slots__ = ("_heavy", "_row", "light")
 
     def __init__(self, light: dict[str, Any], heavy: dict[str, Any], row: int) -> None:
-        self._light = light  # It has the heavy columns' keys too.
+        self.light = light  # It has the heavy columns' keys too.
         self._heavy = heavy
         self._row = row
 
     def __getitem__(self, key: str) -> Any:
-        return carried_values(self._heavy[key].slice(self._row, 1))[0] if key in self._heavy else self._light[key]
+        return carried_values(self._heavy[key].slice(self._row, 1))[0] if key in self._heavy else self.light[key]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._light)
+        return iter(self.light)
 
     def __len__(self) -> int:
-        return len(self._light)
+        return len(self.light)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)

@@ -15,7 +15,14 @@ from patchline.io.locations import sibling
 from patchline.loaders.probe.formats import is_named_as_image
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.base import Chained, Listed, Source
-from patchline.loaders.sources.frames import MappedFile, is_instance, open_table, pick_image_and_id, row_as_item
+from patchline.loaders.sources.frames import (
+    MappedFile,
+    is_instance,
+    open_table,
+    pick_image_and_id,
+    rooted_mask,
+    row_as_item,
+)
 from patchline.loaders.sources.listing import Listing
 from patchline.loaders.sources.members import StampedPath
 from patchline.loaders.sources.streams import UserStream
@@ -67,11 +74,13 @@ class _StreamedRows:
         self._options = options
 
     def __iter__(self) -> Iterator[Sample | Reject]:
-        image_feature = sys.modules["datasets"].Image
+        datasets = sys.modules["datasets"]
         undecoded = self._dataset.with_format(None)
         for column, feature in (self._dataset.features or {}).items():
-            if isinstance(feature, image_feature) and feature.mode in _KEPT_MODES:
-                undecoded = undecoded.cast_column(column, image_feature(decode=False))
+            if isinstance(feature, datasets.Image) and feature.mode in _KEPT_MODES:
+                undecoded = undecoded.cast_column(column, datasets.Image(decode=False))
+            elif self._options.media != "images" and is_instance(feature, "datasets", "Video"):
+                undecoded = undecoded.cast_column(column, datasets.Video(decode=False))
         undecoded.set_epoch(self._dataset.epoch)
         for position, row in enumerate(undecoded):
             if not position:
@@ -79,6 +88,8 @@ class _StreamedRows:
                 image, id_column = pick_image_and_id(self._name, first_row, self._options)
             id_ = position if id_column is None else row.get(id_column)
             metadata = {column: value for column, value in row.items() if column not in (image, id_column)}
+            if (mask := self._options.mask_column) in metadata:
+                metadata[mask] = rooted_mask(metadata[mask], self._options.root)
             if id_ is None or id_ == "":
                 yield Reject(f"row {position}", f"empty: the row has no {id_column}")
             else:

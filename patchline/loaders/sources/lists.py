@@ -1,20 +1,20 @@
 """Lists of image paths. Relative paths start at the list's folder, and the other columns are carried along."""
 
 import posixpath
+import re
 import unicodedata
+from typing import Any
 
 from patchline.configs.job import SourceConfig
 from patchline.errors import PatchlineError
 from patchline.io.files import File, unreadable
 from patchline.io.locations import has_unknown_scheme, sibling
 from patchline.io.remote_files import UnreachableError
-from patchline.loaders.probe.formats import has_image_extension
 from patchline.loaders.sample import Reject, Sample, as_id
 from patchline.loaders.sources import tables
-from patchline.loaders.sources.base import Listed, pick_column, plain_name
+from patchline.loaders.sources.base import Listed, hint_at_videos, pick_column, plain_name
+from patchline.loaders.sources.media import KINDS
 from patchline.text import decode_text, is_url
-
-PATH_COLUMNS = ("path", "imagepath", "filepath", "filename", "file", "image", "imageurl", "url")
 
 
 def listed_file(owner: File, written: str) -> File | str:
@@ -31,6 +31,15 @@ def listed_file(owner: File, written: str) -> File | str:
     return next((other for other in respelled if other.exists()), file)
 
 
+def listed_mask(owner: File, cell: Any) -> Any:
+    """A cell of a column of masks, with its path made to start at the list `owner`, as an image's does."""
+    written = cell.get("path") if isinstance(cell, dict) and cell.get("bytes") is None else cell
+    if not (isinstance(written, str) and written):
+        return cell
+    file = listed_file(owner, written)
+    return file.location if isinstance(file, File) else file
+
+
 def _tidy(written: str) -> str:
     return written if is_url(written) else written.replace("\\", "/").removeprefix("./")
 
@@ -41,9 +50,13 @@ def open_list(name: str, file: File, options: SourceConfig, id_prefix: str) -> L
     columns = dict.fromkeys(column for _, row in rows for column in row)
     if not rows:
         raise PatchlineError(f"{file.location} lists no images: it needs a path on each row")
-    path_column = pick_column(file.location, columns, options.image_column, PATH_COLUMNS, "image_column")
+    kinds = KINDS[options.media]
+    path_column = pick_column(file.location, columns, options.image_column, kinds.path_columns, "image_column")
     if path_column is None:
-        raise PatchlineError(f"{file.location}: which of {list(columns)} holds the paths? Set source.image_column")
+        raise PatchlineError(
+            f"{file.location}: which of {list(columns)} holds the paths? Set source.image_column"
+            + hint_at_videos(columns, kinds)
+        )
     id_column = pick_column(file.location, columns, options.id_column, ("id",), "id_column")
 
     items: list[Sample | Reject] = []
@@ -58,6 +71,8 @@ def open_list(name: str, file: File, options: SourceConfig, id_prefix: str) -> L
             tidy = _tidy(path)
             id_ = str(row[id_column]) if id_column else tidy if is_url(tidy) else posixpath.join(id_prefix, tidy)
             carried = {column: row.get(column) for column in columns if column not in (id_column, path_column)}
+            if options.mask_column in carried:
+                carried[options.mask_column] = listed_mask(file, carried[options.mask_column])
             items.append(
                 Sample(as_id(id_), listed_file(file, path), carried | ({path_column: tidy} if id_column else {}))
             )
@@ -78,11 +93,13 @@ def _read(name: str, file: File, options: SourceConfig) -> tuple[tables.Rows, in
     if extension in ("jsonl", "ndjson"):
         return tables.read_json_lines(file.location, text), 0
 
+    kinds = KINDS[options.media]
+
     def names_paths(cell: str) -> bool:
         if options.image_column:
             return cell == options.image_column
         # A cell such as `path;` comes of splitting at the wrong delimiter.
-        return plain_name(cell) in PATH_COLUMNS and not cell.endswith(tuple(",;|"))
+        return plain_name(cell) in kinds.path_columns and not cell.endswith(tuple(",;|"))
 
     def exists(written: str) -> bool:
         listed = listed_file(file, written)
@@ -96,15 +113,17 @@ def _read(name: str, file: File, options: SourceConfig) -> tuple[tables.Rows, in
     def exists_locally(cell: str) -> bool:
         return not file.remote and exists(cell)
 
-    rows = tables.read_delimited(file.location, text, names_paths, exists_locally, "," if extension == "csv" else "\t")
+    delimiter = "," if extension == "csv" else "\t"
+    rows = tables.read_delimited(file.location, text, names_paths, exists_locally, delimiter, kinds)
     is_table = extension in ("csv", "tsv")
     if rows is not None and (is_table or (rows and len(rows[0][1]) > 1)):
         return rows, 0
     first = text.strip().partition("\n")[0]
-    if is_table and first and (not has_image_extension(first.strip('" ')) or any(mark in first for mark in ",;\t")):
+    if is_table and first and (not kinds.has_extension(first.strip('" ')) or any(mark in first for mark in ",;\t")):
         wanted = options.image_column or "path"
         raise PatchlineError(
             f"{file.location} has no header row with a column {wanted!r}; it starts with {first[:120]!r}. "
             "Add one, or name the column of paths in source.image_column"
+            + hint_at_videos(re.split("[,;\t|]", first), kinds)
         )
-    return tables.read_plain(text, exists)
+    return tables.read_plain(text, exists, kinds)

@@ -3,8 +3,10 @@
 import zlib
 from typing import Any, NamedTuple
 
+from patchline.configs.job import MAX_FILE_BYTES
 from patchline.errors import BadImageError
-from patchline.io.files import Blob, check_length, unreadable
+from patchline.io.files import Blob, File, check_length, unreadable
+from patchline.io.locations import content_of
 
 
 class Member(Blob):
@@ -26,6 +28,10 @@ class Member(Blob):
         """Text that changes when the member does. It is empty in a shard, which has one stamp for all its members."""
         return ""
 
+    def head(self, count: int) -> bytes:
+        """Read at most the first `count` bytes, or raise BadImageError."""
+        raise NotImplementedError
+
 
 class StampedPath(NamedTuple):
     """A local file's absolute path, and its `stamp` when it was listed."""
@@ -41,8 +47,12 @@ class FileRange(Member):
     archive: StampedPath
 
     def read(self, limit: int) -> bytes:
+        check_length(self.range[2], limit)
+        return self.head(limit)
+
+    def head(self, count: int) -> bytes:
         path, offset, size = self.range
-        check_length(size, limit)
+        size = min(size, count)
         try:
             with open(path, "rb") as file:
                 file.seek(offset)
@@ -71,6 +81,9 @@ class MemoryRange(Member):
         check_length(len(self._view()), limit)
         return bytes(self._view())
 
+    def head(self, count: int) -> bytes:
+        return bytes(self._view()[:count])
+
     def stamp(self) -> str:
         if self.archive is None:
             return f"{len(self._view())}:{zlib.crc32(self._view())}"
@@ -89,3 +102,16 @@ class MemoryRange(Member):
     def _view(self) -> memoryview:
         memory, offset, size = self.range
         return memory[offset : offset + size]
+
+
+def head_of(image: Any, count: int) -> bytes:
+    """The first bytes of one image or video of a sample, without reading the rest. Raises BadImageError."""
+    content = content_of(image)
+    if isinstance(content, Member):
+        return content.head(count)
+    if not isinstance(content, File):
+        return (content if isinstance(content, bytes) else content.read(MAX_FILE_BYTES))[:count]
+    try:
+        return content.head(count)
+    except Exception as error:
+        raise BadImageError(unreadable(error)) from error

@@ -7,6 +7,7 @@ from fractions import Fraction
 from patchline.errors import PatchlineError
 from patchline.loaders.sample import Sample
 from patchline.loaders.sources.base import Source
+from patchline.loaders.sources.media import joined_media
 
 SOURCE_INDEX = "source_index"  # the column that says which source an image is from
 _NAMED_SOURCES = 5
@@ -41,7 +42,7 @@ class Mixture(Source):
         more = f" and {len(members) - _NAMED_SOURCES:,} more" if len(members) > _NAMED_SOURCES else ""
         super().__init__(f"the mixture of {', '.join(member.name for member in members[:_NAMED_SOURCES])}{more}")
         self.members = members
-        self.media = members[0].media if len({member.media for member in members}) == 1 else "all"
+        self.media = joined_media(member.media for member in members)
         total = sum(map(Fraction, weights))
         # Rounding makes 0.7 and 0.3 the same mixture as 7 and 3.
         self.shares = [float(f"{float(Fraction(weight) / total):.12g}") for weight in weights]

@@ -1,18 +1,18 @@
 """Tell which kind of source a user has passed, and open it."""
 
+import functools
 import os
 import posixpath
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from patchline.configs.build import build_job
-from patchline.configs.job import Media, SourceConfig
+from patchline.configs.job import INPUT_RULES, Media, SourceConfig
 from patchline.errors import JobError, PatchlineError
 from patchline.io.files import File, unreadable
 from patchline.io.locations import has_unknown_scheme, locate, within
 from patchline.io.remote_files import HttpFile, UnreachableError
-from patchline.loaders.probe.formats import HEAD_BYTES, has_image_extension, is_named_as_image, sniff
 from patchline.loaders.sample import Reject, Sample, as_id
 from patchline.loaders.sources.base import Chained, Listed, Shard, Source, combine
 from patchline.loaders.sources.bulk import build_samples
@@ -22,12 +22,15 @@ from patchline.loaders.sources.id_lists import IdSpec
 from patchline.loaders.sources.in_memory import is_dict_of_images, is_single_image, is_stack
 from patchline.loaders.sources.listing import Listing, is_pattern, list_folder, list_pattern, look_at_many
 from patchline.loaders.sources.lists import open_list
+from patchline.loaders.sources.masks import pair_masks, used_masks
+from patchline.loaders.sources.media import HOW_TO_INCLUDE_VIDEOS, KINDS, Kinds, joined_media, warn_of_videos
 from patchline.loaders.sources.mixture import Mixture
 from patchline.loaders.sources.own_ids import keep_own_ids_apart
 from patchline.loaders.sources.parquet import open_parquet
 from patchline.loaders.sources.selecting import read_selection, select
 from patchline.loaders.sources.shard_names import PARQUET, SHARDS, TARS, ZIPS, shards_among, unread_shards_message
 from patchline.loaders.sources.streams import UserStream, as_item, path_as_id
+from patchline.loaders.sources.subsets import Selection
 from patchline.loaders.sources.tar import TarShard
 from patchline.loaders.sources.tar_of_tars import with_random_access
 from patchline.loaders.sources.url_lists import folders_among, is_dead
@@ -50,6 +53,7 @@ def open_source(
     exclude: IdSpec | None = None,
     media: Media | None = None,
     clip_seconds: float | None = None,
+    mask_column: str | None = None,
 ) -> Source:
     """List a source's images. `Loader` and `embed` do this themselves; call it for a subset, or to name columns.
 
@@ -66,6 +70,8 @@ def open_source(
         exclude: Leaves these ids out. It takes the same forms.
         media: Which files are inputs: `images`, which is the default, `video` or `all`.
         clip_seconds: Cuts each video into windows of this many seconds, each of which is a sample.
+        mask_column: The column of masks. In a folder or an archive, `mask` makes `x.mask.png` the mask of `x.jpg`,
+            and no input. In a list or a table, the column's relative paths start where those of the images do.
 
     Returns:
         An iterable of `Sample`, with a `Reject` for each input that is already known to be unusable.
@@ -75,28 +81,32 @@ def open_source(
         >>> loader = patchline.Loader(source, processor)
         >>> kept = patchline.open_source("shards/*.tar", include="kept.parquet")
     """
-    options = _options(source, image_column=image_column, id_column=id_column, media=media, clip_seconds=clip_seconds)
-    return _open_subset(source, options, include, exclude)
+    columns = {"image_column": image_column, "id_column": id_column, "mask_column": mask_column}
+    options = _options(source, media=media, clip_seconds=clip_seconds, **columns)
+    return _open_request(_Request(source, options, read_selection(include, exclude, options.id_column)))
 
 
 def open_configured(source: SourceSpec, options: SourceConfig) -> Source:
     """Open a source as `open_source` does, with a job's `source` settings."""
-    return _open_subset(source, options, options.include, options.exclude)
+    return _open_request(_Request(source, options, read_selection(options.include, options.exclude, options.id_column)))
 
 
 def open_mixture(sources: SourceSpec, weights: Sequence[float], **settings: Any) -> Mixture:
-    """Open each source of a list by itself, so that two of them may have the same ids."""
+    """Open each source of a list by itself, so that two of them may have the same ids. `settings` are `source`'s."""
     if not isinstance(sources, list | tuple):
         whole = open_source(sources, **settings)
         return Mixture(whole.members or [whole], weights)
     options = _options(sources, **settings)
-    members = [
-        _open_path(os.fspath(entry), options, alone=False)
-        if isinstance(entry, str | os.PathLike)
-        else _open(entry, options)
-        for entry in sources
-    ]
-    return Mixture([_with_media(member, options) for member in members], weights)
+    return Mixture([_open_request(_Request(entry, options, alone=False)) for entry in sources], weights)
+
+
+class _Request(NamedTuple):
+    """What a source is opened from."""
+
+    source: Any
+    options: SourceConfig
+    selection: Selection | None = None
+    alone: bool = True  # as for `_open_path`
 
 
 def _options(source: SourceSpec, **settings: Any) -> SourceConfig:
@@ -106,27 +116,44 @@ def _options(source: SourceSpec, **settings: Any) -> SourceConfig:
     return build_job({"source": settings}).source
 
 
-def _with_media(source: Source, options: SourceConfig) -> Source:
-    if options.media != "images":
-        source.media = options.media
-        source.clip_seconds = options.clip_seconds or source.clip_seconds
-    return source
+def _open_request(request: _Request) -> Source:
+    source, options, selection, alone = request
+    if isinstance(source, Source) and source.request is not None:
+        whole = _with_rules(source, options)
+        if selection is None:
+            return whole
+    else:
+        is_path = isinstance(source, str | os.PathLike)
+        whole = _open_path(os.fspath(source), options, alone=alone) if is_path else _open(source, options)
+        if whole.skipped_videos:
+            warn_of_videos(options)
+        _record_rules(whole, options)
+    opened = whole if selection is None else select(whole, selection)
+    if opened is not source:
+        opened.request = request
+    return opened
 
 
-def _open_subset(source: SourceSpec, options: SourceConfig, include: IdSpec | None, exclude: IdSpec | None) -> Source:
-    selection = read_selection(include, exclude, options.id_column)
-    whole = _with_media(_open(source, options), options)
-    if selection is None:
-        return whole
-    subset = select(whole, selection)
-    subset.media = whole.media
-    subset.clip_seconds = whole.clip_seconds
-    return subset
+def _with_rules(source: Source, options: SourceConfig) -> Source:
+    """An opened source as it is, or opened again if the options state other rules, as a Loader's `media` may."""
+    stated = options.model_dump(include=set(INPUT_RULES), exclude_unset=True, exclude_none=True)
+    if all(value == source.rules.get(key, INPUT_RULES[key]) for key, value in stated.items()):
+        return source
+    earlier = source.request.options.model_dump(exclude_unset=True)
+    return _open_request(source.request._replace(options=build_job({"source": earlier | stated}).source))
+
+
+def _record_rules(source: Source, options: SourceConfig) -> None:
+    """Give a source, and those that it joins, the rules that they were opened under. An opened one keeps its own."""
+    for each in (*source.members, source):
+        if each.request is None:
+            media = {} if each.media == "images" else {"media": each.media}
+            each.set_rules({**each.rules, **options.rules, **media})
 
 
 def _open(source: Any, options: SourceConfig) -> Source:
     if isinstance(source, Source):
-        return source
+        return source if source.request is None else _with_rules(source, options)
     if isinstance(source, str | os.PathLike):
         return _open_path(os.fspath(source), options, alone=True)
     if is_dataset(source):
@@ -151,14 +178,15 @@ def _open(source: Any, options: SourceConfig) -> Source:
         raise PatchlineError("the source is an empty list: give at least one path")
     if len(source) == 1 and isinstance(source[0], str | os.PathLike):
         only = os.fspath(source[0])
-        if not (_is_one_image(only) or (_is_unnamed_url(only) and is_dead(only))):
+        if not (_is_one_file(only, options) or (_is_unnamed_url(only, options) and is_dead(only))):
             return _open_path(only, options, alone=True)
     return _open_entries(source, options)
 
 
 def _open_entries(source: Sequence[Any], options: SourceConfig) -> Source:
     """Join the entries of a Python list, each of which is a single image or a source of many."""
-    unnamed = [entry for entry in source if isinstance(entry, str) and "://" in entry and _is_unnamed_url(entry)]
+    urls = (entry for entry in source if isinstance(entry, str) and "://" in entry)
+    unnamed = [url for url in urls if _is_unnamed_url(url, options)]
     unnamed_images = set(unnamed) - (folders_among(unnamed) if len(source) > 1 else set())
 
     parts: list[Source] = []
@@ -167,7 +195,9 @@ def _open_entries(source: Sequence[Any], options: SourceConfig) -> Source:
     has_numbered_table = False
     for index, entry in enumerate(source):
         path = os.fspath(entry) if isinstance(entry, str | os.PathLike) else None
-        if path is None and (is_frame(entry) or is_dataset(entry)):
+        if isinstance(entry, Source):
+            entry = _open(entry, options)
+        elif path is None and (is_frame(entry) or is_dataset(entry)):
             entry = _open(entry, options)
             if isinstance(entry, Listed) and not entry.has_own_ids:
                 if has_numbered_table:
@@ -193,12 +223,13 @@ def _open_entries(source: Sequence[Any], options: SourceConfig) -> Source:
     whole = combine("the source", [*parts, Listed("the source", singles)])
     if len(parts) == 2 * len(source):  # No entry is a single image.
         whole.members = parts[1::2]
+    whole.media = joined_media(options.media if part.request is None else part.media for part in whole.members or parts)
     return whole
 
 
 def _open_entry(path: str, options: SourceConfig) -> Source | None:
     """Open one path of a list. None means that it names a single image, which need not exist."""
-    if _is_one_image(path):
+    if _is_one_file(path, options):
         return None
     try:
         return _open_path(path, options, alone=False)
@@ -206,30 +237,30 @@ def _open_entry(path: str, options: SourceConfig) -> Source | None:
         raise
     except PatchlineError:
         address = split_query(path)[0]
-        if _is_one_image(address.replace("[", "")):  # A name such as photo[1].jpg has failed as a pattern too.
+        if _is_one_file(address.replace("[", ""), options):  # A name such as photo[1].jpg has failed as a pattern too.
             return None
         raise
 
 
-def _is_one_image(path: str) -> bool:
-    """Whether a path names a single image. Only the name counts, so a long list costs no look at the disk."""
-    if is_url(path):
-        return has_image_extension(path.partition("?")[0]) and not is_pattern(path.partition("?")[0])
-    return has_image_extension(path) and not is_pattern(path)
+def _is_one_file(path: str, options: SourceConfig) -> bool:
+    """Whether a path names a single input. Only the name counts, so a long list costs no look at the disk."""
+    name = path.partition("?")[0] if is_url(path) else path
+    return KINDS[options.media].has_extension(name) and not is_pattern(name)
 
 
-def _is_unnamed_url(path: str) -> bool:
+def _is_unnamed_url(path: str, options: SourceConfig) -> bool:
     """Whether a web or mistyped URL is named as neither an image, a folder, a pattern nor a file of many images."""
-    if _is_one_image(path) or _container_name(path) or is_pattern(without_secrets(path)) or path.endswith("/"):
+    is_named = _is_one_file(path, options) or _container_name(path, options)
+    if is_named or is_pattern(without_secrets(path)) or path.endswith("/"):
         return False
     return is_http(path) or has_unknown_scheme(path)
 
 
-def _container_name(path: str) -> str | None:
+def _container_name(path: str, options: SourceConfig) -> str | None:
     """The name that a shard or list has in ids, or None if it is neither. A query after its extension is left out."""
     if path.startswith("zip://") and without_secrets(path).lower().endswith(ZIPS):  # It names a member of one.
         return None
-    if is_http(path) and _is_one_image(path):  # Its query may name anything.
+    if is_http(path) and _is_one_file(path, options):  # Its query may name anything.
         return None
     return next((name for name in (path, without_secrets(path)) if name.lower().endswith(_CONTAINERS)), None)
 
@@ -261,20 +292,28 @@ def _open_path(path: str, options: SourceConfig, *, alone: bool) -> Source:
         raise PatchlineError(
             f"{file.location or repr(path)} does not exist: give a folder, a glob, a shard or a list of images"
         )
-    if container := _container_name(path):
+    kinds = KINDS[options.media]
+    if container := _container_name(path, options):
         name = posixpath.basename(path_as_id(container)) if alone else path_as_id(container)
         part = _open_container(name, file, options)
         part = with_random_access(part) if isinstance(part, TarShard) else part
         if alone and part.count == 0 and name.lower().endswith(ZIPS):
-            raise PatchlineError(f"{name} holds no images ({part.skipped} other entries): unpack what holds them")
+            way_out = f". {HOW_TO_INCLUDE_VIDEOS}" if part.skipped_videos else ": unpack what holds them"
+            raise PatchlineError(f"{name} holds no {kinds.noun} ({part.skipped} other entries){way_out}")
         return combine(path, [part]) if part.folder is None else part
-    if alone and not has_image_extension(split_query(path)[0]):
-        if _look_inside(file) in (False, None):
-            kinds = ", ".join(_CONTAINERS)
-            raise PatchlineError(f"{path} is not an image, and its name ends in none of {kinds}: unpack or convert it")
+    if alone and not kinds.has_extension(split_query(path)[0]):
+        if _look_inside(kinds, file) in (False, None):
+            raise PatchlineError(_why_no_source(path, kinds))
         if isinstance(file, HttpFile):
             file.size()  # Outputs know such a file by its size and ETag, which count only once they are looked up.
     return Listed(path, [Sample(path_as_id(path), file)])
+
+
+def _why_no_source(path: str, kinds: Kinds) -> str:
+    if KINDS["video"].has_extension(split_query(path)[0]):
+        return f"{without_secrets(path)} is not an image. {HOW_TO_INCLUDE_VIDEOS}"
+    wanted = "an image" if kinds.takes_images else "a video"
+    return f"{path} is not {wanted}, and its name ends in none of {', '.join(_CONTAINERS)}: unpack or convert it"
 
 
 def _open_zip_pattern(folder: str, pattern: str, archive: str, options: SourceConfig, alone: bool) -> Source:
@@ -283,7 +322,7 @@ def _open_zip_pattern(folder: str, pattern: str, archive: str, options: SourceCo
     name = without_secrets(archive)
     if not file.exists():
         raise PatchlineError(f"{without_secrets(file.location)} does not exist: give the zip file after the ::")
-    return open_zip(name, file, _id_prefix(f"zip://{folder.rstrip('/')}::{name}", alone), folder, pattern)
+    return open_zip(name, file, _id_prefix(f"zip://{folder.rstrip('/')}::{name}", alone), options, folder, pattern)
 
 
 def _id_prefix(folder: str, alone: bool) -> str:
@@ -292,20 +331,20 @@ def _id_prefix(folder: str, alone: bool) -> str:
 
 def _open_container(name: str, file: File, options: SourceConfig) -> Source:
     if name.lower().endswith(TARS):
-        return TarShard(name, file)
+        return TarShard(name, file, options)
     if name.lower().endswith(ZIPS):
-        return open_zip(name, file, f"{name}/")
+        return open_zip(name, file, f"{name}/", options)
     if name.lower().endswith(PARQUET):
         return open_parquet(name, file, options)
     return open_list(name, file, options, posixpath.dirname(name))
 
 
-def _look_inside(file: File) -> bool | str | None:
-    """Whether the file starts as an image does, or the reason why that cannot be told. None if it is not there."""
+def _look_inside(kinds: Kinds, file: File) -> bool | str | None:
+    """Whether the file starts as an input does, or the reason why that cannot be told. None if it is not there."""
     if isinstance(file, HttpFile) and split_query(file.location)[0].lower().endswith(SHARDS):
         return False  # This saves each shard a request.
     try:
-        return sniff(file.head(HEAD_BYTES)) is not None
+        return kinds.sniff(file.head(kinds.head_bytes)) is not None
     except FileNotFoundError:
         return None
     except Exception as error:
@@ -329,17 +368,19 @@ def _from_listing(
     prefix = _id_prefix(listing.base, alone)
     names = listing.names()
     files = listing.files
-    unsure = [name for name in names if not is_named_as_image(name)]
-    if unsure and files[unsure[0]].remote:
-        verdicts = dict(zip(unsure, look_at_many(_look_inside, map(files.__getitem__, unsure)), strict=True))
-    else:
-        verdicts = {name: _look_inside(files[name]) for name in unsure}
+    kinds = KINDS[options.media]
+    unsure = [name for name in names if not kinds.is_named(name)]
+    looked_at = list(filter(kinds.may_be_input, unsure))
+    each: Any = look_at_many if looked_at and files[looked_at[0]].remote else map
+    found = each(functools.partial(_look_inside, kinds), map(files.__getitem__, looked_at))
+    verdicts: dict[str, bool | str | None] = dict.fromkeys(unsure, False) | dict(zip(looked_at, found, strict=True))
 
     images = [name for name in names if verdicts.get(name, True) is True] if verdicts else names
-    ids = [prefix + as_id(name) for name in images]
-    items = build_samples(ids, [files[name] for name in images], [{} for _ in images])
+    items, masks = _loose_samples(prefix, images, files, options.mask_column)
+    videos = sum(verdicts[name] is False and KINDS["video"].is_named(name) for name in unsure)
     unlisted = [Reject(prefix + reject.id, reject.reason) for reject in listing.rejects]
     rest = Listed(path, unlisted)
+    rest.skipped_videos = videos
     rest.broken_links = [prefix + as_id(n) for n in unsure if verdicts[n] is None and not files[n].remote]
     outputs = tuple(name.removesuffix(_OUR_FIRST_PLAN) for name in unsure if f"/{name}".endswith(f"/{_OUR_FIRST_PLAN}"))
     visible = [name for name in unsure if not (posixpath.basename(name).startswith(".") or name.startswith(outputs))]
@@ -350,10 +391,32 @@ def _from_listing(
             parts = [_open_container(prefix + as_id(name), files[name], options) for name in shards]
             return combine(path, [*parts, rest], listing.skipped + len(names) - len(shards))
     items += [Reject(prefix + as_id(name), verdict) for name, verdict in verdicts.items() if isinstance(verdict, str)]
-    skipped = listing.skipped + len(names) - len(items)
+    skipped = listing.skipped + len(names) - len(items) - masks
     if not items and not unlisted:
-        found = f"{skipped} other entries" if skipped else "it is empty"
-        raise PatchlineError(f"{path} holds no images ({found}): give a folder with JPEG, PNG or other image files")
+        raise PatchlineError(_why_no_inputs(path, kinds, skipped, videos))
     source = Listed(path, items + unlisted, skipped)
+    source.skipped_videos = videos
     source.broken_links = rest.broken_links
     return source
+
+
+def _loose_samples(
+    prefix: str, names: list[str], files: dict[str, File], mask_column: str | None
+) -> tuple[list[Sample | Reject], int]:
+    """The samples of the named files, and how many of the files have become their masks instead."""
+    metadata: list[dict[str, str]] = [{} for _ in names]
+    masks = {}
+    if mask_column is not None:
+        masks = pair_masks({name: files[name] for name in names}, mask_column)
+        names = list(masks)
+        metadata = [{} if mask is None else {mask_column: mask.location} for mask in masks.values()]
+    ids = [prefix + as_id(name) for name in names]
+    return build_samples(ids, [files[name] for name in names], metadata), used_masks(masks.values())
+
+
+def _why_no_inputs(path: str, kinds: Kinds, skipped: int, videos: int) -> str:
+    if videos:
+        return f"{path} holds no images, but {videos:,} video{'s' * (videos > 1)}. {HOW_TO_INCLUDE_VIDEOS}"
+    found = f"{skipped} other entries" if skipped else "it is empty"
+    wanted = "JPEG, PNG or other image" if kinds.takes_images else "MP4, WebM or other video"
+    return f"{path} holds no {kinds.noun} ({found}): give a folder with {wanted} files"

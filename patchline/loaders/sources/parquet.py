@@ -12,18 +12,18 @@ from patchline.errors import PatchlineError, first_line, scrubbed
 from patchline.io.files import File, raise_if_machine_fault, unreadable
 from patchline.io.retries import UnavailableError
 from patchline.io.waiting import raise_if_stopped
-from patchline.loaders.probe.formats import sniff
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.base import (
-    IMAGE_COLUMNS,
     Listed,
     Shard,
     Source,
+    hint_at_videos,
     pick_column,
     warn_of_another_image_column,
 )
 from patchline.loaders.sources.bulk import build_metadata, build_samples
-from patchline.loaders.sources.lists import PATH_COLUMNS, listed_file
+from patchline.loaders.sources.lists import listed_file, listed_mask
+from patchline.loaders.sources.media import KINDS, Kinds
 from patchline.loaders.sources.parquet_rows import RowReader, carried_values, plan_stretches, python_values
 from patchline.loaders.sources.read_ahead import BackgroundRead, Chunk, Chunks, Read, read_ahead
 
@@ -55,12 +55,12 @@ def _holds_bytes(kind: Any) -> bool:
     return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind))
 
 
-def _holds_no_images(file: File, footer: Any, column: str) -> bool:
+def _holds_no_images(file: File, footer: Any, column: str, kinds: Kinds) -> bool:
     """Whether a binary column's values are small and mostly start as no image does, as hashes are."""
     try:
         group = footer.row_group(0)
         stored = next(x for x in map(group.column, range(group.num_columns)) if x.path_in_schema == column)
-        if column.lower() in IMAGE_COLUMNS or stored.total_uncompressed_size > _SMALL_VALUE_BYTES * group.num_rows:
+        if column.lower() in kinds.columns or stored.total_uncompressed_size > _SMALL_VALUE_BYTES * group.num_rows:
             return False
         with file.open() as stream:
             table = pq.ParquetFile(stream, metadata=footer, buffer_size=2**16, pre_buffer=False)
@@ -71,7 +71,28 @@ def _holds_no_images(file: File, footer: Any, column: str) -> bool:
         raise_if_machine_fault(error)
         return False
     values = list(filter(None, rows[0].to_pylist()))
-    return 4 * sum(sniff(value) is not None for value in values) < len(values)
+    return 4 * sum(kinds.sniff(value) is not None for value in values) < len(values)
+
+
+def _pick_images(name: str, file: File, schema: Any, footer: Any, options: SourceConfig) -> str:
+    """The column that holds the inputs, or their paths."""
+    kinds = KINDS[options.media]
+    columns = [column for column in schema if column.name != options.mask_column]
+    binary = [column.name for column in columns if _holds_bytes(column.type)]
+    texts = [column.name for column in columns if column.type in (pa.string(), pa.large_string())]
+    if binary and not options.image_column and pick_column(name, texts, None, kinds.path_columns, "image_column"):
+        binary = [] if all(_holds_no_images(file, footer, column, kinds) for column in binary) else binary
+    usual = kinds.columns if binary else kinds.path_columns
+    stated = options.image_column or (binary[0] if len(binary) == 1 else None)
+    image = pick_column(name, schema.names, stated, usual, "image_column")
+    if image is None:
+        raise PatchlineError(
+            f"{name}: which of {binary or schema.names} holds the {kinds.noun}? Set source.image_column"
+            + hint_at_videos(schema.names, kinds)
+        )
+    if binary and not options.image_column:
+        warn_of_another_image_column(schema.names, image, kinds)
+    return image
 
 
 class ParquetShard(Shard):
@@ -79,18 +100,8 @@ class ParquetShard(Shard):
 
     def __init__(self, name: str, file: File, schema: Any, footer: Any, options: SourceConfig) -> None:
         super().__init__(name, file, footer.num_rows)
-        binary = [column.name for column in schema if _holds_bytes(column.type)]
-        texts = [column.name for column in schema if column.type in (pa.string(), pa.large_string())]
-        if binary and not options.image_column and pick_column(name, texts, None, PATH_COLUMNS, "image_column"):
-            binary = [] if all(_holds_no_images(file, footer, column) for column in binary) else binary
-        usual = IMAGE_COLUMNS if binary else PATH_COLUMNS
-        stated = options.image_column or (binary[0] if len(binary) == 1 else None)
-        image = pick_column(name, schema.names, stated, usual, "image_column")
-        if image is None:
-            raise PatchlineError(f"{name}: which of {binary or schema.names} holds the images? Set source.image_column")
-        if binary and not options.image_column:
-            warn_of_another_image_column(schema.names, image)
-        self._image = image
+        self._image = image = _pick_images(name, file, schema, footer, options)
+        self._mask = options.mask_column
         self._id = pick_column(name, schema.names, options.id_column, ("id",), "id_column")
         self.prefixes_ids = self._id is None
         self.has_own_ids = self._id is not None
@@ -174,6 +185,8 @@ class ParquetShard(Shard):
         """Turn a record batch that starts at row `first` into samples, column by column."""
         arrays = dict(zip(rows.schema.names, rows.columns, strict=True))
         columns = {name: carried_values(arrays[name]) for name in self.column_types}
+        if self._mask in columns:
+            columns[self._mask] = [listed_mask(self.file, cell) for cell in columns[self._mask]]
         images, paths = _images_and_paths(arrays[self._image])
         if paths is not None:
             columns[f"{self._image}_path" if "path" in columns else "path"] = paths

@@ -31,10 +31,10 @@ def select(source: Source, selection: Selection) -> Source:
     """The inputs of `source` that `selection` keeps, in the source's order."""
     selector = _Selector(source.name, selection)
     if not all(isinstance(part, Listed | Shard) for part in source.parts):
-        return combine(source.name, [StreamSubset(source.parts[0], selection, selector.check)])
+        return _like(source, combine(source.name, [StreamSubset(source.parts[0], selection, selector.check)]))
     selector.read_shards([part for part in source.parts if isinstance(part, Shard)])
     if source.members:
-        members = [selector.subset(member) for member in source.members]
+        members = [_like(member, selector.subset(member)) for member in source.members]
         subset = combine(source.name, members)
         subset.members = members
     else:
@@ -42,6 +42,11 @@ def select(source: Source, selection: Selection) -> Source:
     selector.check(selector.met, selector.example)
     if subset.count == 0:
         raise PatchlineError(f"exclude leaves no image of {source.name}: check the filter that made it")
+    return _like(source, subset)
+
+
+def _like(source: Source, subset: Source) -> Source:
+    subset.set_rules(source.rules)
     return subset
 
 

@@ -63,6 +63,7 @@ class ShardSubset(Shard):
         self.selection = selection.among(ids)  # This is small enough to send to a worker with the shard.
         self.positions = np.flatnonzero(np.fromiter(map(self.selection.keeps, ids), bool, len(ids)))
         super().__init__(whole.name, whole.file, len(self.positions))
+        self.set_rules(whole.rules)
         self.prefixes_ids = whole.prefixes_ids
         self.column_types = whole.column_types
         self._whole_count = len(ids)
@@ -103,6 +104,7 @@ class ShardSubset(Shard):
                 yield kept
                 kept = []
         self.skipped = self.whole.skipped
+        self.skipped_videos = self.whole.skipped_videos
         return kept + [self._lost(position) for position in positions[done:]]
 
     def _checked(self, items: Chunk, positions: Sequence[int]) -> Chunk:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from patchline.errors import PatchlineError
-from patchline.loaders.probe.formats import has_image_extension
+from patchline.loaders.sources.media import KINDS, Kinds
 from patchline.text import is_url
 
 Rows = list[tuple[int, dict[str, Any]]]  # with their line numbers
@@ -26,22 +26,20 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
     return ((number, line) for number, line in numbered if line)
 
 
-def looks_like_path(text: str) -> bool:
+def looks_like_path(text: str, kinds: Kinds) -> bool:
     """Whether a text is a URL, an image's name or one word with a slash, and so no title or caption."""
     is_word_with_slash = "/" in text and len(text.split()) == 1 and not text.startswith("#")
-    return (
-        is_url(text) or has_image_extension(text) or has_image_extension(text.partition("?")[0]) or is_word_with_slash
-    )
+    return is_url(text) or any(map(kinds.has_extension, (text, text.partition("?")[0]))) or is_word_with_slash
 
 
-def read_plain(text: str, exists: Callable[[str], bool]) -> tuple[Rows, int]:
+def read_plain(text: str, exists: Callable[[str], bool], kinds: Kinds) -> tuple[Rows, int]:
     """Read one path from each line, and count the lines left out as a title or as comments."""
     lines = [(number, line[1:-1] if line[0] == line[-1] == '"' else line) for number, line in _lines(text)]
-    first = next((number for number, line in lines if has_image_extension(line)), 0)
+    first = next((number for number, line in lines if kinds.has_extension(line)), 0)
     rows = [
         (number, {"path": line})
         for number, line in lines
-        if looks_like_path(line) or not (number < first or line.startswith("#")) or exists(line)
+        if looks_like_path(line, kinds) or not (number < first or line.startswith("#")) or exists(line)
     ]
     return rows, len(lines) - len(rows)
 
@@ -111,7 +109,12 @@ def _has_path(cells: list[str], columns: list[int], is_path: Callable[[str], boo
 
 
 def _find_header(
-    name: str, text: str, names_paths: Callable[[str], bool], is_path: Callable[[str], bool], usual_delimiter: str
+    name: str,
+    text: str,
+    names_paths: Callable[[str], bool],
+    is_path: Callable[[str], bool],
+    usual_delimiter: str,
+    kinds: Kinds,
 ) -> _Header | None:
     """Find the header. A title or a caption can hold a word such as `file` too, but has no paths right below it."""
     candidates = []
@@ -119,7 +122,7 @@ def _find_header(
         records = list(itertools.islice(_records(name, text[: 2**20], delimiter, strict=False), 2 * _HEADER_SEARCH))
         for at, (line, cells) in enumerate(records[:_HEADER_SEARCH]):
             columns = [column for column, cell in enumerate(cells) if names_paths(cell)]
-            if columns and not any(map(has_image_extension, cells)):
+            if columns and not any(map(kinds.has_extension, cells)):
                 path_lines = [number for number, row in records[at + 1 :] if _has_path(row, columns, is_path)]
                 if path_lines or not any(map(is_url, cells)):
                     candidates.append(_Header(line, delimiter, cells, columns, path_lines))
@@ -162,7 +165,12 @@ def _read_records(name: str, text: str, header: _Header, is_path: Callable[[str]
 
 
 def read_delimited(
-    name: str, text: str, names_paths: Callable[[str], bool], exists: Callable[[str], bool], usual_delimiter: str = ","
+    name: str,
+    text: str,
+    names_paths: Callable[[str], bool],
+    exists: Callable[[str], bool],
+    usual_delimiter: str = ",",
+    kinds: Kinds = KINDS["images"],
 ) -> Rows | None:
     """The rows under the header, or None if there is no header: an early row that names the column of paths.
 
@@ -170,9 +178,9 @@ def read_delimited(
     """
 
     def is_path(cell: str) -> bool:
-        return bool(cell) and (looks_like_path(cell) or exists(cell))
+        return bool(cell) and (looks_like_path(cell, kinds) or exists(cell))
 
-    found = _find_header(name, text, names_paths, is_path, usual_delimiter)
+    found = _find_header(name, text, names_paths, is_path, usual_delimiter, kinds)
     if found is None:
         return None
     header_line, header = found.line, found.cells

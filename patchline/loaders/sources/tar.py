@@ -4,24 +4,28 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from patchline.configs.job import SourceConfig
 from patchline.errors import BadImageError, PatchlineError
-from patchline.io.files import unreadable
+from patchline.io.files import File, unreadable
 from patchline.io.waiting import raise_if_stopped
 from patchline.loaders.probe import compiled
-from patchline.loaders.probe.formats import SHARD_EXTENSIONS
+from patchline.loaders.probe.video_formats import is_video
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources import sidecars
 from patchline.loaders.sources.base import Shard, filled
 from patchline.loaders.sources.bulk import build_objects, build_samples
 from patchline.loaders.sources.listing import look_at_many
+from patchline.loaders.sources.masks import mask_key, pair_masks, used_masks, with_mask
+from patchline.loaders.sources.media import KINDS, warn_of_videos
 from patchline.loaders.sources.read_ahead import BUDGET_BYTES, BackgroundRead, Chunk, Chunks, Read
 from patchline.loaders.sources.shard_names import TARS
 from patchline.loaders.sources.tar_archive import NO_DESCRIPTOR, Archive, TarMember
 from patchline.loaders.sources.tar_fallback import index_with_tarfile
-from patchline.loaders.sources.tar_index import ImageColumns, ShardIndex, index_with_extension
+from patchline.loaders.sources.tar_index import ImageColumns, ShardIndex, Wanted, index_with_extension
 
-_TAR_EXTENSIONS = frozenset(ending.rpartition(".")[2] for ending in TARS)
+_INNER_TARS = Wanted(frozenset(ending.rpartition(".")[2] for ending in TARS), lambda head: None, 1)
 _CHUNK_ITEMS = 1024
+_CHUNK_MASKS = 64
 
 
 class _InnerTar(NamedTuple):
@@ -45,6 +49,13 @@ class TarShard(Shard):
 
     inner_folders: tuple[str, ...] = ()  # one for each inner tar, once it has been read
 
+    def __init__(self, name: str, file: File, options: SourceConfig | None = None) -> None:
+        super().__init__(name, file)
+        options = options or SourceConfig()
+        # Lists of paths and ids may be long, and each of Ray's tasks gets a copy of the shard.
+        self._options = options.model_copy(update={"paths": [], "include": None, "exclude": None})
+        self.set_rules({key: value for key, value in options.rules.items() if key != "clip_seconds"})
+
     @property
     def is_read_in_place(self) -> bool:
         """Whether, going by its location, the shard needs no temporary copy."""
@@ -58,7 +69,8 @@ class TarShard(Shard):
             raise PatchlineError(f"{self.name} cannot be counted ({unreadable(error)}): check your access") from error
         if archive.lost_connection:
             raise PatchlineError(f"{self.name} cannot be counted ({archive.cut_short_by}): try again")
-        if inner_tars := self._inner_tars(archive, index):
+        inner_tars = self._inner_tars(archive, index)
+        if inner_tars or self._options.mask_column:
             return sum(map(len, self._contents(archive, index, inner_tars)))
         return index.images + len(_damage(self.name, index, archive.size, archive.cut_short_by))
 
@@ -78,7 +90,19 @@ class TarShard(Shard):
 
     def _open(self) -> tuple[Archive, ShardIndex]:
         archive = Archive(self.file)
-        return archive, _index(archive, 0, archive.size)
+        self.skipped_videos = 0
+        return archive, self._index_inputs(archive, 0, archive.size)
+
+    def _index_inputs(self, archive: Archive, start: int, end: int) -> ShardIndex:
+        kinds = KINDS[self.media]
+
+        def sniff(head: bytes) -> str | None:
+            found = kinds.sniff(head)
+            if found is None and is_video(head):
+                self.skipped_videos += 1
+            return found
+
+        return _index(archive, start, end, Wanted(kinds.shard_extensions, sniff, kinds.head_bytes))
 
     def _read(self) -> Iterator[Chunk]:
         try:
@@ -98,13 +122,15 @@ class TarShard(Shard):
                 seen |= new
                 done += len(items)
                 yield items
+            if self.skipped_videos:
+                warn_of_videos(self._options)
         finally:
             archive.release()
 
     def _inner_tars(self, archive: Archive, index: ShardIndex) -> list[_InnerTar]:
         if index.skipped <= index.images:
             return []
-        batches = _columns(_index(archive, 0, archive.size, _TAR_EXTENSIONS), self.name)
+        batches = _columns(_index(archive, 0, archive.size, _INNER_TARS), self.name)
         members = (member for columns in batches for member in zip(columns.ids, columns.ranges, strict=True))
         found = [
             _InnerTar(id_, start, min(start + size, archive.size))
@@ -115,11 +141,12 @@ class TarShard(Shard):
 
     def _contents(self, archive: Archive, index: ShardIndex, inner_tars: list[_InnerTar]) -> Iterator[Chunk]:
         self.skipped = index.skipped - len(inner_tars)
-        yield from (_samples(archive, columns) for columns in _columns(index, self.name))
+        yield from self._paired(_samples(archive, columns) for columns in _columns(index, self.name))
 
         def index_inner(inner: _InnerTar) -> ShardIndex | OSError | None:
             try:
-                return _index(archive, inner.start, inner.end) if inner.id.lower().endswith(".tar") else None
+                is_plain = inner.id.lower().endswith(".tar")
+                return self._index_inputs(archive, inner.start, inner.end) if is_plain else None
             except OSError as error:
                 return error
 
@@ -129,17 +156,29 @@ class TarShard(Shard):
             raise_if_stopped()
             if isinstance(inner_index, ShardIndex):
                 self.skipped += inner_index.skipped
-                yield from _inner_contents(archive, inner, inner_index)
+                yield from self._paired(_inner_contents(archive, inner, inner_index))
             elif inner_index is None:
                 yield [Reject(inner.id, "unsupported: a compressed tar within a tar. Unpack the outer one")]
             else:
                 yield [Reject(f"{inner.folder}/", unreadable(inner_index))]
         yield _damage(self.name, index, archive.size, archive.cut_short_by)
 
+    def _paired(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        """The images of one tar, each with its mask if `mask_column` is set. A mask may come anywhere in the tar."""
+        if (column := self._options.mask_column) is None:
+            yield from chunks
+            return
+        members = [item for chunk in chunks for item in chunk]
+        masks = pair_masks({item.id: item.image for item in members if isinstance(item, Sample)}, column)
+        items = [item for item in members if mask_key(item.id, column) is None]
+        self.skipped += len(members) - len(items) - used_masks(masks.values())
+        for first in range(0, len(items), _CHUNK_MASKS):
+            yield [with_mask(item, column, masks.get(item.id)) for item in items[first : first + _CHUNK_MASKS]]
 
-def _index(archive: Archive, start: int, end: int, extensions: frozenset[str] = SHARD_EXTENSIONS) -> ShardIndex:
+
+def _index(archive: Archive, start: int, end: int, wanted: Wanted) -> ShardIndex:
     index = index_with_tarfile if compiled.extension is None else index_with_extension
-    return index(archive, start, end, extensions)
+    return index(archive, start, end, wanted)
 
 
 def _columns(index: ShardIndex, name: str) -> Iterator[ImageColumns]:

@@ -132,9 +132,18 @@ class TarMember(Member):
         super().__init__(archive, (archive.descriptor, offset, size))
 
     def read(self, limit: int) -> bytes:
+        if self._is_whole():
+            check_length(self.range[2], limit)
+        return self.head(limit)
+
+    def _is_whole(self) -> bool:
         _, offset, size = self.range
-        if 0 <= size <= self.archive.size - offset:
-            check_length(size, limit)
+        return bool(0 <= size <= self.archive.size - offset)
+
+    def head(self, count: int) -> bytes:
+        _, offset, size = self.range
+        size = min(size, count)
+        if self._is_whole():
             try:
                 data = self.archive.read(offset, size)
             except OSError as error:
@@ -146,4 +155,4 @@ class TarMember(Member):
     def place(self) -> tuple[str, int, int] | None:
         _, offset, size = self.range
         path = self.archive.path()
-        return (path, offset, size) if path and 0 <= size <= self.archive.size - offset else None
+        return (path, offset, size) if path and self._is_whole() else None

@@ -5,11 +5,11 @@ from collections import Counter
 from typing import IO, Any
 
 from patchline.io.waiting import raise_if_stopped
-from patchline.loaders.probe.formats import HEAD_BYTES, is_named_as_image, sniff
+from patchline.loaders.probe.formats import is_named_as_image
 from patchline.loaders.sample import as_id
 from patchline.loaders.sources import sidecars
 from patchline.loaders.sources.tar_archive import Archive
-from patchline.loaders.sources.tar_index import ImageColumns, ShardIndex
+from patchline.loaders.sources.tar_index import ImageColumns, ShardIndex, Wanted
 
 # These limits are those of extension/tar.c.
 _MAX_HEADER_BYTES = 2**20
@@ -20,7 +20,8 @@ _CHUNK_IMAGES = 64
 _Extent = tuple[int, int]  # an offset and a size
 
 
-def index_with_tarfile(archive: Archive, start: int, end: int, extensions: frozenset[str]) -> ShardIndex:
+def index_with_tarfile(archive: Archive, start: int, end: int, wanted: Wanted) -> ShardIndex:
+    extensions, sniff, head_bytes = wanted
     members, damage, ends_in_members = _list_members(archive, start, end)
     last_sidecars = sidecars.group(members, keep_first=False)
     first_sidecars = sidecars.group(members, keep_first=True)
@@ -28,7 +29,7 @@ def index_with_tarfile(archive: Archive, start: int, end: int, extensions: froze
         (name, (archive.descriptor, offset, size))
         for name, (offset, size) in members
         if not sidecars.is_sidecar(name)
-        and (is_named_as_image(name, extensions) or (size > 0 and sniff(archive.read(offset, min(size, HEAD_BYTES)))))
+        and (is_named_as_image(name, extensions) or (size > 0 and sniff(archive.read(offset, min(size, head_bytes)))))
     ]
     # A later sidecar replaces an earlier one, unless the image comes again too, and the later one is the repeat's.
     times = Counter(name for name, _ in images)

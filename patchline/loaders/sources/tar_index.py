@@ -4,9 +4,17 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from patchline.io.waiting import raise_if_stopped, stop_flag
-from patchline.loaders.probe import compiled, formats
+from patchline.loaders.probe import compiled
 from patchline.loaders.sources.sidecars import MAX_SIDECAR_BYTES
 from patchline.loaders.sources.tar_archive import Archive
+
+
+class Wanted(NamedTuple):
+    """Which members are inputs: those with one of `extensions`, and those whose first bytes `sniff` knows."""
+
+    extensions: frozenset[str]
+    sniff: Callable[[bytes], str | None]
+    head_bytes: int
 
 
 class ImageColumns(NamedTuple):
@@ -26,10 +34,10 @@ class ShardIndex(NamedTuple):
     read_images: Callable[[int, str], ImageColumns]  # takes the first image's number and the prefix of the ids
 
 
-def index_with_extension(archive: Archive, start: int, end: int, extensions: frozenset[str]) -> ShardIndex:
-    """Index the tar in this range of the archive, with the interpreter lock released. `extensions` name its images."""
+def index_with_extension(archive: Archive, start: int, end: int, wanted: Wanted) -> ShardIndex:
+    """Index the tar in this range of the archive, with the interpreter lock released."""
     index, images, skipped, damage, ends_in_members = compiled.extension.index_shard(
-        archive.descriptor, start, end, " ".join(extensions), formats.sniff, formats.HEAD_BYTES, stop_flag()
+        archive.descriptor, start, end, " ".join(wanted.extensions), wanted.sniff, wanted.head_bytes, stop_flag()
     )
     raise_if_stopped()
 

@@ -10,15 +10,17 @@ from typing import Any
 
 from fsspec.utils import glob_translate
 
+from patchline.configs.job import SourceConfig
 from patchline.errors import BadImageError, PatchlineError, first_line
 from patchline.io.files import File, LocalFile, unreadable
 from patchline.io.locations import locate
-from patchline.loaders.probe.formats import is_named_as_image
 from patchline.loaders.sample import Reject, Sample, as_id
 from patchline.loaders.sources import sidecars
 from patchline.loaders.sources.base import Listed, shared_folder
 from patchline.loaders.sources.bulk import build_objects, build_samples
 from patchline.loaders.sources.listing import Listing, expand_braces, is_pattern, look_at_many
+from patchline.loaders.sources.masks import pair_masks, with_mask
+from patchline.loaders.sources.media import KINDS, Kinds
 from patchline.loaders.sources.shard_names import shards_among, unread_shards_message
 from patchline.loaders.sources.zip_member import ENCRYPTED, OVERLAPPING, RemoteZipMember, ZipMember
 
@@ -41,7 +43,9 @@ def split_zip_pattern(path: str) -> tuple[str, str, str] | None:
     return None if is_name else (match["folder"], match["pattern"], match["archive"])
 
 
-def open_zip(name: str, file: File, id_prefix: str, folder: str = "", pattern: str = "") -> Listed:
+def open_zip(
+    name: str, file: File, id_prefix: str, options: SourceConfig, folder: str = "", pattern: str = ""
+) -> Listed:
     """List a zip file's images, or those within `folder` that match `pattern`. Ids have their paths within `folder`.
 
     A file without a readable directory is a single reject.
@@ -62,18 +66,25 @@ def open_zip(name: str, file: File, id_prefix: str, folder: str = "", pattern: s
 
     each = look_at_many if file.remote else map
     files = [(path, member) for path, member in chosen if not f"/{path}".endswith("/")]
-    images, repeats = _unique(id_prefix, _images_among(files, each))
+    images, repeats = _unique(id_prefix, _inputs_among(files, KINDS[options.media], each))
+    masks = pair_masks(images, options.mask_column) if options.mask_column else {}
+    images = {path: images[path] for path in masks} if options.mask_column else images
     texts = sidecars.group(within, keep_first=True)
     paired = [sidecars.of_image(path, texts) if texts else {} for path in images]
     items = build_samples([id_prefix + as_id(path) for path in images], list(images.values()), paired)
-    used = {member for members in paired for member in members.values()}
+    used = {member for members in paired for member in members.values()} | set(filter(None, masks.values()))
     sizes = (member.range[2] for member in used)  # One that is too large by itself is a reject, and is never read.
     if sum(size for size in sizes if size <= sidecars.MAX_SIDECAR_BYTES) > _MAX_SIDECARS_BYTES:
         raise PatchlineError(f"the sidecars in {name} have over {_MAX_SIDECARS_BYTES:,} bytes together: use tar shards")
     if used:
         items = list(each(_with_sidecars_read, items))
+    if column := options.mask_column:
+        items = list(each(lambda pair: with_mask(pair[0], column, pair[1]), zip(items, masks.values(), strict=True)))
 
     source = Listed(name, items + repeats, sum(member not in used for _, member in files) - len(items) - len(repeats))
+    if source.skipped and options.media == "images":
+        videos = (path for path, _ in files if path not in images and KINDS["video"].is_named(path))
+        source.skipped_videos = sum(not _is_hidden(path) for path in videos)
     if images and source.skipped:
         _warn_of_unread_shards(name, (path for path, _ in files if path not in images))
     root = "" if pattern else shared_folder(images)  # `zip -r` puts the class folders into a single one.
@@ -139,10 +150,11 @@ def _is_hidden(path: str) -> bool:
     return "/." in folder.replace("/../", "/") or "/__MACOSX/" in folder
 
 
-def _images_among(files: _Entries, each: Callable[[Any, Iterable[Any]], Iterator[Any]]) -> _Entries:
+def _inputs_among(files: _Entries, kinds: Kinds, each: Callable[[Any, Iterable[Any]], Iterator[Any]]) -> _Entries:
     visible = [(path, member) for path, member in files if not (_is_hidden(path) or path.lower().endswith(_TEXTS))]
-    unsure = [member for path, member in visible if not is_named_as_image(path)]
-    verdicts = dict(zip(unsure, each(ZipMember.starts_as_image, unsure), strict=True))
+    visible = [(path, member) for path, member in visible if kinds.may_be_input(path)]
+    unsure = [member for path, member in visible if not kinds.is_named(path)]
+    verdicts = dict(zip(unsure, each(lambda member: member.starts_as(kinds), unsure), strict=True))
     return [(path, member) for path, member in visible if verdicts.get(member, True)]
 
 

@@ -7,7 +7,7 @@ import zlib
 from patchline.errors import BadImageError
 from patchline.io.files import File, check_length, unreadable
 from patchline.io.remote_files import RemoteFile
-from patchline.loaders.probe.formats import HEAD_BYTES, sniff
+from patchline.loaders.sources.media import Kinds
 from patchline.loaders.sources.members import Member
 
 ENCRYPTED, OVERLAPPING = -1, -2  # These stand in place of a compression method.
@@ -59,10 +59,16 @@ class ZipMember(Member):
         start = offset + _LOCAL_HEADER.size + name_length + extra_length
         return (path, start, size) if signature == b"PK\3\4" else None
 
-    def starts_as_image(self) -> bool:
+    def head(self, count: int) -> bytes:
         _, _, _, packed_size, method, _ = self.range
+        if method not in _READABLE:
+            return self.read(0)  # This raises the reason.
+        return self._unpack(min(packed_size, 2 * count + _PACKED_HEAD_BYTES), count)[:count]
+
+    def starts_as(self, kinds: Kinds) -> bool:
+        """Whether its first bytes make it an input."""
         try:
-            return method in _READABLE and bool(sniff(self._unpack(min(packed_size, _PACKED_HEAD_BYTES), HEAD_BYTES)))
+            return self.range[4] in _READABLE and bool(kinds.sniff(self.head(kinds.head_bytes)))
         except BadImageError:  # It may be one, and reading it gives the reject.
             return True
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from patchline.configs.job import Job, SourceConfig
+from patchline.configs.job import INPUT_RULES, Job
 from patchline.loaders.sources.base import Source
 from patchline.pipelines.extract.models import PinnedModel
 from patchline.pipelines.extract.worker import Setup
@@ -23,9 +23,8 @@ def describe(
     root = without_secrets(job.source.root or os.getcwd())
     config["source"] |= {"paths": [without_secrets(path) for path in paths], "root": root}
     config["source"] |= {key: _stored_ids(getattr(job.source, key)) for key in ("include", "exclude")}
-    for key in ("media", "clip_seconds"):  # Earlier versions can then open the output of a job that uses neither.
-        if config["source"][key] == SourceConfig.model_fields[key].default:
-            del config["source"][key]
+    for key in INPUT_RULES.keys() - job.source.rules.keys():  # Earlier versions refuse a key that they do not know.
+        del config["source"][key]
     config["output"]["path"] = None
     if setup is not None:
         config["run"]["device"] = setup.device

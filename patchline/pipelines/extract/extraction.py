@@ -16,6 +16,7 @@ from patchline.loaders.labels import Labels
 from patchline.loaders.sample import no_usable_image
 from patchline.loaders.sources import SourceSpec, open_configured
 from patchline.loaders.sources.base import Source, total_count
+from patchline.loaders.sources.media import HOW_TO_INCLUDE_VIDEOS, warn_of_videos
 from patchline.pipelines.extract.captions import check_captions
 from patchline.pipelines.extract.description import describe
 from patchline.pipelines.extract.guards import check_difference, check_ids
@@ -89,8 +90,7 @@ class Extraction:
         self.folder = Folder(job.output.path or "")
         self.stored = check_output(self.folder)
         self.source = open_configured(job.source.paths if source is None else source, job.source)
-        opened = {"media": self.source.media, "clip_seconds": self.source.clip_seconds}
-        job = job.model_copy(update={"source": job.source.model_copy(update=opened)})
+        job = job.model_copy(update={"source": job.source.model_copy(update=self.source.rules)})
         self.inputs = SourceInputs(self.source, _class_folders(job, self.source))
         if job.run.ray and self.inputs.is_stream:
             raise PatchlineError("a Python stream cannot be sent to Ray's workers: pass a list, or drop run.ray")
@@ -122,7 +122,7 @@ class Extraction:
                 reconcile(ledger)
             raise
         self.folder.sweep()
-        self._check_result(ledger)
+        self._check_result(ledger, tally)
         last_run = self._remember_source()["config"]
         in_shards = sum(part.skipped for unit, part in ledger.parts() if not (unit.is_dropped or unit.is_retried))
         return Report(
@@ -258,7 +258,7 @@ class Extraction:
             tally.add(result)
         return tally
 
-    def _check_result(self, ledger: Ledger) -> None:
+    def _check_result(self, ledger: Ledger, tally: Tally) -> None:
         rejects = ledger.rejects
         check_ids(ledger, self.source.name)
         if rejects and self.job.loader.strict:
@@ -268,4 +268,8 @@ class Extraction:
             )
         if ledger.is_finished and not ledger.rows:
             problem = no_usable_image(f"{self.source.name} gave", rejects)
+            if tally.skipped_videos:
+                raise PatchlineError(f"{problem}. {HOW_TO_INCLUDE_VIDEOS}, and choose a new output")
             raise PatchlineError(f"{problem}. Mend that, then run with --refresh")
+        if tally.skipped_videos and self.job.run.ray:  # Nobody sees the warnings of Ray's workers.
+            warn_of_videos(self.job.source)

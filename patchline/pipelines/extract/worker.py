@@ -49,6 +49,7 @@ class Tally:
     """What workers have done in a run, and the seconds that each stage took."""
 
     rows: int = 0
+    skipped_videos: int = 0  # members of shards
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
     shrunk: bool = False
     overtaken: bool = False  # by another run, in some unit
@@ -56,6 +57,7 @@ class Tally:
 
     def add(self, other: "Tally") -> None:
         self.rows += other.rows
+        self.skipped_videos += other.skipped_videos
         self.shrunk |= other.shrunk
         self.seconds = {stage: self.seconds[stage] + other.seconds[stage] for stage in STAGES}
         self.failures += other.failures
@@ -171,4 +173,5 @@ class Worker:
                 raise strict_error(first)
             if not collated.inputs:
                 writer.finish(task.target, task.source.skipped)
+                tally.skipped_videos += task.source.skipped_videos
         return collated.inputs

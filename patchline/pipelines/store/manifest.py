@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from patchline.configs.job import INPUT_RULES
 from patchline.errors import BadImageError, PatchlineError
 from patchline.pipelines.store.folder import Folder
 from patchline.pipelines.store.migration import migrate_plan
@@ -104,7 +105,8 @@ def _identity(model: Mapping[str, Any]) -> dict[str, Any]:
 
 def _source_identity(manifest: Mapping[str, Any]) -> dict[str, Any]:
     """Collect the settings that change the ids."""
-    return {f"source.{key}": manifest["config"]["source"][key] for key in ("image_column", "id_column")}
+    source = INPUT_RULES | manifest["config"]["source"]
+    return {f"source.{key}": source[key] for key in ("image_column", "id_column", *INPUT_RULES)}
 
 
 def _differences(there: Mapping[str, Any], here: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:

@@ -86,7 +86,7 @@ def test_doubts_are_errors():
         (two[:0], "has no rows"),
         (pd.DataFrame([[JPEGS[0], 1, 2]], columns=["image", "n", "n"]), r"the columns \['n'\] twice"),
         (pa.table({"image": JPEGS[:2], "id": [1, 1]}), "duplicate ids"),
-        (pa.table({"image": [[1, 2]]}), "has a list as its image"),
+        (pa.table({"image": [[1, 2]]}), "has a int as its image"),
     ]:
         with pytest.raises(PatchlineError, match=problem):
             patchline.open_source(table)
