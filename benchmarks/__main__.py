@@ -16,6 +16,7 @@ _WITH_PHOTOS = (
     "hardware_decoder",
     "bad_files",
     "training",
+    "views",
     "endurance",
 )
 _WITHOUT = ("encoders", "kernels", "qk_fusion", "scale")

@@ -12,7 +12,7 @@ from tests.helpers import SAMPLES
     ("command", "key"),
     [
         ("embed PHOTOS --no-compile", "ratios"),
-        *((f"{name} PHOTOS", "ratios") for name in ("siglip", "loader", "hardware_decoder", "training")),
+        *((f"{name} PHOTOS", "ratios") for name in ("siglip", "loader", "hardware_decoder", "training", "views")),
         ("sources PHOTOS --rows tar parquet web_mix --cores 1", "ratios"),
         ("urls PHOTOS", "ratio_to_target"),
         ("bad_files PHOTOS", "cpu_decoded"),
