@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from patchline.pipelines.extract.report import Report
     from patchline.pipelines.tools.search import search
     from patchline.processors.load import load_input_norm, load_processor
+    from patchline.trainer import Trainer
 
 __all__ = [
     "Batch",
@@ -28,6 +29,7 @@ __all__ = [
     "Reject",
     "Report",
     "Sample",
+    "Trainer",
     "embed",
     "fuse_qk_norm",
     "load_encoder",
@@ -48,6 +50,7 @@ _MODULES = {
     "Reject": "loaders.sample",
     "Report": "pipelines.extract.report",
     "Sample": "loaders.sample",
+    "Trainer": "trainer",
     "embed": "pipelines.extract.embed",
     "fuse_qk_norm": "encoders.fusion",
     "load_encoder": "encoders.load",

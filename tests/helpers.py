@@ -18,6 +18,7 @@ from patchline.pipelines.tools.reference import pixel_error, reference_processor
 
 SAMPLES = Path(__file__).parent.parent / "samples"
 PHOTOS = sorted(SAMPLES.glob("*.jpg"))
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
 @functools.cache

@@ -12,10 +12,9 @@ from PIL import Image
 
 import patchline
 from examples.digits import save_digits
-from tests.helpers import encode, jpeg, write_files
+from tests.helpers import ON_LOOPBACK, SAMPLES, encode, jpeg, picture, write_files
 
 FINETUNE = Path(__file__).parent.parent / "examples/finetune.py"
-ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +49,11 @@ def test_a_resumed_run_ends_with_the_same_weights(tmp_path, digits, tiny_vit, na
     def train(folder, *more):
         options = ["--model", tiny_vit, "--batch-size=52", "--save-every=2", *more]  # four steps in an epoch
         example = importlib.import_module(f"examples.finetune_{name}")
-        return example.main(list(map(str, [digits / "train", tmp_path / folder, *options]))).state_dict()
+        data = digits if name == "trainer" else digits / "train"
+        trained = example.main(list(map(str, [data, tmp_path / folder, *options])))
+        if name == "trainer":
+            assert 0 < [entry for entry in trained.state.log_history if "eval_loss" in entry][-1]["eval_accuracy"] <= 1
+        return trained.model.state_dict() if name == "trainer" else trained.state_dict()
 
     whole = train("whole")
     for step in (2, 4, 6):
@@ -97,6 +100,33 @@ def test_curating_trains_on_all_but_the_misfiled_images(tmp_path, tiny_vit, caps
     assert set(pd.read_parquet(tmp_path / "it's out/kept.parquet")["id"]) == set(right)
     first, _, last = map(float, re.findall(r"loss (\S+) on 16 of 18 images", capsys.readouterr().out))
     assert last < first
+
+
+@pytest.mark.hub
+def test_dino_lowers_its_loss_on_ten_views(capsys):
+    pytest.importorskip("nvidia.dali")
+    from examples import dino
+
+    dino.main([str(SAMPLES), "--sizes", "56", "28", "--epochs=2"])
+    first, last = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
+    assert 0 < last < first
+
+
+@pytest.mark.hub
+def test_segmentation_learns_where_a_photo_was_pasted(tmp_path, capsys):
+    from examples import segment
+
+    files = {"images/unmasked.jpg": jpeg()}
+    for n in range(4):
+        image, mask = picture(3, (160, 120)), Image.new("P", (160, 120))
+        corner = 80 * (n % 2), 0
+        image.paste(picture(1 + 4 * n, (80, 120)), corner)
+        mask.putpalette([0, 0, 0, 200, 30, 30])
+        mask.paste(1, (*corner, corner[0] + 80, 120))
+        files |= {f"images/{n}.jpg": encode(image), f"masks/{n}.png": encode(mask, "PNG")}
+    segment.main([str(write_files(tmp_path, files)), "--classes=2", "--size=98", "--epochs=4", "--learning-rate=3e-3"])
+    right = re.findall(r"(\S+)% of the pixels right, 1 samples rejected", capsys.readouterr().out)
+    assert float(right[0]) < 75 < 85 < float(right[-1])
 
 
 def rank_with_bad_files(rank, folder, processor):

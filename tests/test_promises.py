@@ -62,7 +62,9 @@ def public_surface(model):
     for module in (patchline, patchline.ops):
         for name in module.__all__:
             value, full = getattr(module, name), f"{module.__name__}.{name}"
-            if inspect.isclass(value):
+            if name == "Trainer":  # Its arguments and methods are transformers'.
+                yield full
+            elif inspect.isclass(value):
                 yield from members(full, value, is_made_by_users=name in ("Loader", "Sample", "Reject", "InputNorm"))
             else:
                 yield from arguments(full, value) if callable(value) else [full]
