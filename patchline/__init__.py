@@ -8,7 +8,7 @@ from patchline import work_queues
 if TYPE_CHECKING:
     from patchline import ops
     from patchline.batch import Batch
-    from patchline.encoders.base import PatchTokens
+    from patchline.encoders.base import Encoder, PatchTokens
     from patchline.encoders.fusion import fuse_qk_norm
     from patchline.encoders.load import load_encoder
     from patchline.errors import PatchlineError
@@ -19,13 +19,16 @@ if TYPE_CHECKING:
     from patchline.pipelines.extract.report import Report
     from patchline.pipelines.tools.search import search
     from patchline.processors.load import load_input_norm, load_processor
+    from patchline.processors.plan import Processor
     from patchline.trainer import Trainer
 
 __all__ = [
     "Batch",
+    "Encoder",
     "Loader",
     "PatchTokens",
     "PatchlineError",
+    "Processor",
     "Reject",
     "Report",
     "Sample",
@@ -44,9 +47,11 @@ __all__ = [
 # Each name is imported on first use. The loader's worker processes import this package too, and must not load torch.
 _MODULES = {
     "Batch": "batch",
+    "Encoder": "encoders.base",
     "Loader": "loaders.loader",
     "PatchTokens": "encoders.base",
     "PatchlineError": "errors",
+    "Processor": "processors.plan",
     "Reject": "loaders.sample",
     "Report": "pipelines.extract.report",
     "Sample": "loaders.sample",

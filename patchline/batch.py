@@ -12,8 +12,10 @@ from torch import Tensor
 
 from patchline.devices import upload
 from patchline.errors import PatchlineError
+from patchline.processors import fallback
 from patchline.processors.kinds import KINDS
 from patchline.processors.plan import Processor, ToHf
+from patchline.processors.prompts import with_text
 
 _BLANK_SIDE = 224
 
@@ -39,6 +41,7 @@ class Batch:
     repeats: int  # how many of the last samples are stand-ins, which the epoch also has elsewhere
     image_counts: list[int]  # how many images each sample has
     grid_counts: list[int]  # how many of `grids` each image has: two for tiles with a thumbnail, and usually one
+    _processed: dict[str, Any] | None  # what transformers has made of the pixels, for a processor that is not native
     views: list["Batch"]  # with `augment.views`, a batch for each view. `pixels` are then the first view's.
     masks: Tensor | None  # with the loader's `masks`: int64 class ids `[images, height, width]`, and 255 in padding
     boxes: list[Tensor] | None  # with its `boxes`: float32 `[boxes, 4]` for each image, as left, top, right and bottom
@@ -57,6 +60,7 @@ class Batch:
         repeats: int = 0,
         image_counts: list[int] | None = None,
         grid_counts: list[int] | None = None,
+        _processed: dict[str, Any] | None = None,
         views: Sequence["Batch"] = (),
         masks: Tensor | None = None,
         boxes: list[Tensor] | None = None,
@@ -76,6 +80,7 @@ class Batch:
         self.masks = masks
         self.boxes = boxes
         self.box_indices = box_indices
+        self._processed = _processed
         self._check()
 
     def _check(self) -> None:
@@ -155,22 +160,39 @@ class Batch:
 
         return moved(self)
 
-    def to_hf(self, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
+    def to_hf(
+        self, dtype: torch.dtype = torch.float32, *, text: str | Sequence[str] | None = None, **text_options: Any
+    ) -> dict[str, Any]:
         """Normalise the pixels, and lay them out as the Hugging Face processor does.
 
         Args:
             dtype: The dtype of `pixel_values`. With the default, Llama 4's stay bfloat16, as in transformers.
+            text: A prompt for each sample, with an image token for each of its images. CLIP takes any texts.
+            **text_options: The tokenizer's arguments, such as `padding="max_length"`. `padding` is True by default.
 
         Returns:
-            What the processor returns with `return_tensors="pt"`, on the batch's device.
+            What the image processor returns with `return_tensors="pt"`, on the batch's device. With `text`, it is what
+            the model's `AutoProcessor` returns.
+
+        Raises:
+            PatchlineError: If a prompt's image tokens do not match its sample's images.
 
         Example:
             >>> outputs = model(**batch.to_hf(torch.bfloat16))
+            >>> outputs = vlm(**batch.to_hf(torch.bfloat16, text=batch.column("prompt")))
         """
+        if text_options and text is None:
+            raise PatchlineError(f"to_hf takes {min(text_options)} only together with text")
         pixels = self.pixels
         if pixels.is_cuda:
             pixels.record_stream(torch.cuda.current_stream(pixels.device))
-        return _hf_converter(self.processor)(self, dtype) if self.sizes else {}
+        if not self.sizes:
+            inputs = {}
+        elif self.processor.is_native:
+            inputs = _hf_converter(self.processor)(self, dtype)
+        else:
+            inputs = fallback.on_device(self._processed or fallback.process_now(self), pixels.device, dtype)
+        return inputs if text is None else with_text(self, inputs, text, text_options, dtype)
 
 
 def replaced(batch: Batch, **changes: Any) -> Batch:
@@ -264,4 +286,5 @@ def by_image(batch: Batch) -> Batch:
 
 @functools.lru_cache(maxsize=32)
 def _hf_converter(processor: Processor) -> ToHf:
+    assert processor.kind != "transformers"
     return KINDS[processor.kind].hf_converter(processor)

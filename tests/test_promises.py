@@ -62,7 +62,9 @@ def public_surface(model):
     for module in (patchline, patchline.ops):
         for name in module.__all__:
             value, full = getattr(module, name), f"{module.__name__}.{name}"
-            if name == "Trainer":  # Its arguments and methods are transformers'.
+            if name == "Processor":  # Its other members are the plan, which is not promised.
+                yield from (full, *arguments(f"{full}.__call__", value.__call__), f"{full}.is_native")
+            elif name in ("Encoder", "Trainer"):  # One's members follow under an older name, one's are transformers'.
                 yield full
             elif inspect.isclass(value):
                 yield from members(full, value, is_made_by_users=name in ("Loader", "Sample", "Reject", "InputNorm"))

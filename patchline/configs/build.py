@@ -18,6 +18,7 @@ from patchline.processors.timm_transforms import TRANSFORM_KEYS
 _SECTIONS = sections()
 _KEYS = keys()
 _LISTS_OF_TEXT = (list[str], list[str] | None, str | list[str] | None)
+_MISSPELT = 0.9  # A key that is so similar to a known one is taken for a misspelling of it.
 _PROCESSOR_KEYS = sorted(
     {*NORM_KEYS, *TRANSFORM_KEYS, "image_processor_type"}.union(*(f.defaults for f in FAMILIES.values()))
 )
@@ -104,13 +105,18 @@ def build_job(*layers: Mapping[str, Any], places: Mapping[str, str] | None = Non
         job = Job.model_validate(tree)
     except pydantic.ValidationError as error:
         raise PatchlineError("; ".join(_explain(problem, origins) for problem in error.errors())) from None
-    overrides = {"": job.processor} | {f"models.{key}.": entry.processor for key, entry in job.models.items()}
-    for entry, processor in overrides.items():
-        for name, value in processor.items():
-            # A false value may switch off an option of the model's JSON that we do not implement.
-            if name not in _PROCESSOR_KEYS and (value or difflib.get_close_matches(name, _PROCESSOR_KEYS, 1, 0.9)):
-                raise PatchlineError(_unknown(f"{entry}processor.{name}", origins))
+    for key, alone in job.per_model().items():
+        _check_processor_keys(alone, "" if key is None else f"models.{key}.", origins)
     return job
+
+
+def _check_processor_keys(job: Job, entry: str, origins: Mapping[str, str]) -> None:
+    """Refuse a misspelt key here, where its place is known. Any other key is for the processor's class to judge."""
+    for name in () if job.model.trust_remote_code else job.processor:
+        if name not in _PROCESSOR_KEYS and difflib.get_close_matches(name, _PROCESSOR_KEYS, 1, _MISSPELT):
+            own = f"{entry}processor.{name}"
+            is_own = any(f"{given}.".startswith(f"{own}.") for given in origins)
+            raise PatchlineError(_unknown(own if is_own else f"processor.{name}", origins))
 
 
 def _given(key: str, origins: Mapping[str, str]) -> str:

@@ -12,16 +12,17 @@ from patchline.batch import Batch, blank_batch, split_batch
 from patchline.configs.job import Pooling
 from patchline.encoders.base import Encoder, PatchTokens, TextTower, check_features
 from patchline.encoders.heads import stored_labels, warn_of_classifier
+from patchline.encoders.shapes import PATCH_KINDS, is_encoded_singly
 from patchline.encoders.spec import EncoderSpec, FeatureSize
 from patchline.encoders.text import logit_scale_and_bias
 from patchline.encoders.transformers_parts import TEXT_SIDE, load_without
-from patchline.errors import PatchlineError, first_line
+from patchline.errors import JobError, PatchlineError, first_line
+from patchline.processors.fallback import mapped
 from patchline.processors.families.family import TileKind
 from patchline.processors.plan import Grids
 
 Outputs = dict[Pooling, Tensor | PatchTokens]
 _MOST_LEADING_TOKENS = 16  # class, distillation and register tokens
-_WHOLE = ("images", "padded")  # the kinds of plan that give whole images
 _TILED = get_args(TileKind)
 
 
@@ -31,14 +32,15 @@ class LibraryEncoder(Encoder):
     model: Any
 
     def _encode(self, batch: Batch) -> Tensor | PatchTokens:
-        if self.processor.kind not in ("padded", *_TILED) or len(batch) == 1:
-            return self.outputs(batch.to_hf(self.dtype), batch.grids)[self.pooling]
-        # Images of varying size run one at a time, since padding would make their features depend on their batch.
-        # So do tiled ones, whose tokens each model groups in a way of its own.
-        parts: list[Any] = [self._encode(part) for part in split_batch(batch, 1)]
-        if isinstance(parts[0], Tensor):
-            return torch.cat(parts)
-        return PatchTokens(torch.cat([part.values for part in parts]), [grid for part in parts for grid in part.grids])
+        if len(batch) > 1 and is_encoded_singly(self.processor):
+            return _joined([self._encode(single) for single in split_batch(batch, 1)])
+        result = self.outputs(batch.to_hf(self.dtype), batch.grids).get(self.pooling)
+        if result is None or len(result.grids if isinstance(result, PatchTokens) else result) != len(batch):
+            raise JobError(
+                f"{batch.ids[0]}: the model's output for this image's size or tiles has no {self.pooling!r} that "
+                "patchline can read. Call the model yourself with patchline.Loader and batch.to_hf()"
+            )
+        return result
 
     def outputs(self, inputs: Mapping[str, Tensor], grids: Grids) -> Outputs:
         """Run the model on the processor's tensors. Returns, for each pooling on offer, its vectors or tokens."""
@@ -63,6 +65,12 @@ class LibraryEncoder(Encoder):
             ) from error
         widths = {name: (out.values if isinstance(out, PatchTokens) else out).shape[1] for name, out in offered.items()}
         return check_features(spec.features, widths, layers=layers)
+
+
+def _joined(results: list[Any]) -> Tensor | PatchTokens:
+    if isinstance(results[0], Tensor):
+        return torch.cat(results)
+    return PatchTokens(torch.cat([each.values for each in results]), [each.grids[0] for each in results])
 
 
 class Adapter(LibraryEncoder):
@@ -94,15 +102,20 @@ class Adapter(LibraryEncoder):
     def _is_tower(self) -> bool:
         return hasattr(self.model, "get_image_features")
 
+    @property
+    def _is_encoder_decoder(self) -> bool:
+        return bool(getattr(self.model.config, "is_encoder_decoder", False)) and not self._is_tower
+
     def _run(self, inputs: Mapping[str, Tensor]) -> Any:
         function = self.model.get_image_features if self._is_tower else self.model.forward
         accepted = inspect.signature(function).parameters
         options = {} if self.layer is None else {"output_hidden_states": True}
-        tensors = {key: value for key, value in inputs.items() if key in accepted and isinstance(value, Tensor)}
-        return function(**{key: value.to(self.device) for key, value in tensors.items()}, **options)
+        arguments = {key: value for key, value in inputs.items() if key in accepted}
+        return function(**mapped(lambda tensor: tensor.to(self.device), arguments), **options)
 
     def _layers(self, inputs: Mapping[str, Tensor]) -> range:
-        if self.processor.kind not in _WHOLE:  # The hidden states of patches lie in each model's own order.
+        # The hidden states of patches and tiles lie in each model's own order.
+        if self.processor.kind not in ("images", "padded") or self._is_encoder_decoder:
             return range(0)
         count = len(getattr(self._run(inputs), "hidden_states", None) or ())
         return range(-count, count)
@@ -111,6 +124,12 @@ class Adapter(LibraryEncoder):
         result = self._run(inputs)
         if self.pooling == "logits":
             return {"logits": result.logits}
+        if self._is_tower and self.processor.patches is not None and self.processor.kind not in PATCH_KINDS:
+            images = 1 if is_encoded_singly(self.processor) else len(grids)
+            return _means(_packed(getattr(result, "pooler_output", result)), images)
+        if self._is_encoder_decoder:  # DETR's last hidden state holds its object queries, and no patches.
+            hidden = result.encoder_last_hidden_state
+            return _means(hidden.flatten(0, 1), len(hidden))
         canvas = inputs["pixel_values"].shape[-2], inputs["pixel_values"].shape[-1]
         if self.layer is not None:
             return with_plain_embedding(self._from_hidden_state(result.hidden_states[self.layer], canvas))
@@ -122,19 +141,17 @@ class Adapter(LibraryEncoder):
 
     def _from_tower(self, features: Any, grids: Grids, canvas: tuple[int, int]) -> Outputs:
         """Read `get_image_features`: the tokens that a language model would get, or a two-tower model's embedding."""
-        patches = None if self.processor.kind == "padded" else self.processor.patches
-        if isinstance(features, Tensor) and features.ndim == 2 and self.processor.kind in (*_WHOLE, "naflex"):
+        patches = self.processor.patches
+        if isinstance(features, Tensor) and features.ndim == 2 and (patches is None or self.processor.kind == "naflex"):
             return {"model": features}
-        values = features.flatten(0, -2) if isinstance(features, Tensor) else torch.cat(list(features))
-        if self.processor.kind in _TILED:  # All tokens are one image's, and with a thumbnail's they form no grid.
-            return dict.fromkeys(("model", "mean"), values.reshape(1, -1, values.shape[-1]).float().mean(1))
+        values = _packed(features)
         if patches is not None:
             shrink = patches.merge * patches.pool
             tokens = PatchTokens(values, [(rows // shrink, columns // shrink) for rows, columns in grids])
         elif grid := proportional_grid(len(values) // len(grids), canvas):
             tokens = PatchTokens(values, [grid] * len(grids))
         else:
-            return dict.fromkeys(("model", "mean"), values.view(len(grids), -1, values.shape[1]).float().mean(1))
+            return _means(values, len(grids))
         if sum(tokens.counts) != len(values):
             raise PatchlineError(f"it gave {len(values)} tokens, where its processor implies {sum(tokens.counts)}")
         return dict.fromkeys(("model", "mean", "tokens"), tokens)
@@ -156,6 +173,16 @@ class Adapter(LibraryEncoder):
         if hasattr(config, "mask_ratio"):  # An MAE shuffles its tokens even when it hides none.
             del outputs["tokens"]
         return outputs
+
+
+def _packed(features: Any) -> Tensor:
+    """Return a tower's tokens as `[tokens, width]`, whether it gave one tensor or one for each image."""
+    return torch.cat([part.flatten(0, -2) for part in ([features] if isinstance(features, Tensor) else features)])
+
+
+def _means(values: Tensor, images: int) -> Outputs:
+    """Offer the mean of tokens that form no grid. Each image has the same number of them."""
+    return dict.fromkeys(("model", "mean"), values.reshape(images, -1, values.shape[1]).float().mean(1))
 
 
 def from_feature_maps(maps: Tensor) -> Outputs:

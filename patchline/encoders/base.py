@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -66,7 +67,7 @@ def check_layer(features: FeaturesConfig, layers: range) -> None:
 
 
 class Encoder(nn.Module):
-    """A model that maps a `Batch` to features, and records no gradients. Get one from `load_encoder`.
+    """A model that maps images to features, and records no gradients. Get one from `load_encoder`.
 
     Attributes:
         processor: The model's processor, which the `Loader` must use.
@@ -77,6 +78,10 @@ class Encoder(nn.Module):
         labels: The name of each class, with `pooling="logits"`. Otherwise None.
         logit_scale: What the model multiplies the cosine of an image and a text by. None without a text side.
         logit_bias: What it adds to that product. None without a text side.
+
+    Example:
+        >>> encoder = patchline.load_encoder("facebook/dinov2-small")
+        >>> features = encoder("samples/cat.jpg")
     """
 
     def __init__(self, processor: Processor, features: FeaturesConfig, dim: int, text: TextTower | None = None) -> None:
@@ -101,21 +106,26 @@ class Encoder(nn.Module):
     def dtype(self) -> torch.dtype:
         return next(self.parameters()).dtype
 
-    def forward(self, batch: Batch) -> Tensor | PatchTokens:
-        """Encode a batch, on the encoder's device.
+    def forward(self, batch: Batch | Any) -> Tensor | PatchTokens:
+        """Encode images, on the encoder's device.
 
         Args:
-            batch: A batch from a `Loader` with this encoder's processor.
+            batch: A batch from a `Loader` with this encoder's processor, or whatever calling that processor takes: an
+                image, a list of images, or a list for each sample.
 
         Returns:
-            float32 `[len(batch), dim]`, or `PatchTokens` with `pooling="tokens"`. A sample of several images gets the
+            float32 `[samples, dim]`, or `PatchTokens` with `pooling="tokens"`. A sample of several images gets the
             mean of their features.
 
+        Raises:
+            PatchlineError: For an image that cannot be used, which it names.
+
         Example:
+            >>> features = encoder(["samples/cat.jpg", "samples/rocket.jpg"])
             >>> features = encoder(next(iter(patchline.Loader("samples/", encoder.processor))))
         """
         if not isinstance(batch, Batch):
-            raise PatchlineError(f"an encoder takes a Batch from a patchline.Loader, not a {type(batch).__name__}")
+            batch = self.processor._batch_of(batch, self.device)
         if not self._takes(batch.processor):
             raise PatchlineError("the batch comes from another processor: use Loader(..., processor=encoder.processor)")
         if 0 in batch.image_counts:

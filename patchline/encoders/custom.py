@@ -76,7 +76,8 @@ class ModuleEncoder(Encoder):
     def _encode(self, batch: Batch) -> Tensor:
         inputs = batch.to_hf(self.dtype)
         named = {key: value for key, value in inputs.items() if key in self._arguments}
-        result = self._call(**named) if "pixel_values" in named else self._call(inputs["pixel_values"], **named)
+        unnamed = [inputs["pixel_values"]] if "pixel_values" in inputs.keys() - named.keys() else []
+        result = self._call(*unnamed, **named)
         if isinstance(result, Mapping):
             result = next((result[key] for key in _OUTPUT_KEYS[self.pooling] if result.get(key) is not None), result)
         if isinstance(result, Tensor) and result.shape[2:] == (1, 1):  # a convolutional network's pooled map

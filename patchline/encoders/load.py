@@ -12,10 +12,13 @@ from patchline.devices import resolve_device
 from patchline.encoders.base import Encoder
 from patchline.encoders.heads import names_a_classifier, warn_of_other_heads
 from patchline.encoders.models.qwen3_embedder import with_embedder_defaults
-from patchline.encoders.registry import find_architecture
-from patchline.encoders.spec import EncoderSpec
+from patchline.encoders.models.vit_variants import VARIANTS
+from patchline.encoders.registry import find_architecture, library_adapter
+from patchline.encoders.shapes import PATCH_KINDS, is_encoded_singly
+from patchline.encoders.spec import Architecture, EncoderSpec
 from patchline.io.model_files import DEFAULT_MODEL, OPEN_CLIP_CONFIG, ModelFiles
 from patchline.processors.load import resolve_processor
+from patchline.processors.plan import Processor
 
 _TYPICAL_SIZE = (480, 640)
 _TYPICAL_PATCH = 16
@@ -50,7 +53,7 @@ def load_encoder(
         trust_remote_code: Whether code from the model's repository may run.
 
     Returns:
-        A module for inference that maps a `Batch` to float32 features.
+        A module for inference that maps images or a `Batch` to float32 features.
 
     Example:
         >>> encoder = patchline.load_encoder("facebook/dinov2-small")
@@ -67,7 +70,7 @@ def load_encoder(
 
 def build_encoder(files: ModelFiles, device: torch.device, job: Job) -> Encoder:
     spec = encoder_spec(files, device, job)
-    encoder = find_architecture(files, job.features.pooling).build(spec).eval()
+    encoder = _architecture(files, job.features.pooling, spec.processor).build(spec).eval()
     encoder._origin = files
     warn_of_other_heads(spec.files, spec.features)
     return encoder
@@ -76,20 +79,28 @@ def build_encoder(files: ModelFiles, device: torch.device, job: Job) -> Encoder:
 def feature_shape(files: ModelFiles, job: Job) -> tuple[int, int]:
     """Return the features' width, and how many vectors a typical photo gives. Only the adapter loads weights for it."""
     spec = encoder_spec(files, torch.device("cpu"), job)
-    dim, patch_size = find_architecture(files, job.features.pooling).feature_size(spec)
+    dim, patch_size = _architecture(files, job.features.pooling, spec.processor).feature_size(spec)
     if job.features.pooling != "tokens":
         return dim, 1
-    patches = None if spec.processor.kind == "padded" else spec.processor.patches
+    patches = spec.processor.patches if spec.processor.kind in PATCH_KINDS else None
     token_side = patches.size * patches.merge * patches.pool if patches else patch_size or _TYPICAL_PATCH
     return dim, spec.processor.area(*_TYPICAL_SIZE) // token_side**2
 
 
-def describe_route(files: ModelFiles, pooling: Pooling = "model") -> str:
+def _architecture(files: ModelFiles, pooling: Pooling, processor: Processor | None) -> Architecture:
+    """The packed vision transformers need images of one size from a native plan. Their adapter takes any."""
+    is_unfit = processor is not None and (not processor.is_native or is_encoded_singly(processor))
+    if is_unfit and (model_config(files) or {}).get("model_type") in VARIANTS:
+        return library_adapter(files)
+    return find_architecture(files, pooling)
+
+
+def describe_route(files: ModelFiles, pooling: Pooling = "model", processor: Processor | None = None) -> str:
     """Say which encoder a model gets, for `patchline info`."""
     config = model_config(files)
     if config is None:
         return "none: there is no config.json"
-    route = find_architecture(files, pooling).route
+    route = _architecture(files, pooling, processor).route
     return f"{route}; its trained classifier runs only with pooling logits" if names_a_classifier(config) else route
 
 
@@ -107,7 +118,7 @@ def encoder_spec(files: ModelFiles, device: torch.device, job: Job) -> EncoderSp
     return EncoderSpec(
         files=files,
         config=config,
-        processor=resolve_processor(files, job.processor),
+        processor=resolve_processor(files, job.processor, job.model.trust_remote_code),
         features=job.features,
         device=device,
         dtype=getattr(torch, job.model.dtype.replace("auto", "bfloat16" if has_bfloat16 else "float32")),

@@ -26,6 +26,7 @@ from patchline.loaders.schedule.steps import Step
 from patchline.loaders.stages import Stage, StagePipeline
 from patchline.loaders.targets.follow import TargetFollower
 from patchline.loaders.targets.read import TargetReader, check_targets
+from patchline.loaders.transformers_stage import held_pixels, with_transformers
 from patchline.loaders.view_groups import view_groups
 from patchline.loaders.views import ViewPlanner
 from patchline.processors.plan import Processor
@@ -125,6 +126,10 @@ class Engine:
             ),
             Stage("collate", functions.new_collator()),
         ]
+        if not all(processor.is_native for processor in self._processors):
+            process = functools.partial(with_transformers, self._backend.decoders().transformers, functions.load)
+            budget = _DECODING_BATCHES * config.max_batch_pixels
+            stages.append(Stage("transformers", process, self._threads, cost=held_pixels, budget=budget))
         chunks = functions.read.unread_chunks(steps, join=join_steps)
         return Pass(StagePipeline(chunks, stages, stop or threading.Event()))
 

@@ -30,6 +30,7 @@ from patchline.configs.job_file import load_job
 from patchline.devices import resolve_device, resolve_ranks
 from patchline.errors import PatchlineError
 from patchline.io import waiting
+from patchline.io.model_files import ModelFiles
 from patchline.loaders.decode.backend import Backend
 from patchline.loaders.decode.decoders import DaliOps
 from patchline.loaders.engine import WAITS, Engine, Pass
@@ -48,7 +49,7 @@ from patchline.loaders.schedule.state import (
 from patchline.loaders.sources import SourceSpec, open_configured, open_mixture, open_source
 from patchline.loaders.sources.media import HOW_TO_INCLUDE_VIDEOS
 from patchline.loaders.stages import in_background
-from patchline.processors.load import load_processor
+from patchline.processors.load import ProcessorSource, load_processor, resolve_processor
 from patchline.processors.plan import Processor
 
 _BATCH_SIZE = 64
@@ -67,7 +68,7 @@ class Loader:
 
     Args:
         source: Whatever `open_source` takes: folders, globs, archives, tables, images in memory or `Sample`s.
-        processor: A Hub id, a model's folder, or the result of `load_processor`.
+        processor: The result of `load_processor`, or whatever that takes, such as a Hub id.
         batch_size: Images in a batch, on each rank. 64 by default, and only a cap with `max_patches`.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
         media: Which files are inputs: `images`, `video` or `all`. By default images, or what an opened source has.
@@ -112,7 +113,7 @@ class Loader:
     def __init__(
         self,
         source: SourceSpec,
-        processor: str | os.PathLike[str] | Processor,
+        processor: Processor | ProcessorSource,
         *,
         batch_size: int | None = None,
         device: str | torch.device = "auto",
@@ -169,7 +170,11 @@ class Loader:
         with waiting.url_timeout(config.url_timeout):
             opener = open_source if config.weights is None else functools.partial(open_mixture, weights=config.weights)
             self._source = opener(source, media=media, clip_seconds=clip_seconds)
-        self.processor = processor if isinstance(processor, Processor) else load_processor(processor)
+        self.processor = load_processor(processor)
+        if max_patches and not self.processor.is_native:
+            raise PatchlineError(
+                f"max_patches needs a native processor, and transformers runs {self.processor.family}: use batch_size"
+            )
         if max_patches and self.processor.patches is None:
             raise PatchlineError(
                 f"max_patches is for native-resolution processors, and {self.processor.family} gives whole images "
@@ -417,4 +422,5 @@ def _processor_of(job: Job) -> Processor:
     model = job.model
     if job.models or (model.is_factory and model.processor_from is None):
         raise PatchlineError("the file names no single processor, which a Loader needs: pass processor= as well")
-    return load_processor(model.processor_from or model.name, revision=model.revision, **job.processor)
+    files = ModelFiles(model.processor_from or model.name, model.revision)
+    return resolve_processor(files, job.processor, model.trust_remote_code)

@@ -44,6 +44,8 @@ def _with_size(processor: Processor, entry: ViewConfig) -> Processor:
         return processor
     height, width = entry.size
     problem = f"augment.views has the size {height} x {width}, but {processor.family}"
+    if not processor.is_native:
+        raise PatchlineError(f"{problem} is run by transformers, which would resize the view again: leave out size")
     if isinstance(processor.size_rule, ViewRule):
         raise PatchlineError(f"{problem} lays out its own tiles or padding: leave out size")
     if (patches := processor.patches) is not None:

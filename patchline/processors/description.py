@@ -1,11 +1,14 @@
 """A plan in words, for `patchline info` and for error messages. The words are never stored or compared."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 
 def describe_plan(plan: Mapping[str, Any]) -> dict[str, str]:
     """Describe the result of `Processor.to_dict`, which may have come from an output's manifest."""
+    if plan.get("native") is False:
+        return {"processor": plan["processor"], "settings": json.dumps(plan["settings"])}
     crops = [f"centre crop to {crop['width']} x {crop['height']}" for crop in plan["crops"]]
     weight, bias = (", ".join(f"{value:.6g}" for value in plan[key]) for key in ("weight", "bias"))
     options = plan.get("options", {})

@@ -1,21 +1,23 @@
-"""From a model's image settings to a `Processor` or an `InputNorm`. An unsupported setting is refused by name."""
+"""From a model's image settings to a `Processor` or an `InputNorm`."""
 
 import os
 from collections.abc import Mapping
 from typing import Any
 
-from patchline.errors import PatchlineError
+from patchline.errors import NoNativePlanError, PatchlineError
 from patchline.io.model_files import ModelFiles
 from patchline.ops import InputNorm
 from patchline.processors.affine import Affine, resolve_affine
-from patchline.processors.families import FAMILIES, Family
+from patchline.processors.fallback import fallback_processor
+from patchline.processors.families import Family
 from patchline.processors.kinds import KINDS
+from patchline.processors.origin import Origin
 from patchline.processors.plan import Layout, Processor, Resample
-from patchline.processors.read import read_settings
+from patchline.processors.read import given_origin, native_settings, read_origin
 from patchline.processors.settings import Settings
 from patchline.processors.timm_transforms import transform_processor
 
-_SUPPORTED = f"Supported processors: {', '.join(FAMILIES)}"
+ProcessorSource = str | os.PathLike[str] | Mapping[str, Any] | Any  # Any stands for transformers' classes.
 _RESAMPLE: tuple[Resample, ...] = ("nearest", "lanczos", "bilinear", "bicubic")  # by Pillow's numbers
 _OTHER_RESAMPLE = (4, 5)  # Pillow's box and Hamming filters
 # Every class has the first, and the others concern only label maps and annotations.
@@ -27,22 +29,35 @@ _OTHER_OPTIONS = {
 }  # fmt: skip
 
 
-def load_processor(model: str | os.PathLike[str], *, revision: str | None = None, **overrides: Any) -> Processor:
-    """Load the image processor of a Hub model or a local folder.
+def load_processor(
+    model: ProcessorSource, *, revision: str | None = None, trust_remote_code: bool = False, **overrides: Any
+) -> Processor:
+    """Load an image processor. One that has no native plan works too, with transformers doing its work.
 
     Args:
-        model: A Hugging Face model id, or a local folder.
+        model: A Hugging Face model id, a local folder, a dict of processor JSON, timm's data config, or an image
+            processor or full processor of transformers.
         revision: A branch, tag or commit on the Hub.
-        **overrides: Keys of the processor's JSON, such as `max_pixels`. One that would have no effect is an error.
+        trust_remote_code: Whether a processor class from the model's repository may run.
+        **overrides: Keys of the processor's JSON, such as `max_pixels`. One that the class does not have is an error.
 
     Returns:
-        The processor's frozen plan, which a `Loader` takes.
+        The processor, which you can call on images or give to a `Loader`.
+
+    Raises:
+        PatchlineError: If the model has no image settings, or neither patchline nor transformers can use them.
 
     Example:
         >>> processor = patchline.load_processor("Qwen/Qwen2.5-VL-3B-Instruct", max_pixels=200_000)
         >>> loader = patchline.Loader("samples/", processor)
     """
-    return resolve_processor(ModelFiles(model, revision), overrides)
+    if isinstance(model, str | os.PathLike):
+        return resolve_processor(ModelFiles(model, revision), overrides, trust_remote_code)
+    if revision is not None:
+        raise PatchlineError(f"a {type(model).__name__} has no revision {revision!r}: drop it")
+    if isinstance(model, Processor):
+        return _resolve(model.origin.overridden(overrides)) if overrides else model
+    return _resolve(given_origin(model, overrides, trust_remote_code))
 
 
 def load_input_norm(
@@ -70,18 +85,34 @@ def load_input_norm(
         >>> norm = patchline.load_input_norm("facebook/dinov2-small")
         >>> pixel_values = norm(torch.zeros(1, 3, 224, 224, dtype=torch.uint8), torch.bfloat16)
     """
-    files = ModelFiles(model, revision)
-    if files.library != "transformers":
-        return InputNorm(*transform_processor(files, overrides).affine, layout or "images", enabled=enabled)
-    settings = read_settings(files, overrides)
+    origin = read_origin(ModelFiles(model, revision), overrides)
+    if origin.library != "transformers":
+        return InputNorm(*transform_processor(origin).affine, layout or "images", enabled=enabled)
+    settings = native_settings(origin)
     kind = KINDS[settings.family.kind if settings.family else "images"]
     return InputNorm(*resolve_affine(settings), layout or kind.layout, enabled=enabled)
 
 
-def resolve_processor(files: ModelFiles, overrides: Mapping[str, Any]) -> Processor:
-    if files.library != "transformers":
-        return transform_processor(files, overrides)
-    settings = read_settings(files, overrides)
+def resolve_processor(files: ModelFiles, overrides: Mapping[str, Any], trust_remote_code: bool = False) -> Processor:
+    return _resolve(read_origin(files, overrides, trust_remote_code))
+
+
+def _resolve(origin: Origin) -> Processor:
+    try:
+        return resolve_native(origin)
+    except NoNativePlanError:
+        pass
+    return fallback_processor(origin)
+
+
+def resolve_native(origin: Origin) -> Processor:
+    """Resolve the settings into a native plan, or raise NoNativePlanError."""
+    if origin.library != "transformers":
+        return transform_processor(origin)
+    is_own_class = origin.given_class is not None and not origin.given_class.__module__.startswith("transformers.")
+    if origin.is_remote_code or is_own_class:
+        raise NoNativePlanError(f"{origin.name}: {origin.class_name} is no class of transformers")
+    settings = native_settings(origin)
     family = _supported_family(settings)
     sizing = KINDS[family.kind].resolve_sizing(settings, family)
     affine = _for_rgb(settings, resolve_affine(settings))
@@ -96,20 +127,14 @@ def resolve_processor(files: ModelFiles, overrides: Mapping[str, Any]) -> Proces
         affine=affine,
         options=sizing.options,
         whitens_transparency=bool(settings.values.get("do_convert_rgb")) and not family.ignores_convert,
+        origin=origin,
     )
 
 
 def _supported_family(settings: Settings) -> Family:
     """Return the settings' family, or refuse a class or an option that patchline does not implement."""
-    if {"AutoImageProcessor", "AutoFeatureExtractor"} & set(settings.values.get("auto_map") or ()):
-        raise PatchlineError(f"{settings.origin}: {settings.class_name} is remote code (auto_map). {_SUPPORTED}")
-    if settings.class_name is None:
-        raise PatchlineError(
-            f"{settings.origin} names no processor class, and config.json implies none: "
-            f"override image_processor_type. {_SUPPORTED}"
-        )
     if settings.family is None:
-        raise PatchlineError(f"{settings.origin}: {settings.class_name} is not implemented. {_SUPPORTED}")
+        raise NoNativePlanError(f"{settings.origin}: {settings.class_name} has no native plan")
     _check_options(settings, settings.family)
     return settings.family
 
@@ -119,11 +144,7 @@ def _check_options(settings: Settings, family: Family) -> None:
     for key, value in settings.values.items():
         changes_output = key in _OTHER_OPTIONS or (key.startswith("do_") and key not in _HARMLESS_FLAGS)
         if changes_output and value and key not in family.defaults:
-            raise settings.not_native(
-                key,
-                f"which is not implemented: override it with false to go without. "
-                f"Supported settings: {', '.join(sorted(family.defaults))}",
-            )
+            raise settings.not_native(key, "which no native plan reads")
     for alias, key in family.aliases:
         if settings.values.get(alias, settings.values[key]) != settings.values[key]:
             raise settings.not_native(alias, f"but its newer name {key} is {settings.values[key]!r}: make them equal")

@@ -1,7 +1,7 @@
 """The frozen plan that the decoders and the encoders all read."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
@@ -10,6 +10,7 @@ from patchline.processors.affine import Affine
 from patchline.processors.description import describe_plan
 from patchline.processors.families import Kind
 from patchline.processors.geometry import Geometry, Resample, SizeRule, Span, View, ViewRule
+from patchline.processors.origin import NOWHERE, Origin
 
 if TYPE_CHECKING:
     import torch
@@ -29,6 +30,13 @@ class Packed(Protocol):
     sizes: list[tuple[int, int]]
     image_counts: list[int]
     grid_counts: list[int]
+
+
+class Samples(Packed, Protocol):
+    """With these further fields of a `Batch`, transformers can be run on it, and its errors can name a sample."""
+
+    ids: list[str]
+    processor: "Processor"
 
 
 # A `ToHf` maps a batch with at least one image, and a dtype, to what transformers' processor returns.
@@ -74,10 +82,19 @@ class Sizing(NamedTuple):
 
 @dataclass(frozen=True)
 class Processor:
-    """A Hugging Face image processor, resolved. Get one from `load_processor` or `encoder.processor`."""
+    """A Hugging Face image processor. Call it on images, or give it to a `Loader`.
+
+    Get one from `load_processor` or `encoder.processor`. It cannot be changed, and can be pickled and shared by
+    threads. Two that give the same tensors by the same steps are equal. Only the call and `is_native` are public: the
+    other members are the plan that patchline's stages read, and may change.
+
+    Example:
+        >>> processor = patchline.load_processor("facebook/dinov2-small")
+        >>> inputs = processor("samples/cat.jpg", return_tensors="pt")
+    """
 
     family: str
-    kind: Kind
+    kind: Kind | Literal["transformers"]
     size_rule: SizeRule | ViewRule
     crops: Crops
     resample: Resample
@@ -87,6 +104,46 @@ class Processor:
     whitens_transparency: bool = False  # `do_convert_rgb`: a colour that a file declares transparent becomes white
     rounds_crops_to_even: bool = False  # timm's and open_clip's centre crop
     options: Options | None = None
+    origin: Origin = field(default=NOWHERE, compare=False, repr=False)
+
+    @property
+    def is_native(self) -> bool:
+        """Whether patchline resizes and normalises the images. If not, it decodes them, and transformers does that."""
+        return self.kind != "transformers"
+
+    def __call__(
+        self,
+        images: Any,
+        *,
+        return_tensors: str | None = None,
+        device: "str | torch.device | None" = None,
+        dtype: "torch.dtype | None" = None,
+        **overrides: Any,
+    ) -> Any:
+        """Turn images into a model's inputs, as `AutoImageProcessor` does.
+
+        Args:
+            images: One image, a list of them, or a list for each sample. An image is a PIL image, an array, a tensor,
+                a path, a URL, encoded bytes or a binary file object.
+            return_tensors: `pt` for tensors and `np` for arrays. With None, whole images come as a list of tensors.
+            device: Where the images are decoded and resized. The default is the CPU, or the GPU that they are on.
+            dtype: The dtype of `pixel_values`. The default is float32.
+            **overrides: Settings for this call, such as `size`, or any other argument that transformers' class takes.
+
+        Returns:
+            transformers' `BatchFeature`.
+
+        Raises:
+            PatchlineError: For an image that cannot be used, which it names, or for an unknown argument.
+
+        Example:
+            >>> inputs = processor(["samples/cat.jpg"], return_tensors="pt", device="auto", dtype=torch.bfloat16)
+        """
+        return _calls().call(self, images, return_tensors, device, dtype, overrides)
+
+    def _batch_of(self, images: Any, device: "torch.device") -> Any:
+        """Load whatever the call takes as a `Batch`, with a sample for each entry of a list."""
+        return _calls().batch_of(self, images, device)
 
     @property
     def layout(self) -> Layout:
@@ -132,6 +189,8 @@ class Processor:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the plan as an output's manifest stores and compares it. docs/output.md lists the keys."""
+        if self.options is not None and not self.is_native:
+            return self.options.to_dict()
         patches = None
         if self.patches is not None:
             patches = {"size": self.patches.size, "layout": self.layout, "merge": self.patches.merge}
@@ -151,6 +210,13 @@ class Processor:
     def describe(self) -> dict[str, str]:
         """Return the plan in words, as `patchline info` prints it."""
         return describe_plan(self.to_dict())
+
+
+def _calls() -> Any:
+    """Import the module that runs a call. It needs the loader's stages, so this is the one import that points up."""
+    from patchline.loaders import call
+
+    return call
 
 
 def _six_digits(value: float) -> float:

@@ -11,6 +11,7 @@ from patchline.processors.affine import resolve_affine
 from patchline.processors.families import IMAGENET_NORM, OPENAI_NORM
 from patchline.processors.geometry import SizeRule
 from patchline.processors.kinds.images import Cover, Exactly, ShortestEdge
+from patchline.processors.origin import Origin
 from patchline.processors.plan import Processor, Sizing
 from patchline.processors.settings import Settings
 
@@ -33,22 +34,37 @@ TRANSFORM_KEYS = (*_TIMM_DEFAULTS, *_OPEN_CLIP_DEFAULTS)
 _MIN_CROP_PCT = 0.01
 
 
-def transform_settings(files: ModelFiles, overrides: Mapping[str, Any]) -> Settings:
-    """Read the transform's settings under its own library's keys: the overrides, the config, then the defaults."""
+def stored_transform(files: ModelFiles) -> tuple[str, dict[str, Any]]:
+    """Return the name of the file that describes the transform, and its settings under its own library's keys."""
     is_timm = files.library == "timm"
-    filename, defaults = ("config.json", _TIMM_DEFAULTS) if is_timm else (OPEN_CLIP_CONFIG, _OPEN_CLIP_DEFAULTS)
-    origin = f"{files.name}/{filename}" + (" with overrides" if overrides else "")
-    if unknown := [key for key in overrides if key not in defaults]:
-        raise PatchlineError(
-            f"{unknown[0]} is not a setting of {files.library}'s transform. These are: {', '.join(sorted(defaults))}"
-        )
+    filename = "config.json" if is_timm else OPEN_CLIP_CONFIG
     config = files.json(filename) or {}
     try:
-        stored = _timm_settings(config) if is_timm else _open_clip_settings(config)
+        if is_timm:
+            return filename, timm_transform(_timm_settings(config))
+        return filename, _with_defaults(_open_clip_settings(config), _OPEN_CLIP_DEFAULTS)
     except (AttributeError, KeyError, TypeError) as error:
-        raise PatchlineError(f"{origin} is not that of an image model of {files.library}: save it again") from error
-    values = {key: stored.get(key) or default for key, default in defaults.items()}
-    return Settings(origin, None, None, values | dict(overrides))
+        raise PatchlineError(
+            f"{files.name}/{filename} is not that of an image model of {files.library}: save it again"
+        ) from error
+
+
+def timm_transform(data_config: Mapping[str, Any]) -> dict[str, Any]:
+    return _with_defaults(data_config, _TIMM_DEFAULTS)
+
+
+def _with_defaults(stored: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: stored.get(key) or default for key, default in defaults.items()}
+
+
+def transform_settings(origin: Origin) -> Settings:
+    """Apply the overrides to the transform's settings."""
+    stored = origin.stored
+    if unknown := [key for key in origin.overrides if key not in stored]:
+        raise PatchlineError(
+            f"{unknown[0]} is not a setting of {origin.library}'s transform. These are: {', '.join(sorted(stored))}"
+        )
+    return Settings(origin.label, None, None, stored | origin.overrides)
 
 
 def _timm_settings(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,10 +80,10 @@ def _open_clip_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     return {**(config.get("preprocess_cfg") or {}), "size": config["model_cfg"]["vision_cfg"].get("image_size")}
 
 
-def transform_processor(files: ModelFiles, overrides: Mapping[str, Any]) -> Processor:
+def transform_processor(origin: Origin) -> Processor:
     """Resolve the transform of a timm or an open_clip model."""
-    settings = transform_settings(files, overrides)
-    is_timm = files.library == "timm"
+    settings = transform_settings(origin)
+    is_timm = origin.library == "timm"
     sizing = _timm_sizing(settings) if is_timm else _open_clip_sizing(settings)
     filters = ("bilinear", "bicubic", "nearest", "lanczos") if is_timm else ("bilinear", "bicubic")
     if settings.values["interpolation"] not in filters:
@@ -83,6 +99,7 @@ def transform_processor(files: ModelFiles, overrides: Mapping[str, Any]) -> Proc
         patches=None,
         affine=resolve_affine(dataclasses.replace(settings, values=norm)),
         rounds_crops_to_even=True,
+        origin=origin,
     )
 
 

@@ -47,7 +47,7 @@ def test_each_of_several_models_takes_what_it_does_not_set_from_the_job():
         ("loader.batch_size", "KEY=VALUE"),
         ("models.a.dtpye=float32", r"did you mean models\.a\.dtype"),
         ("models={a: {name: x, pooling: cls}}", r"did you mean models\.a\.features\.pooling"),
-        ("models={a: {name: x, processor: {sise: 3}}}", r"did you mean models\.a\.processor\.size"),
+        ("models={a: {name: x, processor: {crop_sizes: 3}}}", r"did you mean models\.a\.processor\.crop_size"),
         ("models.a.dtype=float32", r"models\.a: it has no name"),
         ("models=[a, b]", "a key for each model"),
         ("models={ID: x}", "the column id is taken"),

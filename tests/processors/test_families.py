@@ -85,7 +85,7 @@ def test_every_other_real_processor_file_is_refused_by_name(outside_data):
         "sam-vit-huge",
     }
     for name, cause in REFUSED.items():
-        with pytest.raises(PatchlineError, match=f"{cause}.*Supported processors"):
+        with pytest.raises(PatchlineError, match=cause):
             patchline.load_processor(outside_data / "processors" / name)
 
 

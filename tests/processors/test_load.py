@@ -8,7 +8,7 @@ from patchline import PatchlineError
 from patchline.processors.families import FAMILIES
 from patchline.processors.kinds.images import Exactly, ShortestEdge
 from patchline.processors.kinds.qwen_sizes import PixelRange
-from tests.helpers import processor_folder, write_files
+from tests.helpers import picture, processor_folder, write_files
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -49,24 +49,32 @@ def test_an_override_beats_every_stored_spelling(tmp_path, family, override):
 @pytest.mark.parametrize(
     ("family", "settings", "message"),
     [
-        ("Molmo2", {}, "Molmo2ImageProcessor is not implemented. Supported processors: CLIP, Siglip"),
+        ("Nonesuch", {}, "transformers cannot build NonesuchImageProcessor"),
         ("CLIP", {"auto_map": {"AutoImageProcessor": "x.Y"}}, "remote code"),
         (None, {"size": 224}, "override image_processor_type"),
-        ("CLIP", {"crop_to_patches": True}, "crop_to_patches"),
-        ("Beit", {"do_pad": True}, "do_pad"),
         ("CLIP", {"do_pad": True, "pad_size": 100}, "pad_size is 100, but images of 224 x 224 cannot be padded"),
-        ("ViT", {"resample": 5}, "resample is 5"),
         ("ViT", {"size": {"longest_edge": 5}}, "size is"),
         ("ViT", {"size": -3}, "size is -3"),
-        ("ViT", {"data_format": "channels_last"}, "data_format"),
         ("ViT", {"image_mean": [1, 2], "image_std": [1, 2]}, "loaded as RGB"),
         ("Gemma4", {"max_soft_tokens": 100}, "70, 140, 280, 560, 1120"),
-        ("Qwen2VL", {"do_resize": False}, "do_resize"),
+        ("ViT", {"resample": 9}, "resample is 9"),
     ],
 )
 def test_refusals(tmp_path, family, settings, message):
     with pytest.raises(PatchlineError, match=message):
         patchline.load_processor(processor_folder(tmp_path, family, **settings))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("CLIP", {"crop_to_patches": True}), ("Beit", {"do_pad": True}), ("Qwen2VL", {"do_resize": False})],
+)
+def test_transformers_takes_over_for_a_setting_without_a_native_plan(tmp_path, family, settings):
+    processor = patchline.load_processor(processor_folder(tmp_path, family, **settings))
+    assert not processor.is_native
+    assert processor.to_dict() == {"processor": f"{family}ImageProcessor", "native": False, "settings": settings}
+    image, theirs = picture(0, (56, 84)), transformers.AutoImageProcessor.from_pretrained(tmp_path)
+    assert processor(image, return_tensors="pt").pixel_values.equal(theirs(image, return_tensors="pt").pixel_values)
 
 
 def test_overrides_are_never_ignored(tmp_path):
@@ -76,3 +84,34 @@ def test_overrides_are_never_ignored(tmp_path):
         patchline.load_processor(tmp_path, max_pixels=1000)
     with pytest.raises(PatchlineError, match="did you mean resample"):
         patchline.load_processor(tmp_path, resampel=3)
+
+
+def test_other_sources_give_the_same_plan(tmp_path):
+    theirs = transformers.CLIPImageProcessor(size={"shortest_edge": 40}, crop_size=32)
+    theirs.save_pretrained(tmp_path)
+    stored = json.loads((tmp_path / "preprocessor_config.json").read_text())
+    for source in (theirs, stored, {"image_processor": stored}, patchline.load_processor(tmp_path)):
+        assert patchline.load_processor(source) == patchline.load_processor(tmp_path)
+        assert patchline.load_processor(source, resample=2) == patchline.load_processor(tmp_path, resample=2)
+    assert len({patchline.load_processor(source) for source in (theirs, stored, tmp_path)}) == 1
+    with pytest.raises(PatchlineError, match="is a list, but must be a Hub id"):
+        patchline.load_processor([])
+    with pytest.raises(PatchlineError, match="has no revision"):
+        patchline.load_processor(stored, revision="main")
+
+
+def test_a_subclass_of_the_users_is_not_taken_for_its_base():
+    class CLIPImageProcessor(transformers.CLIPImageProcessor):
+        def _preprocess(self, images, **options):
+            return super()._preprocess([255 - image for image in images], **options)
+
+    processor = patchline.load_processor(CLIPImageProcessor(crop_size=32))
+    assert not processor.is_native
+    assert processor(picture()).pixel_values[0].equal(CLIPImageProcessor(crop_size=32)(picture()).pixel_values[0])
+
+
+def test_timms_data_config():
+    timm = pytest.importorskip("timm")
+    config = timm.data.resolve_data_config({"input_size": (3, 48, 48), "crop_pct": 0.9, "mean": (0.1, 0.2, 0.3)})
+    ours = patchline.load_processor(config)(picture(), return_tensors="pt").pixel_values[0]
+    assert (ours - timm.data.create_transform(**config)(picture())).abs().mean() < 0.001

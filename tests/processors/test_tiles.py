@@ -17,7 +17,8 @@ from patchline.io.model_files import ModelFiles
 from patchline.pipelines.tools.reference import pixel_error, reference_image, reference_processor
 from patchline.processors.families import tiles
 from patchline.processors.kinds import KINDS
-from patchline.processors.load import resolve_processor
+from patchline.processors.load import resolve_native
+from patchline.processors.read import read_origin
 from tests.helpers import PHOTOS, jpeg, load_all, processor_folder, reasons
 
 SIZES = [[(150, 100)], [(61, 203), (64, 64)], [], [(20, 30)], [(333, 47), (130, 97), (97, 260)], [(128, 64)]]
@@ -212,7 +213,7 @@ def test_an_image_with_more_patches_than_lfm2_pads_to_is_a_reject(tmp_path):
 )
 def test_valid_settings_without_a_native_plan(tmp_path, family, key, value):
     with pytest.raises(NoNativePlanError, match=f"{key} is"):
-        resolve_processor(ModelFiles(processor_folder(tmp_path, family, **{key: value})), {})
+        resolve_native(read_origin(ModelFiles(processor_folder(tmp_path, family, **{key: value})), {}))
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from patchline.loaders.decode.dali.driver import NvjpegHandle
 from patchline.loaders.decode.decoded import Decoded
 from patchline.loaders.decode.in_memory import gather_pixels
 from patchline.loaders.decode.render import Augment, render
+from patchline.loaders.decode.transformers_runner import TransformersRunner
 from patchline.loaders.decode.transparency import Whitener
 from patchline.loaders.side_stream import SideStream
 from patchline.loaders.views import ViewPlanner, Views, plan_views
@@ -46,6 +47,7 @@ class Decoders:
         self._whitens = all(whitens)
         self._pillow = PillowDecoder(stream.device, threads, self._whitens)
         self._whitener = Whitener(stream.device, threads) if any(whitens) and not self._whitens else None
+        self.transformers = TransformersRunner(stream, threads)
         self._dali = None
         self._augmenters: dict[Augmentation | None, Augment] = {}
         if use_dali:
@@ -88,6 +90,7 @@ class Decoders:
 
     def close(self) -> None:
         self._pillow.close()
+        self.transformers.close()
         if self._whitener is not None:
             self._whitener.close()
         self._augmenters = {}

@@ -33,6 +33,11 @@ def check_targets(processors: Sequence[Processor], config: LoaderConfig) -> None
             "augment.policy rotates, shears and shifts images, which masks and boxes do not follow: leave it out"
         )
     for processor in processors:
+        if processor.kind == "transformers":
+            raise PatchlineError(
+                f"masks and boxes need a native processor, and transformers runs {processor.family}: "
+                "take them from batch.metadata, where they are unchanged"
+            )
         patch = processor.patches.size if processor.patches else 1
         if patch > 1 and KINDS[processor.kind].layout == "images":
             raise several_views_error(processor)

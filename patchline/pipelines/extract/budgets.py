@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from patchline.configs.job import MAX_BATCH_PIXELS, LoaderConfig
+from patchline.encoders.shapes import is_encoded_singly
 from patchline.memory import free_bytes
 from patchline.processors.plan import Processor
 
@@ -46,6 +47,8 @@ def _memory_share(free: int) -> float:
 
 def _gpu_batch_size(processor: Processor, share: float) -> int:
     """The budget is counted in pixels, so that a tile, which is one large patch, weighs as much as it holds."""
+    if not processor.is_native and is_encoded_singly(processor):
+        return 1  # transformers' work on a larger batch would have to be done again for each image.
     pixels = int(_GPU_BATCH_PATCHES * share) * _PATCH_SIDE**2
     patches = processor.patches
     if patches is not None and patches.limit:

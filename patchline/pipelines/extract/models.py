@@ -95,7 +95,7 @@ def pin_model(
         )
     files = ModelFiles(config.name, config.revision)
     job = with_embedder_defaults(files, job, stored["config"]["features"]["pooling"] if stored else None)
-    processor = resolve_processor(files, job.processor)
+    processor = resolve_processor(files, job.processor, job.model.trust_remote_code)
     if job.run.ray is not None:  # The warnings of Ray's workers do not reach the user.
         warn_of_heads(files, job.features)
     name = files.name if files.folder is None else str(files.folder.resolve())
@@ -124,7 +124,7 @@ def _pin_own_model(job: Job, own: Any, key: str | None) -> PinnedModel:
 
 def _processor_of(module: nn.Module, given: Any, job: Job) -> Processor:
     if isinstance(given, str | os.PathLike):
-        return resolve_processor(ModelFiles(given), job.processor)
+        return resolve_processor(ModelFiles(given), job.processor, job.model.trust_remote_code)
     processor = module.processor if given is None and isinstance(module, Encoder) else given
     if not isinstance(processor, Processor):
         raise PatchlineError(

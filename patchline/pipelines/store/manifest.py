@@ -153,7 +153,9 @@ def _describe_difference(key: str, there: Any, here: Any) -> str:
     if key == "processor":
         old, new = describe_plan(there), describe_plan(here)
         parts = [
-            _describe_difference(f"processor {name}", old[name], new[name]) for name in old if old[name] != new[name]
+            _describe_difference(f"processor {name}", old[name], new.get(name, "not set"))
+            for name in old
+            if old[name] != new.get(name)
         ]
         if parts:
             return "; ".join(parts)

@@ -22,7 +22,7 @@ _CONSTANTS = {"None": None, "True": True, "False": False}
 
 def migrate_plan(plan: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return a manifest's plan with explicit keys. Raises ValueError or KeyError for text that 0.1.0 did not write."""
-    if not isinstance(plan["size"], str):
+    if not isinstance(plan.get("size"), str):
         return plan
     rule, *crops = plan["size"].split(", then ")
     weight, bias = _groups(r"x \* \[(.+)\] \+ \[(.+)\]", plan["normalise"])

@@ -24,6 +24,7 @@ from patchline.pipelines.store.parts import part_name
 from patchline.pipelines.store.reconcile import counts
 from patchline.processors.description import describe_plan
 from patchline.processors.load import resolve_processor
+from patchline.processors.plan import Processor
 from patchline.text import is_url
 
 _OTHER_BYTES = 40  # a row's id, width and height
@@ -48,14 +49,19 @@ def describe_model(job: Job) -> dict[str, Any]:
 
 
 def _describe_named_model(files: ModelFiles, job: Job) -> dict[str, Any]:
-    processor = resolve_processor(files, job.processor)
+    processor = resolve_processor(files, job.processor, job.model.trust_remote_code)
     origin = {"model": files.name, "revision": files.revision or "none (a local folder)"}
-    return origin | processor.describe() | {"encoder": describe_route(files, job.features.pooling)}
+    return origin | _describe_processor(processor) | {"encoder": describe_route(files, job.features.pooling, processor)}
+
+
+def _describe_processor(processor: Processor) -> dict[str, str]:
+    route = "yes" if processor.is_native else "no: patchline decodes, and transformers does the rest on the CPU"
+    return processor.describe() | {"native": route}
 
 
 def _describe_own_model(model: PinnedModel) -> dict[str, Any]:
     origin = {key: model.identity[key] for key in ("model", "revision")}
-    return origin | model.processor.describe() | {"encoder": f"your own {type(model.module).__name__}"}
+    return origin | _describe_processor(model.processor) | {"encoder": f"your own {type(model.module).__name__}"}
 
 
 def _describe_stored_model(model: Manifest) -> dict[str, Any]:

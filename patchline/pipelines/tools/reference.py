@@ -24,10 +24,12 @@ from patchline.io.model_files import ModelFiles
 from patchline.loaders.decode.cpu.pillow import to_rgb
 from patchline.loaders.probe.pillow_header import is_deep_grey, open_image
 from patchline.ops import InputNorm
+from patchline.processors.fallback import mapped
 from patchline.processors.families.tiles import PAN_AND_SCAN
 from patchline.processors.kinds import KINDS
-from patchline.processors.read import read_settings
+from patchline.processors.read import merged_settings, read_origin
 from patchline.processors.timm_transforms import transform_settings
+from patchline.processors.transformers_classes import image_processor_of
 
 _PIXEL_KEYS = ("pixel_values", "image_pixel_values")
 
@@ -40,13 +42,13 @@ def reference_image(data: bytes) -> Image.Image:
     return load_image(to_rgb(file) if is_deep_grey(file) else file)
 
 
-def reference_processor(files: ModelFiles, overrides: Mapping[str, Any]) -> Any:
+def reference_processor(files: ModelFiles, overrides: Mapping[str, Any], trust_remote_code: bool = False) -> Any:
     """Load transformers' processor. If AutoImageProcessor cannot read the JSON, build the class from our settings."""
     if files.library != "transformers":
         return _transform_as_processor(files, overrides)
     import transformers
 
-    settings = read_settings(files, overrides)
+    settings = merged_settings(read_origin(files, overrides))
     changed = {key: settings.values[key] for key in overrides}
     if overrides and settings.family and "min_pixels" in settings.family.defaults:
         size = dict(settings.values["size"])
@@ -55,7 +57,9 @@ def reference_processor(files: ModelFiles, overrides: Mapping[str, Any]) -> Any:
         changed |= {key: settings.values[key] for key in PAN_AND_SCAN}
     try:
         try:
-            return transformers.AutoImageProcessor.from_pretrained(**files.origin(), trust_remote_code=False, **changed)
+            return transformers.AutoImageProcessor.from_pretrained(
+                **files.origin(), trust_remote_code=trust_remote_code, **changed
+            )
         except (OSError, ValueError):
             if settings.family is None:
                 raise
@@ -66,7 +70,7 @@ def reference_processor(files: ModelFiles, overrides: Mapping[str, Any]) -> Any:
 
 def _transform_as_processor(files: ModelFiles, overrides: Mapping[str, Any]) -> Callable[..., dict[str, Tensor]]:
     """Build timm's or open_clip's evaluation transform, to be called as transformers' processors are."""
-    values = dict(transform_settings(files, overrides).values)
+    values = dict(transform_settings(read_origin(files, overrides)).values)
     with library_of(files) as library:
         if files.library == "timm":
             transform = library.data.create_transform(**values)
@@ -82,6 +86,8 @@ def _transform_as_processor(files: ModelFiles, overrides: Mapping[str, Any]) -> 
 
 def pixel_error(batch: Batch, theirs: Mapping[str, Tensor]) -> tuple[float, float]:
     """Return the mean and largest pixel difference, in 8-bit levels; infinite if a key, shape or grid differs."""
+    if batch.processor.kind == "transformers":
+        return _fallback_error(batch, theirs)
     ours = {key: value.cpu() if isinstance(value, Tensor) else value for key, value in batch.to_hf().items()}
     if ours.keys() != theirs.keys() or not all(_agrees(key, value, theirs[key]) for key, value in ours.items()):
         return float("inf"), float("inf")
@@ -91,6 +97,26 @@ def pixel_error(batch: Batch, theirs: Mapping[str, Tensor]) -> tuple[float, floa
     errors = to_levels(ours[key] - theirs[key]).abs()
     unpadded = batch.pixels.numel() * (plan.patches.frames if plan.patches else 1)
     return float(errors.sum(dtype=torch.float64)) / unpadded, float(errors.max())
+
+
+def _fallback_error(batch: Batch, theirs: Mapping[str, Any]) -> tuple[float, float]:
+    """Compare the outputs of a class that is not native. Each float tensor counts as pixels."""
+    tensors: tuple[list[Tensor], list[Tensor]] = [], []
+    ours_without, theirs_without = (
+        mapped(found.append, dict(sorted(inputs.items())))
+        for found, inputs in zip(tensors, (batch.to_hf(), theirs), strict=True)
+    )
+    pairs = [(one.cpu(), other) for one, other in zip(*tensors, strict=False)]
+    if ours_without != theirs_without or not all(
+        _agrees("pixel_values" if one.is_floating_point() else "", one, other) for one, other in pairs
+    ):
+        return float("inf"), float("inf")
+    settings = vars(image_processor_of(batch.processor.origin))
+    level = settings.get("rescale_factor") or 1 / 255 if settings.get("do_rescale", True) else 1
+    if settings.get("do_normalize"):
+        level /= float(torch.tensor(settings.get("image_std") or 1).max())
+    errors = [(one - other).abs() / level for one, other in pairs if one.is_floating_point() and one.numel()]
+    return max((float(x.mean()) for x in errors), default=0.0), max((float(x.max()) for x in errors), default=0.0)
 
 
 def _agrees(key: str, ours: Any, theirs: Any) -> bool:

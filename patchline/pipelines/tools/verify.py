@@ -57,8 +57,8 @@ def verify(job: Job, count: int, progress: Callable[[int, int | None], None], *,
     images = open_configured(job.source.paths, job.source)
     files = ModelFiles(job.model.name, job.model.revision)
     job = with_embedder_defaults(files, job)
-    processor = resolve_processor(files, job.processor)
-    their_processor = reference.reference_processor(files, job.processor)
+    processor = resolve_processor(files, job.processor, job.model.trust_remote_code)
+    their_processor = reference.reference_processor(files, job.processor, job.model.trust_remote_code)
     encoder = None
     if not pixels_only and model_config(files) is not None and files.has_weights():
         pooling: Pooling = job.features.pooling if job.features.pooling in ("logits", "last") else "model"
