@@ -223,7 +223,8 @@ def _open_entries(source: Sequence[Any], options: SourceConfig) -> Source:
     whole = combine("the source", [*parts, Listed("the source", singles)])
     if len(parts) == 2 * len(source):  # No entry is a single image.
         whole.members = parts[1::2]
-    whole.media = joined_media(options.media if part.request is None else part.media for part in whole.members or parts)
+    opened = whole.members or parts or [whole]
+    whole.media = joined_media(options.media if part.request is None else part.media for part in opened)
     return whole
 
 
