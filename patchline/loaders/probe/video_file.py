@@ -1,6 +1,7 @@
 """Opening a video with PyAV and reading its packets. Worker processes import this, so it needs no torch."""
 
 import contextlib
+import functools
 import os
 import stat
 from collections.abc import Callable, Iterator
@@ -9,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from patchline.errors import BadImageError, JobError, first_line
-from patchline.io.files import unreadable
+from patchline.io.files import File, unreadable
 from patchline.loaders.probe.video_formats import VIDEO_HEAD_BYTES, ReadAt, demuxer_of, is_cut_short, why_not_a_video
 
-# A local path, the path, offset and length of an archive's member, or the encoded bytes.
-Location = str | os.PathLike[str] | tuple[str | os.PathLike[str], int, int] | bytes | memoryview | np.ndarray
+# A local path, the path, offset and length of an archive's member, the encoded bytes, or a remote file.
+Location = str | os.PathLike[str] | tuple[str | os.PathLike[str], int, int] | bytes | memoryview | np.ndarray | File
 
 TRUNCATED = "truncated: the file ends before its video does"
 _OPTIONS = {
@@ -22,6 +23,7 @@ _OPTIONS = {
 }
 _BUFFER_BYTES = 2**16
 _SPARE_BYTES = 2**30
+_REMOTE_BLOCK_BYTES, _REMOTE_BLOCKS = 2**20, 8
 
 
 def import_av() -> Any:
@@ -88,7 +90,31 @@ def _blame_the_read() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _open_remote_window(file: File) -> Iterator[_Window]:
+    """FFmpeg reads little at a time and jumps about, so whole blocks are fetched, and the latest are kept."""
+
+    @functools.lru_cache(_REMOTE_BLOCKS)
+    def block(number: int) -> bytes:
+        stream.seek(number * _REMOTE_BLOCK_BYTES)
+        return stream.read(_REMOTE_BLOCK_BYTES)
+
+    def read_at(at: int, size: int) -> bytes:
+        first, skip = divmod(at, _REMOTE_BLOCK_BYTES)
+        blocks = map(block, range(first, (at + size - 1) // _REMOTE_BLOCK_BYTES + 1))
+        return b"".join(blocks)[skip : skip + size]
+
+    with _blame_the_read():
+        stream = file.open()
+    with stream:
+        yield _Window(read_at, stream.seek(0, os.SEEK_END))
+
+
+@contextlib.contextmanager
 def _open_window(location: Location) -> Iterator[_Window]:
+    if isinstance(location, File):
+        with _open_remote_window(location) as window:
+            yield window
+        return
     if not isinstance(location, str | os.PathLike | tuple):
         data = np.frombuffer(location, np.uint8)
         yield _Window(lambda at, size: data[at : at + size].tobytes(), len(data))

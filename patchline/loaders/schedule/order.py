@@ -14,6 +14,7 @@ from patchline.loaders.schedule.patch_counts import PatchCounts
 from patchline.loaders.schedule.source_order import Item, SourceOrder
 from patchline.loaders.schedule.steps import BatchSampler, Step
 from patchline.loaders.sources.base import Source
+from patchline.loaders.sources.clips import check_all_probed
 from patchline.loaders.sources.counts import count_shards
 from patchline.loaders.sources.mixture import Mixture
 from patchline.processors.plan import Processor
@@ -112,6 +113,8 @@ class Order:
 
     def _total(self, rank: int, world_size: int, cancel: Event | None = None) -> int | None:
         """The number of inputs, if it is known. Shards are counted only where the steps depend on their counts."""
+        if world_size > 1:
+            check_all_probed(self._source)
         if self._is_mixture or (not self._config.max_patches and (self._config.is_even or world_size > 1)):
             count_shards(self._source.parts, rank, world_size, cancel)
         return self._inputs.total

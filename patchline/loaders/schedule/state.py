@@ -11,12 +11,12 @@ import pydantic
 from patchline.configs.job import INPUT_RULES
 from patchline.errors import BadImageError, PatchlineError, first_problem
 from patchline.loaders.probe.formats import LOOSE_EXTENSIONS, has_image_extension
-from patchline.loaders.sample import Reject, Sample, images_of, read_bytes
+from patchline.loaders.sample import Reject, Sample, read_bytes
 from patchline.loaders.sources.base import Listed, Shard, Source
 from patchline.loaders.sources.members import head_of
 from patchline.loaders.sources.mixture import Mixture
 from patchline.loaders.sources.subsets import ShardSubset, StreamSubset
-from patchline.loaders.window import Window
+from patchline.loaders.window import files_of
 
 _SPOT_CHECKS = 8
 _CHECKED_BYTES = 2**18
@@ -77,8 +77,7 @@ def _checksum(item: Sample | Reject, limit: int, *, has_videos: bool) -> int:
     """A checksum of a sample's images. Among videos, which may be huge, it covers only the start of each file."""
     checksum = 0
     try:
-        for image in images_of(item):
-            file = image.video if isinstance(image, Window) else image
+        for file in files_of(item):
             data = head_of(file, _CHECKED_BYTES) if has_videos else read_bytes(Sample(item.id, file), limit)
             checksum = zlib.crc32(data, checksum)
     except BadImageError:

@@ -71,10 +71,21 @@ class Shard(Source):
     """A file that holds many inputs, which are read in order."""
 
     prefixes_ids = True  # Its samples' ids start with its name and a slash.
+    caches_ids = False  # Its ids take a whole read to find, so they are kept on disk.
+    is_self_contained = True  # Its inputs depend on no other file, so its stamp shows whether a stored count holds.
 
     def __init__(self, name: str, file: File, count: int | None = None) -> None:
         super().__init__(name, count)
         self.file = file
+
+    @property
+    def needs_copy(self) -> bool:
+        """Whether reading it takes a temporary copy."""
+        return False
+
+    def measure(self) -> int:
+        """Count the inputs. Every rank must find the same number, so a failure that may pass is raised."""
+        return len(self.ids())
 
     def ids(self) -> list[str]:
         """Read the ids of all its inputs, in order."""

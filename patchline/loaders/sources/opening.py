@@ -1,5 +1,6 @@
 """Tell which kind of source a user has passed, and open it."""
 
+import dataclasses
 import functools
 import os
 import posixpath
@@ -16,6 +17,7 @@ from patchline.io.remote_files import HttpFile, UnreachableError
 from patchline.loaders.sample import Reject, Sample, as_id
 from patchline.loaders.sources.base import Chained, Listed, Shard, Source, combine
 from patchline.loaders.sources.bulk import build_samples
+from patchline.loaders.sources.clips import cut_into_windows
 from patchline.loaders.sources.frames import is_frame, open_frame
 from patchline.loaders.sources.hf_datasets import is_dataset, is_saved_dataset, open_dataset, open_saved_dataset
 from patchline.loaders.sources.id_lists import IdSpec
@@ -127,8 +129,13 @@ def _open_request(request: _Request) -> Source:
         whole = _open_path(os.fspath(source), options, alone=alone) if is_path else _open(source, options)
         if whole.skipped_videos:
             warn_of_videos(options)
+        if options.clip_seconds is not None:
+            is_wanted = dataclasses.replace(selection or Selection(None, frozenset()), has_windows=True).keeps
+            whole = cut_into_windows(whole, options, is_wanted)
         _record_rules(whole, options)
-    opened = whole if selection is None else select(whole, selection)
+    opened = whole
+    if selection is not None:
+        opened = select(whole, dataclasses.replace(selection, has_windows=whole.media != "images"))
     if opened is not source:
         opened.request = request
     return opened

@@ -52,6 +52,12 @@ def read_ahead(reads: Iterable[Read], cancel: threading.Event | None = None) -> 
         pool.close()
 
 
+def chunks_of(read: Read) -> Iterator[Chunk]:
+    """Do a read in the calling thread."""
+    last = (yield from read.chunks) if isinstance(read, BackgroundRead) else list(read)
+    yield last
+
+
 class _ReadPool:
     """The reads in progress and their threads. A thread makes one chunk at a time and never waits for the consumer."""
 

@@ -89,7 +89,7 @@ class _Selector:
 
     def _listed_subset(self, source: Listed) -> Listed:
         ids = [as_id(item.id) for item in source.items]
-        self.met.update(self._selection.named.intersection(ids))
+        self.met.update(self._selection.met_by(ids))
         self.example = ids[0] if ids else self.example
         positions = [
             at for at, id_ in enumerate(ids) if self._selection.keeps(id_) or self._hides_named_id(source, at, id_)

@@ -4,22 +4,24 @@ import bisect
 import functools
 import hashlib
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from patchline.configs.job import MAX_FILE_BYTES
 from patchline.errors import BadImageError
 from patchline.io.waiting import raise_if_stopped
-from patchline.loaders.sample import Reject, Sample, as_id, read_bytes
+from patchline.loaders.sample import Reject, Sample, as_id, images_of
 from patchline.loaders.sources.base import Listed, Shard, Source
-from patchline.loaders.sources.read_ahead import BackgroundRead, Chunk, Chunks, Read
+from patchline.loaders.sources.members import Member
+from patchline.loaders.sources.read_ahead import BackgroundRead, Chunk, Chunks, Read, chunks_of
 from patchline.loaders.sources.streams import UserStream, add_to_head
-from patchline.loaders.sources.tar import TarShard
+from patchline.loaders.window import video_id_of
 
 _CHANGED = "unreadable: the shard has changed since its ids were read, or cannot be reached"
 _SPARSE_SHARE = 0.25
+_LARGEST_HELD_BYTES = 2**24  # A larger member, such as a video, stays in its shard's copy.
 
 
 @dataclass(frozen=True)
@@ -28,15 +30,36 @@ class Selection:
 
     include: frozenset[str] | None
     exclude: frozenset[str]
+    has_windows: bool = False  # A video's id then stands for all its windows, and a window's for its video's reject.
 
     def keeps(self, id_: str) -> bool:
-        return id_ not in self.exclude and (self.include is None or id_ in self.include)
+        if not self.has_windows:
+            return id_ not in self.exclude and (self.include is None or id_ in self.include)
+        is_excluded = id_ in self.exclude or video_id_of(id_) in self.exclude
+        return not is_excluded and (self.include is None or not self.include.isdisjoint(self._names_of(id_)))
+
+    def met_by(self, ids: Iterable[str]) -> frozenset[str]:
+        """The named ids that stand for one of `ids`."""
+        return self.named.intersection(
+            itertools.chain.from_iterable(map(self._names_of, ids)) if self.has_windows else ids
+        )
 
     def among(self, ids: Iterable[str]) -> "Selection":
         """This selection without what it names beyond `ids`."""
-        present = set(ids)
+        present = self.met_by(ids)
         include = None if self.include is None else self.include & present
-        return Selection(include, self.exclude & present)
+        return Selection(include, self.exclude & present, self.has_windows)
+
+    def _names_of(self, id_: str) -> Sequence[str]:
+        video = video_id_of(id_)
+        return self._named_by_video.get(video, ()) if id_ == video else (id_, video)
+
+    @functools.cached_property
+    def _named_by_video(self) -> dict[str, list[str]]:
+        named = defaultdict(list)
+        for id_ in self.named:
+            named[video_id_of(id_)].append(id_)
+        return named
 
     @functools.cached_property
     def named(self) -> frozenset[str]:
@@ -94,7 +117,7 @@ class ShardSubset(Shard):
         kept: Chunk = []
         at = positions[0]
         done = 0
-        for chunk in itertools.chain.from_iterable(map(_chunks_of, reads)):
+        for chunk in itertools.chain.from_iterable(map(chunks_of, reads)):
             raise_if_stopped()
             end = bisect.bisect_left(positions, at + len(chunk))
             kept += self._checked([chunk[position - at] for position in positions[done:end]], positions[done:end])
@@ -114,25 +137,21 @@ class ShardSubset(Shard):
             for item, position in zip(items, positions, strict=True)
         ]
         # A shuffle buffer holds a few images of very many sparse shards, and each would keep its temporary copy.
-        is_copied = isinstance(self.whole, TarShard) and not self.whole.is_read_in_place
         is_sparse = len(self.positions) < _SPARSE_SHARE * self._whole_count
-        return list(map(_in_memory, items)) if is_copied and is_sparse else items
+        return list(map(_in_memory, items)) if self.whole.needs_copy and is_sparse else items
 
     def _lost(self, position: int) -> Reject:
         return Reject(f"{self.name}#{position}", _CHANGED)
 
 
-def _chunks_of(read: Read) -> Iterator[Chunk]:
-    """Do a read in the calling thread."""
-    last = (yield from read.chunks) if isinstance(read, BackgroundRead) else list(read)
-    yield last
-
-
 def _in_memory(item: Sample | Reject) -> Sample | Reject:
+    if isinstance(item, Reject):
+        return item
     try:
-        return Sample(item.id, read_bytes(item, MAX_FILE_BYTES), item.metadata) if isinstance(item, Sample) else item
+        images = tuple(x.read(_LARGEST_HELD_BYTES) if isinstance(x, Member) else x for x in images_of(item))
     except BadImageError:  # The read stage tries again, under the loader's own limit, and words the reject.
         return item
+    return Sample(item.id, images if type(item.image) is tuple else images[0], item.metadata)
 
 
 class StreamSubset(UserStream):
@@ -165,8 +184,7 @@ class StreamSubset(UserStream):
         id_ = None
         for item in self.whole:
             id_ = as_id(item.id)
-            if id_ in self.selection.named:
-                met.add(id_)
+            met |= self.selection.met_by([id_])
             if self.selection.keeps(id_):
                 add_to_head(head, item)
                 yield item

@@ -47,6 +47,7 @@ class TarShard(Shard):
     If it has more tars than images, as ImageNet's has, the images of those follow its own.
     """
 
+    caches_ids = True
     inner_folders: tuple[str, ...] = ()  # one for each inner tar, once it has been read
 
     def __init__(self, name: str, file: File, options: SourceConfig | None = None) -> None:
@@ -57,12 +58,11 @@ class TarShard(Shard):
         self.set_rules({key: value for key, value in options.rules.items() if key != "clip_seconds"})
 
     @property
-    def is_read_in_place(self) -> bool:
-        """Whether, going by its location, the shard needs no temporary copy."""
-        return not self.file.remote and self.name.lower().endswith(".tar")
+    def needs_copy(self) -> bool:
+        """Whether, going by its location, the shard needs a temporary copy."""
+        return self.file.remote or not self.name.lower().endswith(".tar")
 
     def measure(self) -> int:
-        """Count the inputs. Every rank must find the same number, so a failure that may pass is raised."""
         try:
             archive, index = self._open()
         except Exception as error:
@@ -79,7 +79,7 @@ class TarShard(Shard):
         return itertools.chain.from_iterable(self._read())
 
     def reads(self, start: int, stop: int | None, filler: Iterable[Reject] = ()) -> Iterator[Read]:
-        shards_at_once = 3 if self.is_read_in_place else 2
+        shards_at_once = 2 if self.needs_copy else 3
         yield BackgroundRead(self._chunks(start, stop, filler), BUDGET_BYTES // shards_at_once)
 
     def _chunks(self, start: int, stop: int | None, filler: Iterable[Reject]) -> Chunks:

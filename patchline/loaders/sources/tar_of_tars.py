@@ -21,7 +21,7 @@ _PEEKED_MEMBERS = 4
 
 def with_random_access(shard: TarShard) -> Source:
     """A plain local tar of tars as a list of its images, whose class folders are the inner tars. Any other as it is."""
-    first_tar = _first_tar(shard) if shard.is_read_in_place else None
+    first_tar = None if shard.needs_copy else _first_tar(shard)
     if first_tar is None:
         return shard
     file = StampedPath(os.path.abspath(shard.file.location), shard.file.stamp())

@@ -5,12 +5,11 @@ import pyarrow.compute as pc
 
 from patchline.configs.job import RunConfig
 from patchline.errors import PatchlineError
-from patchline.io.files import LocalFile, is_remote
-from patchline.io.locations import content_of
-from patchline.loaders.sample import Sample
+from patchline.io.files import LocalFile, local_path
 from patchline.loaders.sources import UserStream
 from patchline.loaders.sources.base import check_unique
 from patchline.loaders.sources.subsets import ShardSubset
+from patchline.loaders.window import files_of
 from patchline.pipelines.extract.planning import STREAM, SourceDiff, SourceInputs
 from patchline.pipelines.store.ledger import Ledger
 
@@ -54,9 +53,8 @@ def _rows_without_input(inputs: SourceInputs, ledger: Ledger, difference: Source
     """Count the rows whose input is gone, including listed files that no longer exist, as on an unmounted disk."""
 
     def is_missing(id_: str) -> bool:
-        item = inputs.images.get(id_)
-        file = content_of(item.image) if isinstance(item, Sample) and not is_remote(item.image) else None
-        return isinstance(file, LocalFile) and not file.exists()
+        paths = map(local_path, files_of(inputs.images[id_])) if id_ in inputs.images else ()
+        return any(path is not None and not LocalFile(path).exists() for path in paths)
 
     gone = {*difference.removed, *filter(is_missing, difference.changed)} - {reject.id for reject in ledger.rejects}
     in_shards = sum(part.rows for name in gone for unit in ledger.shards.get(name, ()) for part in unit.parts)

@@ -5,7 +5,7 @@ import shlex
 import warnings
 from collections.abc import Sequence
 
-from patchline.configs.job import MAX_FILE_BYTES, Job, SourceConfig
+from patchline.configs.job import Job, SourceConfig
 from patchline.errors import PatchlineError
 from patchline.io.files import File
 from patchline.io.locations import content_of, within
@@ -13,6 +13,7 @@ from patchline.loaders.sample import Sample
 from patchline.loaders.sources import open_configured
 from patchline.loaders.sources.base import Shard
 from patchline.loaders.sources.members import Member
+from patchline.loaders.window import files_of
 from patchline.pipelines.extract.planning import SourceDiff, SourceInputs
 from patchline.pipelines.store.ledger import Ledger
 from patchline.text import is_url, without_secrets
@@ -75,10 +76,13 @@ def _are_copies(stored: SourceConfig, inputs: SourceInputs, names: Sequence[str]
     return True
 
 
-def _fingerprint(inputs: SourceInputs, name: str) -> tuple[int | None, bytes] | None:
-    """Read the size and the first bytes of an input's file, or all of a member. Returns None if it is neither."""
+def _fingerprint(inputs: SourceInputs, name: str) -> list[tuple[int | None, bytes]] | None:
+    """Read the size and the first bytes of each of an input's files or members. Returns None if one is neither."""
     item = inputs.images.get(name, inputs.shards.get(name))
-    file = item.file if isinstance(item, Shard) else content_of(item.image) if isinstance(item, Sample) else None
-    if isinstance(file, Member):
-        return None, file.read(MAX_FILE_BYTES)
-    return (file.size(), file.head(_COMPARED_BYTES)) if isinstance(file, File) else None
+    files = [item.file] if isinstance(item, Shard) else files_of(item) if isinstance(item, Sample) else [b""]
+    found = []
+    for file in map(content_of, files):
+        if not isinstance(file, File | Member):
+            return None
+        found.append((file.size() if isinstance(file, File) else file.range[2], file.head(_COMPARED_BYTES)))
+    return found

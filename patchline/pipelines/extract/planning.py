@@ -10,7 +10,8 @@ from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.base import Listed, Shard, Source, check_unique, unique
 from patchline.loaders.sources.streams import with_storable_id
 from patchline.loaders.sources.subsets import ShardSubset
-from patchline.pipelines.extract.stamps import image_stamp, shard_stamp
+from patchline.loaders.window import video_id_of
+from patchline.pipelines.extract.stamps import image_stamps, shard_stamp
 from patchline.pipelines.store.columns import ColumnTypes, column_types, common_types
 from patchline.pipelines.store.ledger import Assignment, Ledger, Unit
 from patchline.pipelines.store.writer import Target
@@ -73,7 +74,7 @@ class SourceInputs:
         check_unique(source.name, [part.name for part in streams])
         self.shards = {part.name if isinstance(part, Shard) else STREAM: part for part in streams}
         self.is_stream = STREAM in self.shards
-        self._stamps = [image_stamp(item) for item in listed]
+        self._stamps = list(image_stamps(listed))
         self._shard_stamps = {name: shard_stamp(part) for name, part in self.shards.items()}
         rows = [item.metadata for item in listed if isinstance(item, Sample)]
         self._image_types = column_types(rows, source.column_types if isinstance(source, Listed) else {})
@@ -81,6 +82,8 @@ class SourceInputs:
         # Inputs within a folder or shard that could not be opened may still exist, so they never count as removed.
         self._unopened = {item.id.removeprefix("./") for item in listed if isinstance(item, Reject)}
         self._unopened |= {f"{link}/" for link in source.broken_links}
+        # Nor do the windows of a video whose server did not answer.
+        self._unprobed = {item.id for item in listed if isinstance(item, Reject) and _may_pass(item)}
 
     def compare(self, ledger: Ledger, rows_per_part: int | None, *, refresh: bool) -> SourceDiff:
         """Find the new, changed and removed inputs, and assign those that are due to new units."""
@@ -166,7 +169,7 @@ class SourceInputs:
     def _is_unopened(self, name: str) -> bool:
         """Return whether an input is, or lies within, something that could not be opened."""
         folders = (name[: at + 1] for at, char in enumerate(name) if char == "/")
-        return not self._unopened.isdisjoint(("", name, *folders))
+        return not self._unopened.isdisjoint(("", name, *folders)) or video_id_of(name) in self._unprobed
 
     def are_planned(self, ledger: Ledger) -> bool:
         return self.images.keys() <= ledger.owners.keys() and self.shards.keys() <= ledger.shards.keys()

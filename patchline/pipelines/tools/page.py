@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import dataclasses
 import html
 import io
 import os
@@ -18,6 +19,7 @@ from patchline.loaders.probe.pillow_header import blame_the_file, open_image
 from patchline.loaders.sample import Sample, as_id, read_bytes
 from patchline.loaders.sources import open_configured
 from patchline.loaders.sources.base import Listed
+from patchline.loaders.window import video_id_of, window_of
 from patchline.pipelines.store.folder import Folder
 from patchline.pipelines.store.ledger import Ledger
 from patchline.pipelines.store.manifest import require_manifest, stored_models
@@ -93,6 +95,13 @@ def _text(text: str) -> str:
 
 def _originals(folder: Folder, options: SourceConfig, matches: Sequence[Match]) -> Iterator[Sample]:
     """Find the matches' images in the source. Only the shards that hold a match are read."""
+    if options.clip_seconds is not None:  # A window's id has its times, so no video need be probed.
+        windows = [dataclasses.replace(match, id=video_id_of(match.id)) for match in matches]
+        videos = {x.id: x for x in _originals(folder, options.model_copy(update={"clip_seconds": None}), windows)}
+        yield from (
+            window_of(videos[x.id], match.id) for x, match in zip(windows, matches, strict=True) if x.id in videos
+        )
+        return
     wanted = {match.id for match in matches}
     if not options.paths:  # The manifest omits the paths of a long Python list, but its ids are those paths.
         paths = {id_: within(options.root, id_) for id_ in wanted}

@@ -10,10 +10,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from patchline.errors import BadImageError
+from patchline.io.files import File
+from patchline.io.waiting import current_timeout
 from patchline.loaders.decode.cpu.processes import SharedBlock, WorkerProcesses
 from patchline.loaders.decode.video import worker
 from patchline.loaders.decode.video.frames import read_frames
 from patchline.loaders.probe.video import probe
+from patchline.loaders.probe.video_duration import read_duration
 from patchline.loaders.probe.video_file import Location
 from patchline.loaders.probe.video_info import VideoInfo
 
@@ -64,6 +67,13 @@ class VideoDecoder:
             if process is None:
                 return probe(location, self._max_pixels)
             return self._run(process, probe, location, self._max_pixels)
+
+    def duration(self, location: Location) -> float:
+        """A video's length in seconds, for which its two ends are usually enough. It raises as `probe` does."""
+        with self._idle_worker() as process:
+            if process is None:
+                return read_duration(location, current_timeout())
+            return self._run(process, read_duration, location, current_timeout())
 
     def decode(self, location: Location, info: VideoInfo, indices: Sequence[int] | np.ndarray) -> np.ndarray:
         """Decode some frames to RGB, as they are stored: `info.orientation` is not applied.
@@ -143,6 +153,8 @@ def _seen_from_a_worker(location: Location) -> Iterator[Location]:
     elif isinstance(location, tuple):
         path, offset, length = location
         yield os.path.join(os.getcwd(), path), offset, length
+    elif isinstance(location, File):
+        yield location
     else:
         data = np.frombuffer(location, np.uint8)
         block = SharedBlock(len(data) + 1)  # It cannot be empty.

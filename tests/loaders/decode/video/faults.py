@@ -25,6 +25,10 @@ def faulty_probe(location, max_pixels, on_packet):
     return probe(location, max_pixels, on_packet)
 
 
+def faulty_duration(location, timeout, on_packet):
+    return faulty_probe(location, None, on_packet).duration
+
+
 def meet(location, max_pixels, on_packet):
     """Wait until two processes are here at once, and say what this one has imported."""
     Path(location, str(os.getpid())).touch()

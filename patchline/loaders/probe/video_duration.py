@@ -1,0 +1,46 @@
+"""A video's duration, from the packets at its two ends. A header may lack it or be wrong, so none is trusted."""
+
+import heapq
+import itertools
+from collections.abc import Callable, Iterator
+
+from patchline.io.waiting import url_timeout
+from patchline.loaders.probe.video import probe
+from patchline.loaders.probe.video_file import Location, VideoFile, blame_the_video, open_video, stamp_of
+
+# The time of these containers never jumps back, and their index leads to the last key frame.
+_INDEXED = ("mov", "matroska", "avi")
+_REORDERED_PACKETS = 32  # The frame that is shown first is among so many of the first that are stored.
+_PAST_ANY_END = 2**52
+
+
+def read_duration(location: Location, timeout: float, on_packet: Callable[[], object] = lambda: None) -> float:
+    """The seconds from the start of a video's first frame to the end of its last. Raises BadImageError.
+
+    `timeout` is for a remote file's requests, and `on_packet` is called for each packet, as a sign of progress.
+    """
+    with url_timeout(timeout):
+        with blame_the_video(), open_video(location, on_packet) as file:
+            seconds = _from_both_ends(file) if file.stream.container.format.name.startswith(_INDEXED) else None
+        if seconds is not None:
+            return seconds
+        info = probe(location, None, on_packet)
+    return max(info.duration, float(info.times[-1] + info.time_base))
+
+
+def _from_both_ends(file: VideoFile) -> float | None:
+    """None if either end shows no frame, as where an edit list hides them."""
+
+    def spans() -> Iterator[tuple[int, int]]:
+        for packet in file.packets():
+            if not packet.is_discard and (stamp := stamp_of(packet)) is not None:
+                yield stamp, stamp + (packet.duration or 1)
+
+    first = list(itertools.islice(spans(), _REORDERED_PACKETS))
+    last = first
+    if len(first) == _REORDERED_PACKETS:
+        file.seek(_PAST_ANY_END)
+        last = heapq.nlargest(1, spans(), key=lambda span: span[1])
+    if not (first and last):
+        return None
+    return float((max(end for _, end in first + last) - min(first)[0]) * file.stream.time_base)
