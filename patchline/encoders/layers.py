@@ -1,7 +1,6 @@
 """The layers that packed encoders share. They hold frozen weights and are for inference only."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -9,11 +8,23 @@ from torch import Tensor, nn
 
 from patchline.devices import upload
 from patchline.encoders.checkpoint import Read
+from patchline.errors import PatchlineError
+from patchline.ops.kernels.activation import activate
 from patchline.ops.kernels.attention import Sequences, attention
+from patchline.ops.kernels.float8 import ALIGNMENT, FLOAT8, Matrix, Quantized, linear, quantize
 from patchline.ops.kernels.layer_norm import layer_norm
+from patchline.ops.kernels.linear_activation import linear_activation
 from patchline.ops.kernels.qkv_norm_rope import rope_
 
-Activation = Callable[[Tensor], Tensor]
+# From the values of `hidden_act` in config.json to the names of the activation kernel's functions.
+ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_new": "tanh_gelu",
+    "gelu_pytorch_tanh": "tanh_gelu",
+    "quick_gelu": "quick_gelu",
+    "relu": "relu",
+    "silu": "silu",
+}
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:
@@ -30,35 +41,41 @@ def segment_mean(values: Tensor, counts: Sequence[int]) -> Tensor:
     return torch.segment_reduce(values.float(), "mean", lengths=lengths, unsafe=True)
 
 
-def quick_gelu(x: Tensor) -> Tensor:
-    return x * torch.sigmoid(1.702 * x)
-
-
-def swiglu(x: Tensor) -> Tensor:
-    """Gate the second half of the channels with the SiLU of the first."""
-    gate, up = x.chunk(2, -1)
-    return F.silu(gate) * up
-
-
-tanh_gelu = functools.partial(F.gelu, approximate="tanh")
-
-# The keys are values of `hidden_act` in config.json.
-ACTIVATIONS: dict[str, Activation] = {
-    "gelu": F.gelu,
-    "gelu_new": tanh_gelu,
-    "gelu_pytorch_tanh": tanh_gelu,
-    "quick_gelu": quick_gelu,
-    "relu": F.relu,
-    "silu": F.silu,
-}
-
-
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """Compute `tanh_gelu(F.linear(x, weight, bias))`. On a GPU, the GELU runs in the epilogue of cuBLAS's GEMM."""
+    """Compute the tanh GELU of `F.linear(x, weight, bias)`. On a GPU, it runs in the epilogue of cuBLAS's GEMM."""
     # PyTorch has no public name for that epilogue. On the CPU its private one computes the exact GELU instead.
     if x.is_cuda and hasattr(torch, "_addmm_activation"):
         return torch._addmm_activation(bias, x, weight.T, use_gelu=True)
-    return tanh_gelu(F.linear(x, weight, bias))
+    return F.gelu(F.linear(x, weight, bias), approximate="tanh")
+
+
+class Float8Weight(nn.Module):
+    """A weight in FP8, with a scale for each row. Both are held as integers, which `to(dtype)` leaves alone."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        if any(side % ALIGNMENT for side in weight.shape):
+            raise PatchlineError(
+                f"float8 needs layers whose widths are multiples of {ALIGNMENT}, but this model has one of "
+                f"{list(weight.shape)}: use bfloat16"
+            )
+        rounded = quantize(weight, weight.dtype)
+        self.value_bits = frozen(rounded.values.view(torch.uint8))
+        self.scale_bits = frozen(rounded.scales.view(torch.int32))
+
+    @classmethod
+    def replace(cls, module: nn.Module, name: str) -> None:
+        """Replace a module's weight with its FP8 form."""
+        weight = getattr(module, name)
+        delattr(module, name)
+        module.add_module(name, cls(weight))
+
+
+def operand(weight: Tensor | Float8Weight) -> Matrix:
+    """Return a weight as the ops take it, whether or not it has been replaced with its FP8 form."""
+    if isinstance(weight, Tensor):
+        return weight
+    return Quantized(weight.value_bits.view(FLOAT8), weight.scale_bits.view(torch.float32), torch.float32)
 
 
 class Linear(nn.Module):
@@ -74,12 +91,15 @@ class Linear(nn.Module):
         bias = read(f"{name}.bias", rows)
         return cls(weight, bias) if scale is None else cls(weight * scale[:, None], bias * scale)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+    def forward(self, x: Matrix) -> Tensor:
+        return linear(x, operand(self.weight), self.bias)
 
-    def add_to(self, stream: Tensor, x: Tensor) -> None:
+    def add_to(self, stream: Tensor, x: Matrix) -> None:
         """Add the layer's output to a residual stream in place, without the bias: see `LayerNorm.forward`."""
-        stream.addmm_(x, self.weight.T)
+        if isinstance(x, Quantized):  # PyTorch's FP8 GEMM cannot add to its output.
+            stream += linear(x, operand(self.weight))
+        else:
+            stream.addmm_(x, self.weight.T)
 
 
 class LayerNorm(nn.Module):
@@ -89,28 +109,33 @@ class LayerNorm(nn.Module):
         self.bias = frozen(read(f"{name}.bias", width))
         self.eps = eps
 
-    def forward(self, x: Tensor, shift: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, shift: Tensor | None = None, *, float8: bool = False) -> Matrix:
         """Normalise `x + shift`, where `shift` is the sum of the biases that `Linear.add_to` left out of `x`."""
         if shift is None:
             return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)
-        return layer_norm(x, shift, self.weight, self.bias, self.eps)
+        return layer_norm(x, shift, self.weight, self.bias, self.eps, float8=float8)
 
 
 class Mlp(nn.Module):
-    def __init__(self, up: Linear, down: Linear, activation: Activation) -> None:
+    """Two linear layers around an `activation`. If it is `gated`, `up` makes the gates and then the values."""
+
+    def __init__(self, up: Linear, down: Linear, activation: str, *, gated: bool = False) -> None:
         super().__init__()
         self.up = up
         self.down = down
         self.activation = activation
+        self.gated = gated
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(self.hidden(x))
 
-    def hidden(self, x: Tensor) -> Tensor:
+    def hidden(self, x: Matrix) -> Matrix:
         """Compute the activations between the two linear layers."""
-        if self.activation is tanh_gelu and self.up.bias is not None:
+        if isinstance(x, Quantized) or self.gated or self.up.bias is None:
+            return activate(self.up(x), self.activation, gated=self.gated, float8=isinstance(x, Quantized))
+        if self.activation == "tanh_gelu":
             return linear_gelu(x, self.up.weight, self.up.bias)
-        return self.activation(self.up(x))
+        return linear_activation(x, self.up.weight, self.up.bias, self.activation)
 
 
 class PreNormBlock(nn.Module):
@@ -123,14 +148,21 @@ class PreNormBlock(nn.Module):
         self.out = out
         self.mlp = mlp
         self.attention_norm, self.mlp_norm = norms
+        self.float8 = False
+
+    def to_float8(self) -> None:
+        """Run the large layers in FP8. The attention's output would need a pass of its own, so `out` stays as it is."""
+        for layer in (self.qkv, self.mlp.up, self.mlp.down):
+            Float8Weight.replace(layer, "weight")
+        self.float8 = True
 
     def forward(self, stream: Tensor, shifts: Tensor, sequences: Sequences, rope: Tensor | None) -> None:
         """Update `stream` in place. `shifts` are the biases that it lacks: before the attention, and before the MLP."""
-        qkv = self.qkv(self.attention_norm(stream, shifts[0])).view(len(stream), 3 * self.heads, -1)
+        qkv = self.qkv(self.attention_norm(stream, shifts[0], float8=self.float8)).view(len(stream), 3 * self.heads, -1)
         if rope is not None:
             rope_(qkv, rope, self.heads)
         self.out.add_to(stream, attention(qkv, self.heads, sequences, scale=qkv.shape[2] ** -0.5).flatten(1))
-        self.mlp.down.add_to(stream, self.mlp.hidden(self.mlp_norm(stream, shifts[1])))
+        self.mlp.down.add_to(stream, self.mlp.hidden(self.mlp_norm(stream, shifts[1], float8=self.float8)))
 
 
 def bias_shifts(blocks: nn.ModuleList) -> Tensor:

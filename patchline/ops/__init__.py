@@ -5,6 +5,15 @@ from patchline.ops import _resize_views  # noqa: F401
 from patchline.ops._dispatch import last_backend, register_backend
 from patchline.ops._input_norm import InputNorm
 from patchline.ops._qk_norm import qk_norm
-from patchline.ops.kernels import attention, geglu, layer_norm, qkv_norm_rope, qkv_projection, residual_norm  # noqa: F401
+from patchline.ops.kernels import (  # noqa: F401
+    activation,
+    attention,
+    geglu,
+    layer_norm,
+    linear_activation,
+    qkv_norm_rope,
+    qkv_projection,
+    residual_norm,
+)
 
 __all__ = ["InputNorm", "last_backend", "qk_norm", "register_backend"]

@@ -82,6 +82,11 @@ def jit(*runtime_sizes: str) -> Callable[[Callable[..., Any]], Any]:
     return decorate
 
 
+def constant(value: object) -> Any:
+    """Wrap a module's constant so that kernels may read it."""
+    return tl.constexpr(value) if AVAILABLE else value
+
+
 def cdiv(count: int, block: int) -> int:
     return (count + block - 1) // block
 
@@ -101,6 +106,15 @@ def capability(device: torch.device) -> int:
 def has_large_tiles(device: torch.device) -> bool:
     """Whether the device has the tensor copy engine and the 227 kB of shared memory that the tuned tiles need."""
     return capability(device) // 10 in (9, 10)
+
+
+def has_float8(device: torch.device) -> bool:
+    """Whether the device has FP8 tensor cores, as GPUs do from Ada on."""
+    return capability(device) >= 89
+
+
+def is_ampere_or_later(device: torch.device) -> bool:
+    return capability(device) >= 80
 
 
 def is_before_ampere(device: torch.device) -> bool:

@@ -13,8 +13,13 @@ pytest.importorskip("triton")
 # The kB that one block may use, by compute capability.
 SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_MEMORY_COLUMNS = 512
-# Every case where shared memory is scarcest, and on Hopper those that it runs differently.
-QUICK = ["86:*", "90:attention_64", "90:attention_512", "90:geglu", "90:qkv_projection", "75:attention_64_float16"]
+# Each kernel where shared memory is scarcest, Hopper's largest tiles, and a T4.
+QUICK = [
+    *(f"89:{name}" for name in ("input_norm", "qk_norm*", "resize", "*layer_norm", "residual_norm", "qkv_norm_rope")),
+    *(f"89:{name}" for name in ("attention_72", "attention_512", "geglu/*", "quick_gelu/*", "qkv_projection/no-tma")),
+    *(f"90:{name}" for name in ("attention_64", "attention_512", "quick_gelu/tma", "*geglu/auto", "*projection/auto")),
+    "75:attention_64_float16",
+]
 
 
 def compile_cases(requests):
@@ -35,6 +40,12 @@ def check(launches):
         assert launch["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, launch
         assert launch["fp_fusion"], launch
         assert launch["tensor_cores"] == launch["has_product"], launch
+        if launch["case"].endswith("/no-tma") or launch["capability"] not in (90, 100):
+            assert not launch["tma"], launch
+        # A GEMM whose speed is not known takes the place of cuBLAS only on request.
+        if launch["case"].endswith("/auto") and launch["has_product"]:
+            assert launch["capability"] in (90, 100), launch
+            assert not launch["kernel"].endswith("linear_activation_kernel"), launch
 
 
 def test_every_kernel_compiles_and_fits():

@@ -29,7 +29,7 @@ def test_another_package_can_register_a_backend(monkeypatch):
     ops.register_backend("input_norm", "cpu", lambda x, weight, bias, run, out: out.fill_(run), name="theirs")
     assert ops.InputNorm([2], [0])(torch.zeros(1, 2, 3)).unique().tolist() == [6]
     assert ops.last_backend("input_norm") == "theirs"
-    with pytest.raises(PatchlineError, match="the ops are attention, geglu"):
+    with pytest.raises(PatchlineError, match="the ops are activation, attention, geglu"):
         ops.last_backend("qknorm")
 
 

@@ -13,13 +13,15 @@ from patchline.configs.job import FeaturesConfig
 from patchline.devices import upload
 from patchline.encoders.base import Encoder, PatchTokens, TextTower, check_features
 from patchline.encoders.checkpoint import Checkpoint, Read
-from patchline.encoders.layers import frozen, rms_norm, segment_mean
+from patchline.encoders.layers import Float8Weight, frozen, operand, rms_norm, segment_mean
 from patchline.encoders.models.gemma_config import GemmaConfig, TextConfig, VisionConfig
 from patchline.encoders.spec import EncoderSpec, FeatureSize
 from patchline.encoders.text import EmbeddingGemmaText
 from patchline.errors import PatchlineError
 from patchline.ops import InputNorm
+from patchline.ops.kernels.activation import in_float8
 from patchline.ops.kernels.attention import Sequences, attention
+from patchline.ops.kernels.float8 import Matrix, linear
 from patchline.ops.kernels.geglu import geglu, interleave
 from patchline.ops.kernels.qkv_norm_rope import Rope
 from patchline.ops.kernels.qkv_projection import qkv_projection
@@ -33,20 +35,21 @@ _LN_2 = math.log(2)
 class Block(nn.Module):
     """Attention and a gated MLP, each between two norms. Both towers are made of these."""
 
-    def __init__(self, read: Read, config: VisionConfig | TextConfig, linear: str, radius: int | None = None) -> None:
+    def __init__(self, read: Read, config: VisionConfig | TextConfig, suffix: str, radius: int | None = None) -> None:
         super().__init__()
         width, inner, dim = config.hidden_size, config.intermediate_size, config.head_dim
         self.heads = config.num_attention_heads
         self.head_dim = dim
         self.eps = config.rms_norm_eps
         self.radius = radius
+        self.float8 = False
         heads = {"q": self.heads, "k": config.num_key_value_heads, "v": config.num_key_value_heads}
-        self.qkv = frozen(torch.cat([read(f"self_attn.{x}_proj.{linear}", n * dim, width) for x, n in heads.items()]))
+        self.qkv = frozen(torch.cat([read(f"self_attn.{x}_proj.{suffix}", n * dim, width) for x, n in heads.items()]))
         self.q_norm = frozen(read("self_attn.q_norm.weight", dim))
         self.k_norm = frozen(read("self_attn.k_norm.weight", dim))
-        self.out = frozen(read(f"self_attn.o_proj.{linear}", width, self.heads * dim))
-        self.gate_up = frozen(interleave(*(read(f"mlp.{x}_proj.{linear}", inner, width) for x in ("gate", "up"))))
-        self.down = frozen(read(f"mlp.down_proj.{linear}", width, inner))
+        self.out = frozen(read(f"self_attn.o_proj.{suffix}", width, self.heads * dim))
+        self.gate_up = frozen(interleave(*(read(f"mlp.{x}_proj.{suffix}", inner, width) for x in ("gate", "up"))))
+        self.down = frozen(read(f"mlp.down_proj.{suffix}", width, inner))
         self.pre_attention = frozen(read("input_layernorm.weight", width))
         self.post_attention = frozen(read("post_attention_layernorm.weight", width))
         self.pre_mlp = frozen(read("pre_feedforward_layernorm.weight", width))
@@ -58,15 +61,22 @@ class Block(nn.Module):
         """Bound the attention scores: a normed head is at most sqrt(head_dim) long, and RoPE keeps its length."""
         self.score_limit = self.head_dim * float(self.q_norm.abs().max()) * float(self.k_norm.abs().max())
 
-    def forward(self, stream: Tensor, x: Tensor, rope: Rope, sequences: Sequences, next_norm: Tensor | None) -> Tensor:
+    def to_float8(self) -> None:
+        """Run the large layers in FP8, as in `PreNormBlock`. The block then takes and returns its `x` in FP8."""
+        for name in ("qkv", "gate_up", "down"):
+            Float8Weight.replace(self, name)
+        self.float8 = True
+
+    def forward(self, stream: Tensor, x: Matrix, rope: Rope, sequences: Sequences, next_norm: Tensor | None) -> Matrix:
         """Update `stream` in place, and return it normed by `next_norm`. `x` is `stream` normed by `pre_attention`."""
         # The softmax works in base 2. With that factor in the queries, it saves a multiplication for each score.
         q_norm, k_norm = self.q_norm.float() / _LN_2, self.k_norm.float()
-        qkv = qkv_projection(x, self.qkv, q_norm, k_norm, rope, self.heads, self.eps)
+        qkv = qkv_projection(x, operand(self.qkv), q_norm, k_norm, rope, self.heads, self.eps)
         x = attention(qkv, self.heads, sequences, scale=_LN_2, radius=self.radius, limit=self.score_limit)
-        x = residual_norm_(stream, F.linear(x.flatten(1), self.out), self.post_attention, self.pre_mlp, self.eps)
-        x = F.linear(geglu(x, self.gate_up), self.down)
-        return residual_norm_(stream, x, self.post_mlp, next_norm, self.eps)
+        x = F.linear(x.flatten(1), self.out)
+        x = residual_norm_(stream, x, self.post_attention, self.pre_mlp, self.eps, float8=self.float8)
+        x = linear(geglu(x, operand(self.gate_up)), operand(self.down))
+        return residual_norm_(stream, x, self.post_mlp, next_norm, self.eps, float8=self.float8)
 
 
 @functools.lru_cache(maxsize=512)
@@ -96,6 +106,11 @@ class VisionTower(nn.Module):
         )
         self.projection = frozen(weights.read("embed_vision.embedding_projection.weight", out_width, width))
 
+    def to_float8(self) -> None:
+        for block in self.blocks:
+            if isinstance(block, Block):
+                block.to_float8()
+
     def forward(self, pixels: Tensor, grids: list[tuple[int, int]]) -> Tensor:
         """Encode packed uint8 patches as packed soft tokens of the backbone's width."""
         config = self.config
@@ -109,9 +124,11 @@ class VisionTower(nn.Module):
 
         stream = F.embedding(table[0], self.positions[0]).add_(F.embedding(table[1], self.positions[1]))
         stream.addmm_(self.input_norm(pixels, stream.dtype), self.patch_embedding.T)
-        norms = [block.pre_attention for block in self.blocks if isinstance(block, Block)]
-        x = rms_norm(stream, norms[0], config.rms_norm_eps)
-        for block, next_norm in zip(self.blocks, [*norms[1:], None], strict=True):
+        blocks = [block for block in self.blocks if isinstance(block, Block)]
+        norms = [block.pre_attention for block in blocks]
+        normed = rms_norm(stream, norms[0], config.rms_norm_eps)
+        x = in_float8(normed) if blocks[0].float8 else normed
+        for block, next_norm in zip(blocks, [*norms[1:], None], strict=True):
             x = block(stream, x, rope, sequences, next_norm)
 
         pooled = F.embedding(table[2], stream).unflatten(0, (-1, pool**2)).mean(1, dtype=torch.float32)
@@ -135,7 +152,7 @@ class BackboneLayer(nn.Module):
 
     def forward(
         self, stream: Tensor, x: Tensor, own_input: Tensor, rope: Rope, sequences: Sequences, next_norm: Tensor
-    ) -> Tensor:
+    ) -> Matrix:
         self.block(stream, x, rope, sequences, None)
         x = F.linear(F.gelu(F.linear(stream, self.gate), approximate="tanh").mul_(own_input), self.projection)
         return residual_norm_(stream, x, self.post_norm, next_norm, self.block.eps, self.scale)

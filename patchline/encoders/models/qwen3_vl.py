@@ -14,7 +14,7 @@ from patchline.batch import Batch
 from patchline.devices import upload
 from patchline.encoders.base import Encoder, check_features
 from patchline.encoders.checkpoint import Checkpoint, Read
-from patchline.encoders.layers import LayerNorm, Linear, Mlp, PreNormBlock, bias_shifts, frozen, rms_norm, tanh_gelu
+from patchline.encoders.layers import LayerNorm, Linear, Mlp, PreNormBlock, bias_shifts, frozen, rms_norm
 from patchline.encoders.models.qwen3_config import Qwen3VlConfig, TextConfig, VisionConfig
 from patchline.encoders.models.qwen3_embedder import Prompt
 from patchline.encoders.spec import EncoderSpec, FeatureSize
@@ -38,7 +38,7 @@ def _read_block(read: Read, config: VisionConfig) -> PreNormBlock:
         config.num_heads,
         Linear.read(read, "attn.qkv", 3 * width, width),
         Linear.read(read, "attn.proj", width, width),
-        Mlp(up, Linear.read(read, "mlp.linear_fc2", width, inner), tanh_gelu),
+        Mlp(up, Linear.read(read, "mlp.linear_fc2", width, inner), "tanh_gelu"),
         [LayerNorm(read, name, width, _LAYER_NORM_EPS) for name in ("norm1", "norm2")],
     )
 
@@ -51,7 +51,7 @@ class Merger(nn.Module):
         self.width = config.hidden_size * config.spatial_merge_size**2
         self.norm = LayerNorm(read, "norm", self.width if norms_windows else config.hidden_size, _LAYER_NORM_EPS)
         up = Linear.read(read, "linear_fc1", self.width, self.width)
-        self.mlp = Mlp(up, Linear.read(read, "linear_fc2", config.out_hidden_size, self.width), F.gelu)
+        self.mlp = Mlp(up, Linear.read(read, "linear_fc2", config.out_hidden_size, self.width), "gelu")
 
     def forward(self, stream: Tensor, shift: Tensor) -> Tensor:
         normed_width = len(self.norm.weight)

@@ -22,7 +22,6 @@ from patchline.encoders.layers import (
     bias_shifts,
     frozen,
     segment_mean,
-    swiglu,
 )
 from patchline.encoders.models.vit_variants import PoolNames, Projection, Variant, VitConfig
 from patchline.encoders.spec import EncoderSpec, FeatureSize
@@ -59,7 +58,7 @@ def _read_mlp(read: Read, names: tuple[str, ...], config: VitConfig, scale: Tens
     width, inner = config.hidden_size, config.mlp_width
     up = _read_stacked(read, up_names, [(2 * inner if is_gated else inner) // len(up_names)] * len(up_names), width)
     down = Linear.read(read, down_name, width, inner, scale)
-    return Mlp(up, down, swiglu if is_gated else ACTIVATIONS[config.hidden_act])
+    return Mlp(up, down, "silu" if is_gated else ACTIVATIONS[config.hidden_act], gated=is_gated)
 
 
 def _mlp_names(weights: Checkpoint, variant: Variant, config: VitConfig) -> tuple[str, ...]:

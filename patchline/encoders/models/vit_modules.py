@@ -18,6 +18,7 @@ from patchline.encoders.models.vit_variants import IN_PROJ, PoolNames, Projectio
 from patchline.encoders.open_clip_adapter import OpenClipText, model_settings
 from patchline.encoders.timm_adapter import create_model, library_of, timm_labels
 from patchline.io.model_files import ModelFiles
+from patchline.ops.kernels.activation import FUNCTIONS
 
 _TIMM = Variant(
     name="timm",
@@ -141,7 +142,8 @@ def _activation_name(activation: nn.Module) -> str | None:
     if list(activation.parameters()):
         return None
     x = torch.linspace(-6, 6, 49, dtype=torch.float64)
-    return next((name for name, known in ACTIVATIONS.items() if torch.allclose(activation(x.clone()), known(x))), None)
+    values = activation(x.clone())
+    return next((name for name, known in ACTIVATIONS.items() if torch.allclose(values, FUNCTIONS[known](x))), None)
 
 
 def _config(model: nn.Module, patches: nn.Conv2d, activation: nn.Module, **settings: Any) -> VitConfig | None:

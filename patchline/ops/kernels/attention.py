@@ -26,8 +26,14 @@ from patchline.ops._triton import (
 )
 
 # For each padded head_dim: the queries and keys in a tile, the warps, and the pipeline stages.
-_LARGE_TILES = {64: (128, 64, 4, 3), 128: (128, 64, 8, 3), 256: (64, 32, 4, 2), 512: (64, 32, 8, 2)}
-_SMALL_TILES = {64: (128, 64, 4, 3), 128: (64, 32, 4, 3), 256: (32, 32, 4, 2), 512: (16, 16, 4, 2)}
+_LARGE_TILES = {
+    64: (128, 64, 4, 3), 80: (128, 64, 4, 3), 96: (128, 64, 8, 3), 128: (128, 64, 8, 3), 256: (64, 32, 4, 2),
+    512: (64, 32, 8, 2),
+}  # fmt: skip
+_SMALL_TILES = {
+    64: (128, 64, 4, 3), 80: (128, 32, 4, 3), 96: (128, 32, 4, 3), 128: (64, 32, 4, 3), 256: (32, 32, 4, 2),
+    512: (16, 16, 4, 2),
+}  # fmt: skip
 # Scores up to this need no running maximum: e^50, times a million keys with values of 10^10, still fits in float32,
 # and bfloat16 has the same range.
 _SAFE_SCORE = 50
@@ -84,13 +90,22 @@ def _accumulate(
     return peak, total, tl.dot(weights.to(v.dtype), v, mixed)
 
 
+@jit()
+def _load_keys_and_values(
+    rows: tl.tensor, k_column: tl.tensor, v_column: tl.tensor, present: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    return tl.load(rows + k_column, mask=present, other=0.0), tl.load(rows + v_column, mask=present, other=0.0)
+
+
 @jit("blocks")
 def _attention_kernel(
     qkv: tl.tensor, tiles: tl.tensor_descriptor, bounds: tl.tensor, out: tl.tensor, blocks: tl.tensor,
     SCALE: tl.constexpr, BOUNDED: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
     RADIUS: tl.constexpr, CAUSAL: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, MASKED_KEYS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    COLUMNS: tl.constexpr, REST: tl.constexpr,
 ) -> None:  # fmt: skip
+    # A head is COLUMNS channels, and then REST more in a block of their own: 72 is 64 + 16, where one block would be
+    # 128 wide. The two blocks share their scores, so the compiler computes the softmax only once.
     WIDTH: tl.constexpr = (Q_HEADS + 2 * KV_HEADS) * DIM
     first = tl.program_id(0) % blocks * QUERIES
     head = tl.program_id(0) // blocks % Q_HEADS
@@ -109,6 +124,11 @@ def _attention_kernel(
     peak = tl.full([QUERIES], -1e30, tl.float32)  # Finite, since a window can hide a whole block from a query.
     total = tl.zeros([QUERIES, 8], tl.float32)
     mixed = tl.zeros([QUERIES, COLUMNS], tl.float32)
+    if REST:
+        rest = COLUMNS + tl.arange(0, REST)[None, :]
+        rest_inside = (query < length) & (rest < DIM)
+        q_rest = tl.load(qkv + query * WIDTH + head * DIM + rest, mask=rest_inside, other=0.0)
+        mixed_rest = tl.zeros([QUERIES, REST], tl.float32)
     if RADIUS is None:
         if CAUSAL:  # QUERIES is a multiple of KEYS, so the keys before the first query are whole blocks.
             low, high = first, tl.minimum(first + QUERIES, length)
@@ -119,28 +139,42 @@ def _attention_kernel(
                 k, v = tiles.load([start + at, k_column]), tiles.load([start + at, v_column])
             else:
                 rows = qkv + (at + tl.arange(0, KEYS)[:, None]) * WIDTH + column
-                k = tl.load(rows + k_column, mask=column < DIM, other=0.0)
-                v = tl.load(rows + v_column, mask=column < DIM, other=0.0)
-            peak, total, mixed = _accumulate(tl.dot(q, k.T), v, peak, total, mixed, SCALE, BOUNDED)
+                k, v = _load_keys_and_values(rows, k_column, v_column, column < DIM)
+            scores = tl.dot(q, k.T)
+            if REST:
+                rest_rows = qkv + (at + tl.arange(0, KEYS)[:, None]) * WIDTH + rest
+                k_rest, v_rest = _load_keys_and_values(rest_rows, k_column, v_column, rest < DIM)
+                scores = tl.dot(q_rest, k_rest.T, scores)
+                mixed_rest = _accumulate(scores, v_rest, peak, total, mixed_rest, SCALE, BOUNDED)[2]
+            peak, total, mixed = _accumulate(scores, v, peak, total, mixed, SCALE, BOUNDED)
     else:
         low, high = tl.maximum(first - RADIUS, 0), tl.minimum(first + QUERIES + RADIUS, length)
     # Masked loads: not even a NaN in the next sequence can reach this one.
     for at in tl.range(low, high, MASKED_KEYS, num_stages=1):
         key = at + tl.arange(0, MASKED_KEYS)
         rows, present = qkv + key[:, None] * WIDTH + column, (key[:, None] < high) & (column < DIM)
-        k = tl.load(rows + k_column, mask=present, other=0.0)
-        v = tl.load(rows + v_column, mask=present, other=0.0)
+        k, v = _load_keys_and_values(rows, k_column, v_column, present)
         visible = key[None, :] < high
         if RADIUS is not None:
             visible = visible & (tl.abs(query - key[None, :]) <= RADIUS)
         if CAUSAL:
             visible = visible & (key[None, :] <= query)
-        scores = tl.where(visible, tl.dot(q, k.T), float("-inf"))
+        scores = tl.dot(q, k.T)
+        if REST:
+            rest_rows, rest_present = qkv + key[:, None] * WIDTH + rest, (key[:, None] < high) & (rest < DIM)
+            k_rest, v_rest = _load_keys_and_values(rest_rows, k_column, v_column, rest_present)
+            scores = tl.dot(q_rest, k_rest.T, scores)
+        scores = tl.where(visible, scores, float("-inf"))
+        if REST:
+            mixed_rest = _accumulate(scores, v_rest, peak, total, mixed_rest, SCALE, BOUNDED)[2]
         peak, total, mixed = _accumulate(scores, v, peak, total, mixed, SCALE, BOUNDED)
 
     total = tl.where(query < length, tl.sum(total, 1)[:, None], 1.0)
     target = out + ((start.to(tl.int64) + query) * Q_HEADS + head) * DIM + column
     tl.store(target, (mixed / total).to(out.dtype.element_ty), mask=inside)
+    if REST:
+        rest_target = out + ((start.to(tl.int64) + query) * Q_HEADS + head) * DIM + rest
+        tl.store(rest_target, (mixed_rest / total).to(out.dtype.element_ty), mask=rest_inside)
 
 
 def launch(
@@ -151,9 +185,9 @@ def launch(
     if dim > 512 or would_round or is_before_ampere(qkv.device):
         _op.last = "reference"
         return reference(qkv, q_heads, sequences, scale, radius, bounded, causal)
-    columns = max(16, power_of_2(dim))
+    columns, rest = (64, power_of_2(max(16, dim - 64))) if 64 < dim <= 96 else (max(16, power_of_2(dim)), 0)
     large = INTERPRETED or has_large_tiles(qkv.device)
-    queries, keys, warps, stages = (_LARGE_TILES if large else _SMALL_TILES)[max(64, columns)]
+    queries, keys, warps, stages = (_LARGE_TILES if large else _SMALL_TILES)[max(64, columns + rest)]
     tiles = None
     if large and dim == columns <= 256:
         tiles = TensorDescriptor.from_tensor(qkv.view(tokens, -1), [keys, columns])
@@ -162,7 +196,7 @@ def launch(
     masked_keys = _TAIL_KEYS if radius is None and columns <= 64 and not (bounded or causal) else keys
     _attention_kernel[(blocks * q_heads * len(sequences.lengths),)](
         qkv, tiles, sequences.bounds, out, blocks, scale / math.log(2), bounded and qkv.dtype != torch.float16,
-        q_heads, (heads - q_heads) // 2, dim, radius, causal, queries, keys, masked_keys, columns,
+        q_heads, (heads - q_heads) // 2, dim, radius, causal, queries, keys, masked_keys, columns, rest,
         num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return out

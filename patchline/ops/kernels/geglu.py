@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+from typing import TypeVar, cast
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from patchline.errors import PatchlineError
 from patchline.ops._dispatch import Op
-from patchline.ops._triton import INTERPRETED, jit, tl
-from patchline.ops.kernels.gemm import is_tuned, launch_tiles, tile_product
+from patchline.ops._triton import jit, tl
+from patchline.ops.kernels.activation import activate_into, activated, allows_ptx, in_float8
+from patchline.ops.kernels.float8 import Matrix, Quantized, empty_matrix, linear
+from patchline.ops.kernels.gemm import check_operands, launch_tiles, rounded_for, store_tile, tile_product, tiling_for
+
+Like = TypeVar("Like", bound=Matrix)
 
 _RUN = 8  # A thread's accumulators repeat every 8 columns, so it holds both factors of each of its products.
+# The unfused product is twice as wide as the result, so only about this many of its values exist at a time.
+_MAX_PRODUCT = 2**26
+_ROW_MULTIPLE = 128
 
 
 def interleave(gate: Tensor, up: Tensor) -> Tensor:
@@ -21,52 +29,51 @@ def interleave(gate: Tensor, up: Tensor) -> Tensor:
     return torch.stack([gate.unflatten(0, (-1, _RUN)), up.unflatten(0, (-1, _RUN))], 1).flatten(0, 2)
 
 
-def reference(x: Tensor, weight: Tensor, silu: bool) -> Tensor:
-    gated, linear = F.linear(x, weight).unflatten(1, (-1, 2, _RUN)).unbind(2)
-    gate = F.silu(gated.flatten(1)) if silu else F.gelu(gated.flatten(1), approximate="tanh")
-    return gate.view_as(linear).mul_(linear).flatten(1)
+def reference(x: Matrix, weight: Matrix, function: str) -> Matrix:
+    out = empty_matrix(x, len(weight) // 2, isinstance(x, Quantized))
+    count = max(1, _MAX_PRODUCT // len(weight) // _ROW_MULTIPLE) * _ROW_MULTIPLE
+    for first in range(0, len(x), count):
+        rows = slice(first, first + count)
+        activate_into(out[rows], linear(x[rows], weight), function, _RUN)
+    return out
 
 
-@jit()
-def _gelu_tanh(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    inner = x * (0.7978845608028654 + 0.035677408136300125 * x * x)
-    if PTX:  # One instruction, with an error of 2^-11: below bfloat16's rounding.
-        tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [inner], tl.float32, True, 1)
-        return 0.5 * x * tanh + 0.5 * x
-    else:
-        return x * tl.sigmoid(2 * inner)
-
-
-@jit("tiles")
+@jit("tiles", "tokens")
 def _geglu_kernel(
-    x: tl.tensor_descriptor, weight: tl.tensor_descriptor, out: tl.tensor_descriptor, tiles: tl.tensor,
-    TILES_ACROSS: tl.constexpr, DEPTH: tl.constexpr, PTX: tl.constexpr, RUN: tl.constexpr, SILU: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, x_scales: tl.tensor, weight_scales: tl.tensor, tiles: tl.tensor,
+    WEIGHT_ROWS: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+    TMA: tl.constexpr, tokens: tl.tensor, FUNCTION: tl.constexpr, PTX: tl.constexpr, RUN: tl.constexpr,
 ) -> None:  # fmt: skip
-    ROWS: tl.constexpr = out.block_shape[0]
-    COLUMNS: tl.constexpr = out.block_shape[1]
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        row, column = tile // TILES_ACROSS * ROWS, tile % TILES_ACROSS * COLUMNS
-        both = tile_product(x, weight, row, 2 * column, DEPTH)
-        gated, linear = both.reshape(ROWS, COLUMNS // RUN, 2, RUN).permute(0, 1, 3, 2).split()
-        gate = gated * tl.sigmoid(gated) if SILU else _gelu_tanh(gated, PTX)
-        out.store([row, column], (gate * linear).to(out.dtype).reshape(ROWS, COLUMNS))
+    ACROSS: tl.constexpr = (WEIGHT_ROWS + COLUMNS - 1) // COLUMNS
+    HALF: tl.constexpr = COLUMNS // 2
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=TMA):
+        row, column = tile // ACROSS * ROWS, tile % ACROSS * HALF
+        both = tile_product(
+            x, weight, x_scales, weight_scales, tokens, row, 2 * column, WEIGHT_ROWS, DEPTH, ROWS, COLUMNS, STEP, TMA
+        )
+        gates, values = both.reshape(ROWS, HALF // RUN, 2, RUN).permute(0, 1, 3, 2).split()
+        result = rounded_for(out, activated(gates, FUNCTION, PTX) * values, TMA)
+        store_tile(out, result.reshape(ROWS, HALF), tokens, row, column, WEIGHT_ROWS // 2, TMA)
 
 
-def launch(x: Tensor, weight: Tensor, silu: bool) -> Tensor:
-    if not is_tuned(x):
+def launch(x: Matrix, weight: Matrix, function: str) -> Matrix:
+    tiling = tiling_for(x)
+    if tiling is None:
         _op.last = "reference"
-        return reference(x, weight, silu)
-    return launch_tiles(_geglu_kernel, x, weight, len(weight) // 2, not INTERPRETED, _RUN, silu)
+        return reference(x, weight, function)
+    out = launch_tiles(
+        _geglu_kernel, tiling, x, weight, len(weight) // 2, FUNCTION=function, PTX=allows_ptx(x), RUN=_RUN
+    )
+    return in_float8(out) if isinstance(x, Quantized) else out
 
 
 _op = Op("geglu", reference, launch)
 
 
-def geglu(x: Tensor, weight: Tensor, *, silu: bool = False) -> Tensor:
+def geglu(x: Like, weight: Matrix, *, silu: bool = False) -> Like:
     """Compute the gated activations of `x`, `[tokens, depth]`, with a `weight` from `interleave`.
 
-    The gate is the tanh GELU, or with `silu` that of SwiGLU.
+    The gate is the tanh GELU, or with `silu` that of SwiGLU. The result is FP8 if the operands are.
     """
-    if x.ndim != 2 or weight.shape[1] != x.shape[1] or not (x.is_contiguous() and weight.is_contiguous()):
-        raise PatchlineError(f"x {list(x.shape)} and weight {list(weight.shape)} must be dense and equally deep")
-    return _op(x.device, x, weight, silu)
+    check_operands(x, weight)
+    return cast(Like, _op(x.device, x, weight, "silu" if silu else "tanh_gelu"))

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from patchline.errors import PatchlineError
 from patchline.ops._dispatch import Op
 from patchline.ops._triton import INTERPRETED, jit, tl
-from patchline.ops.kernels.gemm import COLUMNS, is_tuned, launch_tiles, tile_product
+from patchline.ops.kernels.float8 import Matrix, linear
+from patchline.ops.kernels.gemm import check_operands, launch_tiles, rounded_for, store_tile, tile_product, tiling_for
 from patchline.ops.kernels.qkv_norm_rope import Rope, qkv_norm_rope_
 
 
-def reference(x: Tensor, weight: Tensor, q_norm: Tensor, k_norm: Tensor, rope: Rope, heads: int, eps: float) -> Tensor:
-    qkv = F.linear(x, weight).view(len(x), -1, rope.head_dim)
+def reference(x: Matrix, weight: Matrix, q_norm: Tensor, k_norm: Tensor, rope: Rope, heads: int, eps: float) -> Tensor:
+    qkv = linear(x, weight).view(len(x), -1, rope.head_dim)
     qkv_norm_rope_(qkv, q_norm, k_norm, rope.table, heads, eps)
     return qkv
 
@@ -31,17 +31,19 @@ def _cos_sin(angle: tl.tensor, PTX: tl.constexpr) -> tuple[tl.tensor, tl.tensor]
 
 @jit("tiles", "tokens")
 def _qkv_projection_kernel(
-    x: tl.tensor_descriptor, weight: tl.tensor_descriptor, out: tl.tensor_descriptor, tiles: tl.tensor,
-    TILES_ACROSS: tl.constexpr, DEPTH: tl.constexpr, q_norm: tl.tensor, k_norm: tl.tensor, positions: tl.tensor,
-    tokens: tl.tensor, eps: tl.tensor, LOG2_THETA: tl.constexpr, K_START: tl.constexpr, V_START: tl.constexpr,
-    DIM: tl.constexpr, PTX: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, x_scales: tl.tensor, weight_scales: tl.tensor, tiles: tl.tensor,
+    WEIGHT_ROWS: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+    TMA: tl.constexpr, q_norm: tl.tensor, k_norm: tl.tensor, positions: tl.tensor, tokens: tl.tensor, eps: tl.tensor,
+    LOG2_THETA: tl.constexpr, K_START: tl.constexpr, V_START: tl.constexpr, DIM: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
-    ROWS: tl.constexpr = out.block_shape[0]
-    HALF: tl.constexpr = out.block_shape[1] // 2
+    ACROSS: tl.constexpr = WEIGHT_ROWS // COLUMNS
+    HALF: tl.constexpr = COLUMNS // 2
     PAIRS: tl.constexpr = DIM // 4  # of each of the two axes
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        row, column = tile // TILES_ACROSS * ROWS, tile % TILES_ACROSS * 2 * HALF
-        heads = tile_product(x, weight, row, column, DEPTH).reshape(ROWS, 2 * HALF // DIM, DIM)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=TMA):
+        row, column = tile // ACROSS * ROWS, tile % ACROSS * 2 * HALF
+        heads = tile_product(
+            x, weight, x_scales, weight_scales, tokens, row, column, WEIGHT_ROWS, DEPTH, ROWS, COLUMNS, STEP, TMA
+        ).reshape(ROWS, 2 * HALF // DIM, DIM)
         heads *= tl.rsqrt(tl.sum(heads * heads, 2) / DIM + eps)[:, :, None]
         norm = tl.where(column < K_START, q_norm, k_norm) + tl.arange(0, 2 * HALF)[None, :] % DIM
         values = heads.reshape(ROWS, 2 * HALF) * tl.load(norm, mask=column < V_START, other=1.0).to(tl.float32)
@@ -54,33 +56,35 @@ def _qkv_projection_kernel(
         cos, sin = _cos_sin(tl.where(pair // PAIRS % 2 == 0, first, second) * frequency, PTX)
         low, high = values.reshape(ROWS, HALF // PAIRS, 2, PAIRS).permute(0, 1, 3, 2).split()
         low, high = low.reshape(ROWS, HALF), high.reshape(ROWS, HALF)
-        both = tl.join((low * cos - high * sin).to(out.dtype), (high * cos + low * sin).to(out.dtype))
+        both = tl.join(rounded_for(out, low * cos - high * sin, TMA), rounded_for(out, high * cos + low * sin, TMA))
         both = both.reshape(ROWS, HALF // PAIRS, PAIRS, 2).permute(0, 1, 3, 2)
-        out.store([row, column], both.reshape(ROWS, 2 * HALF))
+        store_tile(out, both.reshape(ROWS, 2 * HALF), tokens, row, column, WEIGHT_ROWS, TMA)
 
 
-def launch(x: Tensor, weight: Tensor, q_norm: Tensor, k_norm: Tensor, rope: Rope, heads: int, eps: float) -> Tensor:
+def launch(x: Matrix, weight: Matrix, q_norm: Tensor, k_norm: Tensor, rope: Rope, heads: int, eps: float) -> Tensor:
     dim, width = rope.head_dim, len(weight)
-    starts = heads * dim, (width + heads * dim) // 2
+    k_start, v_start = heads * dim, (width + heads * dim) // 2
+    tiling = tiling_for(x) if rope.positions.shape[1] == 2 and dim == 64 else None
     # A tile must hold whole heads, and only q, only k or only v.
-    if not is_tuned(x) or rope.positions.shape[1] != 2 or dim != 64 or any(start % COLUMNS for start in starts):
+    if tiling is None or k_start % tiling.columns or v_start % tiling.columns:
         _op.last = "reference"
         return reference(x, weight, q_norm, k_norm, rope, heads, eps)
-    arguments = (q_norm, k_norm, rope.positions, len(x), eps, math.log2(rope.theta), *starts, dim, not INTERPRETED)
-    return launch_tiles(_qkv_projection_kernel, x, weight, width, *arguments).view(len(x), -1, dim)
+    qkv = launch_tiles(
+        _qkv_projection_kernel, tiling, x, weight, width, q_norm=q_norm, k_norm=k_norm, positions=rope.positions,
+        tokens=len(x), eps=eps, LOG2_THETA=math.log2(rope.theta), K_START=k_start, V_START=v_start, DIM=dim,
+        PTX=not INTERPRETED,
+    )  # fmt: skip
+    return qkv.view(len(x), -1, dim)
 
 
 _op = Op("qkv_projection", reference, launch)
 
 
 def qkv_projection(
-    x: Tensor, weight: Tensor, q_norm: Tensor, k_norm: Tensor, rope: Rope, q_heads: int, eps: float
+    x: Matrix, weight: Matrix, q_norm: Tensor, k_norm: Tensor, rope: Rope, q_heads: int, eps: float
 ) -> Tensor:
     """Project `[tokens, depth]` to `[tokens, q_heads + 2 * kv_heads, head_dim]`, normed and rotated."""
-    dense = all(tensor.is_contiguous() for tensor in (x, weight, rope.positions))
-    if not dense or x.shape != (len(rope.positions), weight.shape[1]):
-        raise PatchlineError(
-            f"x {list(x.shape)}, weight {list(weight.shape)} and positions {list(rope.positions.shape)} must be dense "
-            "and fit each other"
-        )
+    check_operands(x, weight)
+    if len(x) != len(rope.positions) or not rope.positions.is_contiguous():
+        raise PatchlineError(f"positions {list(rope.positions.shape)} must be dense and fit x {list(x.shape)}")
     return _op(x.device, x, weight, q_norm, k_norm, rope, q_heads, eps)

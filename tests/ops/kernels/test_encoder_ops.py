@@ -6,26 +6,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from patchline import ops
+from patchline import PatchlineError, ops
+from patchline.ops.kernels import geglu as geglu_module
+from patchline.ops.kernels.activation import FUNCTIONS, activate
 from patchline.ops.kernels.attention import Sequences, attention
 from patchline.ops.kernels.geglu import geglu, interleave
 from patchline.ops.kernels.layer_norm import layer_norm
+from patchline.ops.kernels.linear_activation import linear_activation
 from patchline.ops.kernels.qkv_norm_rope import Rope, qkv_norm_rope_, rope_
 from patchline.ops.kernels.qkv_projection import qkv_projection
 from patchline.ops.kernels.residual_norm import residual_norm_
 from tests.helpers import assert_rounded, randn, relative_error, rms_norm64
-
-
-@pytest.fixture(params=["triton", "reference"])
-def backend(request, monkeypatch):
-    monkeypatch.setenv("PATCHLINE_FORCE_REFERENCE", str(int(request.param == "reference")))
-    return request.param
-
-
-@pytest.fixture
-def on(kernel_device, backend):
-    """The interpreter has no bfloat16 matrix product."""
-    return {"device": kernel_device, "dtype": torch.bfloat16 if kernel_device == "cuda" else torch.float32}
 
 
 def tolerance(on):
@@ -74,7 +65,7 @@ def test_rope_can_leave_the_values_alone(on, has_norms):
 
 
 @pytest.mark.parametrize(("q_heads", "kv_heads", "is_fused"), [(12, 12, True), (8, 4, True), (3, 3, False)])
-def test_qkv_projection(on, backend, q_heads, kv_heads, is_fused):
+def test_qkv_projection(on, backend, gemm, q_heads, kv_heads, is_fused):
     x, weight = randn(150, 136, **on), randn((q_heads + 2 * kv_heads) * 64, 136, seed=1, **on)
     norms, farthest = randn(2, 64, seed=2, **on), 3360 if x.is_cuda else 60  # Float32 angles are less exact far out.
     positions = (torch.arange(300, dtype=torch.int32, device=x.device) * 37 % farthest).view(150, 2)
@@ -105,8 +96,8 @@ def test_layer_norm(on, backend, width):
     assert ops.last_backend("layer_norm") == backend
 
 
-@pytest.mark.parametrize(("tokens", "depth", "width"), [(1, 512, 256), (300, 72, 200), (1400, 128, 1600)])
-def test_geglu(on, backend, tokens, depth, width):
+@pytest.mark.parametrize(("tokens", "depth", "width"), [(1, 512, 256), (300, 72, 200), (700, 64, 520)])
+def test_geglu(on, backend, gemm, tokens, depth, width):
     x, (gate, up) = randn(tokens, depth, **on), randn(2, width, depth, seed=1, **on) * depth**-0.5
     expected = F.gelu(x.double() @ gate.double().T, approximate="tanh") * (x.double() @ up.double().T)
     assert relative_error(geglu(x, interleave(gate, up)), expected) < tolerance(on)
@@ -114,13 +105,57 @@ def test_geglu(on, backend, tokens, depth, width):
         assert ops.last_backend("geglu") == backend
 
 
-def test_geglu_with_silu(on):
+def test_geglu_with_silu(on, gemm):
     x, (gate, up) = randn(150, 72, **on), randn(2, 200, 72, seed=1, **on) * 72**-0.5
     expected = F.silu(x.double() @ gate.double().T) * (x.double() @ up.double().T)
     assert relative_error(geglu(x, interleave(gate, up), silu=True), expected) < tolerance(on)
 
 
-@pytest.mark.parametrize(("dim", "limit"), [(128, math.inf), (16, 30)])
+def test_the_unfused_geglu_works_in_runs_of_rows(on, monkeypatch):
+    monkeypatch.setenv("PATCHLINE_GEMM", "cublas")
+    monkeypatch.setattr(geglu_module, "_MAX_PRODUCT", 128 * 48)
+    products = []
+    monkeypatch.setattr(geglu_module, "linear", lambda x, weight: products.append(len(x)) or F.linear(x, weight))
+    x, (gate, up) = randn(300, 72, **on), randn(2, 24, 72, seed=1, **on) * 72**-0.5
+    expected = F.gelu(x.double() @ gate.double().T, approximate="tanh") * (x.double() @ up.double().T)
+    assert relative_error(geglu(x, interleave(gate, up)), expected) < tolerance(on)
+    assert products == [128, 128, 44]
+
+
+def test_an_unknown_choice_of_gemm_is_refused(kernel_device, monkeypatch):
+    monkeypatch.setenv("PATCHLINE_GEMM", "fused")
+    with pytest.raises(PatchlineError, match=r"PATCHLINE_GEMM is 'fused'.*no-tma"):
+        geglu(*randn(2, 16, 16, device=kernel_device))
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")
+@pytest.mark.parametrize("function", FUNCTIONS)
+@pytest.mark.parametrize(("width", "gated"), [(4304, False), (8, False), (200, True)])
+def test_activate(on, backend, function, width, gated):
+    x = 3 * randn(5, 2 * width if gated else width, **on)
+    expected = FUNCTIONS[function](x[:, :width].double()) * (x[:, width:].double() if gated else 1)
+    assert relative_error(activate(x, function, gated=gated), expected) < tolerance(on)
+    assert ops.last_backend("activation") == backend
+
+
+@pytest.mark.parametrize(("function", "depth", "width"), [("quick_gelu", 72, 264), ("gelu", 64, 24)])
+def test_linear_activation(on, backend, gemm, function, depth, width):
+    x, weight, bias = randn(150, depth, **on), randn(width, depth, seed=1, **on) / 8, randn(width, seed=2, **on)
+    expected = FUNCTIONS[function](F.linear(x.double(), weight.double(), bias.double()))
+    assert relative_error(linear_activation(x, weight, bias, function), expected) < tolerance(on)
+    if x.is_cpu or torch.cuda.get_device_capability()[0] == 9:
+        assert ops.last_backend("linear_activation") == backend
+
+
+def test_by_default_quick_gelu_is_one_pass_after_cublas(on, backend):
+    x, weight, bias = randn(9, 64, **on), randn(200, 64, seed=1, **on) / 8, randn(200, seed=2, **on)
+    hidden = F.linear(x.double(), weight.double(), bias.double())
+    actual = linear_activation(x, weight, bias, "quick_gelu")
+    assert relative_error(actual, hidden * torch.sigmoid(1.702 * hidden)) < tolerance(on)
+    assert (ops.last_backend("linear_activation"), ops.last_backend("activation")) == ("reference", backend)
+
+
+@pytest.mark.parametrize(("dim", "limit"), [(128, math.inf), (16, 30), (80, math.inf)])
 def test_causal_attention(on, dim, limit):
     lengths = [300, 1, 128]
     qkv = randn(sum(lengths), 4, dim, **on)
@@ -134,7 +169,15 @@ def test_causal_attention(on, dim, limit):
 
 @pytest.mark.parametrize(
     ("q_heads", "kv_heads", "dim", "radius"),
-    [(2, 2, 64, None), (4, 2, 256, 40), (4, 2, 256, None), (2, 1, 512, None), (2, 2, 72, None), (1, 1, 128, 0)],
+    [
+        (2, 2, 64, None),
+        (4, 2, 256, 40),
+        (4, 2, 256, None),
+        (2, 1, 512, None),
+        (2, 2, 72, None),
+        (2, 1, 88, 40),
+        (1, 1, 128, 0),
+    ],
 )
 @pytest.mark.parametrize("limit", [math.inf, 30])
 def test_attention(on, backend, q_heads, kv_heads, dim, radius, limit):
@@ -160,8 +203,9 @@ def test_attention_with_every_score_at_its_limit(on, score):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_attention_keeps_a_nan_inside_its_sequence(on):
-    qkv = randn(300, 3, 64, **on)
+@pytest.mark.parametrize("dim", [64, 72])
+def test_attention_keeps_a_nan_inside_its_sequence(on, dim):
+    qkv = randn(300, 3, dim, **on)
     sequences = Sequences.of([150, 20, 130], qkv.device)
     clean = attention(qkv, 1, sequences, 0.1)
     qkv[150:170] = torch.nan
