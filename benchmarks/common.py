@@ -17,6 +17,7 @@ import torch
 
 from patchline.devices import usable_cores
 from patchline.loaders.probe.formats import has_image_extension
+from patchline.ops._triton import has_float8
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
@@ -42,6 +43,11 @@ def for_gpu(parser: argparse.ArgumentParser) -> argparse.Namespace:
     elif DEVICE != "cuda":
         parser.error("this benchmark needs a CUDA GPU; --smoke runs without one")
     return options
+
+
+def runs_float8() -> bool:
+    """Whether to add the rows in FP8. A smoke run on the CPU simulates them."""
+    return DEVICE == "cpu" or has_float8(torch.device(DEVICE))
 
 
 def synchronize() -> None:

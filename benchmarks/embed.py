@@ -1,5 +1,6 @@
 """EmbeddingGemma 2 at 280 tokens in bf16: patchline from tar shards of the web mix to Parquet, against transformers'
 model alone, as it is and with every layer under torch.compile. Our features are also compared with its float32 ones.
+On a GPU that has FP8, ours is run in float8 too.
 
 The peer gets its inputs ready on the GPU and keeps its outputs there. Loading the weights and compiling the kernels
 are timed on neither side. Planning and starting DALI are timed on ours, and listing the source only in `whole_call`.
@@ -29,6 +30,7 @@ from benchmarks.common import (
     for_gpu,
     record,
     resident_mb,
+    runs_float8,
     spread,
     timed_rates,
 )
@@ -59,7 +61,7 @@ def compile_layers(peer: Any) -> None:
             module.compile(dynamic=False)
 
 
-def _one_run(source: Path, model: str | Path) -> dict[str, float]:
+def _one_run(source: Path, model: str | Path, dtype: str) -> dict[str, float]:
     marks: list[tuple[float, int, int]] = []
 
     def mark(done: int, total: int | None) -> None:
@@ -67,7 +69,9 @@ def _one_run(source: Path, model: str | Path) -> dict[str, float]:
 
     with tempfile.TemporaryDirectory() as output:
         started = time.perf_counter()
-        report = patchline.embed(source, output, model=model, device=DEVICE, progress=mark)
+        report = patchline.embed(
+            source, output, model=model, device=DEVICE, progress=mark, settings={"model.dtype": dtype}
+        )
         whole = time.perf_counter() - started
     (since, before, _), (until, after, _) = marks[len(marks) // 4], marks[-1]
     rates = {"files_to_parquet": report.written / report.seconds, "whole_call": report.written / whole}
@@ -76,17 +80,17 @@ def _one_run(source: Path, model: str | Path) -> dict[str, float]:
     return rates | {"once_running": (after - before) / (until - since)} | shares | memory
 
 
-def our_rates(shards: Path, model: str | Path, repeats: int) -> dict[str, dict[str, float]]:
+def our_rates(shards: Path, model: str | Path, repeats: int, dtype: str = "auto") -> dict[str, dict[str, float]]:
     """Whole runs, after one on a single shard that compiles the kernels."""
-    _, *runs = (_one_run(source, model) for source in (min(shards.iterdir()), *[shards] * repeats))
+    _, *runs = (_one_run(source, model, dtype) for source in (min(shards.iterdir()), *[shards] * repeats))
     print(runs, file=sys.stderr)
     return {name: spread([run[name] for run in runs]) for name in runs[0]}
 
 
-def cosines_to_float32(shard: Path, model: str, count: int) -> dict[str, float]:
+def cosines_to_float32(shard: Path, model: str, count: int, dtype: str = "auto") -> dict[str, float]:
     """The stored features of a shard's first images, against transformers in float32 on `load_image`'s pixels."""
     with tempfile.TemporaryDirectory() as output:
-        patchline.embed(shard, output, model=model, device=DEVICE)
+        patchline.embed(shard, output, model=model, device=DEVICE, settings={"model.dtype": dtype})
         rows = pq.read_table(output).slice(0, count).to_pydict()
     files = ModelFiles(model)
     peer, processor = reference.reference_model(files, torch.device(DEVICE)), reference.reference_processor(files, {})
@@ -120,6 +124,10 @@ def main() -> None:
             results["patchline_peak_torch_gb"] = round(torch.cuda.max_memory_allocated() / 1e9, 2)
 
         results["cosine_to_float32"] = cosines_to_float32(min(shards.iterdir()), model, _COMPARED_IMAGES)
+        if runs_float8():
+            results["float8"] = our_rates(shards, model, options.repeats, "float8")
+            first_shard = min(shards.iterdir())
+            results["float8_cosine_to_float32"] = cosines_to_float32(first_shard, model, _COMPARED_IMAGES, "float8")
         peer, ratios = reference.reference_model(ModelFiles(model), torch.device(DEVICE), DTYPE), {}
         for name, label in list(_PEERS.items())[: 1 if options.no_compile else 2]:
             if name == "compiled":
@@ -129,6 +137,9 @@ def main() -> None:
             ratios[f"EmbeddingGemma 2, tar shards to Parquet / {label}"] = ours["files_to_parquet"]["median"] / best(
                 rates
             )
+            if "float8" in results:
+                speedup = results["float8"]["files_to_parquet"]["median"] / best(rates)
+                ratios[f"EmbeddingGemma 2 in float8, tar shards to Parquet / {label}"] = speedup
     record(results, options, ratios)
 
 

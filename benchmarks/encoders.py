@@ -2,13 +2,17 @@
 
 Both get the same batch, which is already on the device. Ours starts from uint8 pixels, and the peer from normalised
 ones. The two take turns, so that a change in the GPU's clock reaches both.
+
+Ours is also timed with each other value of `PATCHLINE_GEMM`, and in float8 on a GPU that has it.
 """
 
 import functools
+import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import transformers
@@ -16,8 +20,9 @@ from PIL import Image
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 import patchline
-from benchmarks.common import DEVICE, DTYPE, arguments, for_gpu, milliseconds, record, spread
+from benchmarks.common import DEVICE, DTYPE, arguments, for_gpu, milliseconds, record, runs_float8, spread
 from benchmarks.seeded import TINY_VIT, save_qwen3_vl_embedding, save_vit
+from patchline.ops.kernels.gemm import GEMM
 from patchline.pipelines.tools.reference import last_token_features, last_token_inputs
 
 
@@ -92,7 +97,12 @@ def measure(model: Model, folder: Path, smoke: bool) -> dict[str, Any]:
     cosine = float(torch.cosine_similarity(encoder(batch), theirs().float()).mean())
     if not cosine >= _MIN_COSINE:
         raise SystemExit(f"{model.label}: the mean cosine between the two sides is {cosine:.4f}")
-    sides = {"patchline": lambda: encoder(batch), "compiled": theirs}
+    ours = functools.partial(encoder, batch)
+    sides = {"patchline": ours, "compiled": theirs}
+    if DEVICE == "cuda":
+        sides |= {choice: mock.patch.dict(os.environ, {GEMM: choice})(ours) for choice in ("cublas", "tma", "no-tma")}
+    if runs_float8():
+        sides["float8"] = functools.partial(patchline.load_encoder(folder, device=DEVICE, dtype="float8"), batch)
     rates: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(2 if smoke else 1 + _ROUNDS):
         for name, work in sides.items():
@@ -112,6 +122,9 @@ def main() -> None:
             results[name] = measure(MODELS[name], Path(folder), options.smoke)
         rates = results[name]["images_per_s"]
         ratios[f"{MODELS[name].label} alone / compiled"] = rates["patchline"]["median"] / rates["compiled"]["median"]
+        if "float8" in rates:
+            speedup = rates["float8"]["median"] / rates["patchline"]["median"]
+            ratios[f"{MODELS[name].label} alone, float8 / our bf16"] = speedup
     record({"weights": "seeded", "models": results}, options, ratios)
 
 

@@ -1,25 +1,40 @@
 """The fused normalise and QK-norm against the device's copy bandwidth, and QK-norm against its peers.
+Also each way of running the encoders' fused GEMMs, and attention against PyTorch's.
 
 Calls are replayed from a CUDA graph, so the host is not in the figures. FlashInfer is a peer if it is installed.
 """
 
 import functools
 import importlib.util
+import os
 import statistics
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
-from benchmarks.common import DEVICE, arguments, for_gpu, milliseconds, record, spread
+from benchmarks.common import DEVICE, arguments, for_gpu, milliseconds, record, runs_float8, spread
 from patchline import ops
+from patchline.ops.kernels.activation import FUNCTIONS
+from patchline.ops.kernels.attention import Sequences, attention
+from patchline.ops.kernels.float8 import quantize
+from patchline.ops.kernels.geglu import geglu
+from patchline.ops.kernels.gemm import GEMM
+from patchline.ops.kernels.linear_activation import linear_activation
+from patchline.ops.kernels.qkv_norm_rope import Rope
+from patchline.ops.kernels.qkv_projection import qkv_projection
 
 # tokens, q heads, kv heads, head dim
 _QK_SHAPES = [
     *((32, 32, 8, 128), (4096, 32, 8, 128), (76032, 12, 12, 64), (34176, 4, 2, 256)),
     *((65536, 16, 16, 72), (65536, 16, 16, 96), (65536, 4, 1, 512)),
 ]
+# tokens, depth and the weight's rows, as in EmbeddingGemma 2's vision tower and in CLIP L/14
+_GEMM_SHAPES = {"geglu": (76032, 768, 6144), "qkv_projection": (76032, 768, 2304), "quick_gelu": (65792, 1024, 4096)}
+# images, tokens, heads, head dim
+_ATTENTION_SHAPES = [(32, 2376, 12, 64), (128, 729, 16, 72), (512, 196, 12, 64), (256, 257, 16, 80)]
 _CALLS = 10
 
 
@@ -87,6 +102,57 @@ def qk_norm(tokens: int, q_heads: int, kv_heads: int, dim: int, copy_speed: floa
     }
 
 
+def gemm(name: str, tokens: int, depth: int, width: int) -> dict[str, Any]:
+    """Time a GEMM and its epilogue with each value of `PATCHLINE_GEMM`, and as compiled PyTorch."""
+    x, weight = (torch.randn(rows, depth, device=DEVICE, dtype=torch.bfloat16) for rows in (tokens, width))
+    weight *= depth**-0.5
+    bias = weight[:, 0].clone()
+    norm = torch.ones(64, device=DEVICE)
+    rope = Rope(torch.randint(60, (tokens, 2), dtype=torch.int32, device=DEVICE), 64, 100.0)
+    table = rope.table
+
+    def plain_geglu() -> torch.Tensor:
+        gate, up = F.linear(x, weight).chunk(2, 1)
+        return F.gelu(gate, approximate="tanh") * up
+
+    def plain_qkv() -> tuple[torch.Tensor, torch.Tensor]:
+        heads = F.rms_norm(F.linear(x, weight).view(tokens, 3, -1, 64), (64,))
+        low, high = (heads[:, :2] * norm).view(tokens, -1, 2, 2, 16).unbind(3)
+        cos, sin = table[:, None].unbind(2)
+        return torch.stack([low * cos - high * sin, high * cos + low * sin], 3).bfloat16(), heads[:, 2].contiguous()
+
+    def plain_quick_gelu() -> torch.Tensor:
+        return FUNCTIONS["quick_gelu"](F.linear(x, weight, bias))
+
+    ours, plain = {
+        "geglu": (geglu, plain_geglu),
+        "qkv_projection": (lambda *both: qkv_projection(*both, norm, norm, rope, width // 192, 1e-6), plain_qkv),
+        "quick_gelu": (lambda *both: linear_activation(*both, bias, "quick_gelu"), plain_quick_gelu),
+    }[name]
+    operands = {"bf16": (x, weight)}
+    if runs_float8() and name != "quick_gelu":
+        operands["float8"] = (quantize(x, x.dtype), quantize(weight, x.dtype))
+    torch.compiler.reset()
+    times = {"compiled": microseconds(torch.compile(plain, dynamic=False) if DEVICE == "cuda" else plain)}
+    for dtype, both in operands.items():
+        for choice in ("cublas", "tma", "no-tma"):
+            with mock.patch.dict(os.environ, {GEMM: choice}):
+                times[f"{dtype}, {choice}"] = microseconds(functools.partial(ours, *both))
+    speedups = {way: round(times["compiled"]["median"] / time["median"], 2) for way, time in times.items()}
+    return {"us": times, "speedups_over_compiled": speedups}
+
+
+def packed_attention(images: int, tokens: int, heads: int, dim: int) -> dict[str, Any]:
+    qkv = torch.randn(images * tokens, 3 * heads, dim, device=DEVICE, dtype=torch.bfloat16)
+    sequences = Sequences.of([tokens] * images, qkv.device)
+    q, k, v = qkv.view(images, tokens, 3, heads, dim).permute(2, 0, 3, 1, 4)
+    times = {
+        "patchline": microseconds(lambda: attention(qkv, heads, sequences, dim**-0.5)),
+        "torch": microseconds(lambda: F.scaled_dot_product_attention(q, k, v)),
+    }
+    return {"us": times, "speedup": round(times["torch"]["median"] / times["patchline"]["median"], 2)}
+
+
 def main() -> None:
     options = for_gpu(arguments(__doc__))
     source = torch.empty(2**16 if options.smoke else 2**30, dtype=torch.uint8, device=DEVICE)
@@ -94,10 +160,14 @@ def main() -> None:
     # Not from a graph, where a copy goes to the slower copy engines.
     copy_speed = 2 * source.nbytes / (1000 * statistics.median(milliseconds(copy, 5 * _CALLS) for _ in range(7)))
     shapes = [(2, 4, 2, 72)] if options.smoke else _QK_SHAPES
+    gemm_shapes = dict.fromkeys(_GEMM_SHAPES, (2, 16, 192)) if options.smoke else _GEMM_SHAPES
+    attention_shapes = [(1, 4, 1, 72)] if options.smoke else _ATTENTION_SHAPES
     results = {
         "copy_gb_per_s": round(copy_speed / 1e3),
         "normalise": normalise(8 if options.smoke else 300_000, copy_speed),
         "qk_norm": {"x".join(map(str, shape)): qk_norm(*shape, copy_speed) for shape in shapes},
+        "gemms": {name: gemm(name, *shape) for name, shape in gemm_shapes.items()},
+        "attention": {"x".join(map(str, shape)): packed_attention(*shape) for shape in attention_shapes},
     }
     record(results, options)
 

@@ -8,6 +8,7 @@ from benchmarks.chart import RESULTS, draw
 from tests.helpers import SAMPLES
 
 
+@pytest.mark.filterwarnings("ignore:the CPU only simulates")
 @pytest.mark.parametrize(
     ("command", "key"),
     [

@@ -42,6 +42,10 @@ Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda[:N]", help="auto tak
 Media = Annotated[
     str | None, typer.Option(metavar="images|video|all", help="Which files are inputs.", show_default="images")
 ]
+Dtype = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="What the model computes in: bfloat16, float16, float32 or float8."),
+]
 Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Any setting, such as processor.max_soft_tokens=70. Repeatable."),
@@ -87,6 +91,7 @@ def embed_command(
     model: Model = None,
     device: Device = "auto",
     media: Media = None,
+    dtype: Dtype = None,
     strict: Annotated[bool, typer.Option("--strict", help="Stop at the first bad file.")] = False,
     batch_size: BatchSize = None,
     limit: Limit = None,
@@ -104,6 +109,7 @@ def embed_command(
         "source.media": media,
         "output": output,
         "model": model,
+        "model.dtype": dtype,
         "loader.batch_size": batch_size,
         "loader.strict": strict,
         "run.device": device,
@@ -160,13 +166,14 @@ def verify_command(
     model: Model = None,
     device: Device = "auto",
     media: Media = None,
+    dtype: Dtype = None,
     samples: Annotated[int, typer.Option(min=1, help="How many images to compare.")] = 16,
     assignments: Assignments = None,
 ) -> None:
     """Compare a sample of your images with transformers. Exits with 1 past the tolerance."""
     from patchline.cli import actions
 
-    flags = {"source": sources, "source.media": media, "model": model, "run.device": device}
+    flags = {"source": sources, "source.media": media, "model": model, "model.dtype": dtype, "run.device": device}
     actions.verify_source(flags, assignments, samples)
 
 

@@ -21,7 +21,7 @@ from patchline.pipelines.extract.report import Report
 from patchline.pipelines.store.reconcile import REJECTS
 from patchline.pipelines.tools.info import causes
 from patchline.pipelines.tools.search import Match
-from patchline.pipelines.tools.verify import MAX_PIXEL_ERROR, MIN_COSINE, Verdict
+from patchline.pipelines.tools.verify import MAX_PIXEL_ERROR, Verdict
 
 _SHOWN = 5
 _LOADING = "Starting. A model that is not in the cache yet is downloaded first."
@@ -199,5 +199,5 @@ def show_verdict(verdict: Verdict) -> None:
     for reject in verdict.rejects:
         say(scrubbed(f"Rejected {reject.id}: {reject.reason}"))
     failed = sum(not result.passed for result in results)
-    bar = f"pixel error <= {MAX_PIXEL_ERROR}" + (f" and cosine >= {MIN_COSINE}" if cosines else "")
+    bar = f"pixel error <= {MAX_PIXEL_ERROR}" + (f" and cosine >= {results[0].min_cosine}" if cosines else "")
     say(f"FAILED: {failed:,} of {len(results):,} miss {bar}" if failed else f"OK: every image has {bar}")

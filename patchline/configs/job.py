@@ -110,7 +110,7 @@ class ModelConfig(Section):
     main_key = "name"
     name: str = _about("A Hugging Face model id, a folder, or package.module:factory.", DEFAULT_MODEL)
     revision: str | None = _about("A branch, tag or commit on the Hub.")
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = _about("What the model computes in.", "auto")
+    dtype: Literal["auto", "bfloat16", "float16", "float32", "float8"] = _about("What the model computes in.", "auto")
     trust_remote_code: bool = _about("Lets a factory run, or code from the model's repository.", False)
     processor_from: str | None = _about("For a module of your own: the Hub id or folder whose processor it needs.")
     compile: bool = _about("Runs torch.compile on a model that has no packed encoder.", False)

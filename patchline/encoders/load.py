@@ -9,6 +9,7 @@ import torch
 from patchline.configs.build import build_job
 from patchline.configs.job import Job, Pooling
 from patchline.devices import resolve_device
+from patchline.encoders import float8
 from patchline.encoders.base import Encoder
 from patchline.encoders.heads import names_a_classifier, warn_of_other_heads
 from patchline.encoders.models.qwen3_embedder import with_embedder_defaults
@@ -43,6 +44,7 @@ def load_encoder(
         model: A Hugging Face model id or a local folder, in the format of transformers, timm or open_clip.
         device: `auto`, `cpu`, `cuda` or `cuda:N`. `auto` takes the GPU if there is one.
         dtype: What the model computes in. `auto` is bfloat16 on a GPU that has it, and otherwise float32.
+            `float8` runs a packed encoder's vision tower in FP8, on GPUs from Ada on: see docs/fp8.md.
         revision: A branch, tag or commit on the Hub.
         processor: Overrides of keys in the processor's JSON, such as `{"max_soft_tokens": 70}`.
         pooling: `model` for the model's own embedding, `cls`, the `mean` of the patch tokens, all `tokens`,
@@ -70,7 +72,16 @@ def load_encoder(
 
 def build_encoder(files: ModelFiles, device: torch.device, job: Job) -> Encoder:
     spec = encoder_spec(files, device, job)
-    encoder = _architecture(files, job.features.pooling, spec.processor).build(spec).eval()
+    architecture = _architecture(files, job.features.pooling, spec.processor)
+    wants_float8 = job.model.dtype == "float8"
+    if wants_float8:
+        if not architecture.is_packed:
+            raise float8.no_float8(files.name, f"runs through {architecture.route}")
+        float8.check_device(device)
+    encoder = architecture.build(spec)
+    if wants_float8:
+        float8.to_float8(encoder, files.name)
+    encoder.eval()
     encoder._origin = files
     warn_of_other_heads(spec.files, spec.features)
     return encoder
@@ -115,12 +126,13 @@ def encoder_spec(files: ModelFiles, device: torch.device, job: Job) -> EncoderSp
     if config is None:
         raise files.missing("config.json")
     has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    automatic = torch.bfloat16 if has_bfloat16 else torch.float32  # float8 has it too, outside its own layers.
     return EncoderSpec(
         files=files,
         config=config,
         processor=resolve_processor(files, job.processor, job.model.trust_remote_code),
         features=job.features,
         device=device,
-        dtype=getattr(torch, job.model.dtype.replace("auto", "bfloat16" if has_bfloat16 else "float32")),
+        dtype=automatic if job.model.dtype in ("auto", "float8") else getattr(torch, job.model.dtype),
         trust_remote_code=job.model.trust_remote_code,
     )

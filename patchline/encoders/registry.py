@@ -61,7 +61,7 @@ def library_adapter(files: ModelFiles) -> Architecture:
 
 
 def _adapter(route: str, build: Callable[[EncoderSpec], Encoder]) -> Architecture:
-    return Architecture(route, build, functools.partial(adapter.feature_size, build))
+    return Architecture(route, build, functools.partial(adapter.feature_size, build), is_packed=False)
 
 
 def _vit_blueprint(files: ModelFiles) -> vit.Blueprint | None:

@@ -56,3 +56,4 @@ class Architecture(NamedTuple):
     route: str  # as `patchline info` prints it
     build: Callable[[EncoderSpec], Encoder]
     feature_size: Callable[[EncoderSpec], FeatureSize]  # For estimates: it loads no weights if it can avoid that.
+    is_packed: bool = True  # False for an adapter

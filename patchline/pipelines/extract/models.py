@@ -13,6 +13,7 @@ from patchline.configs.job import Job
 from patchline.encoders.base import Encoder
 from patchline.encoders.borrowing import borrowed, compiled_layers
 from patchline.encoders.custom import ModuleEncoder, OwnModel, call_factory, weights_hash
+from patchline.encoders.float8 import check_device, no_float8, precision
 from patchline.encoders.heads import warn_of_heads
 from patchline.encoders.load import build_encoder
 from patchline.encoders.models.qwen3_embedder import with_embedder_defaults
@@ -48,6 +49,8 @@ class PinnedModel:
             if module is None:
                 module = build_encoder(ModelFiles(config.name, config.revision), device, self.job)
             else:
+                if config.dtype == "float8":
+                    check_device(device)
                 keeps_dtype = config.dtype == "auto" or isinstance(module, Encoder)
                 stack.enter_context(borrowed(module, device, None if keeps_dtype else getattr(torch, config.dtype)))
             if not isinstance(module, Encoder):
@@ -118,6 +121,8 @@ def _pin_own_model(job: Job, own: Any, key: str | None) -> PinnedModel:
     processor = _processor_of(module, given, job)
     if isinstance(module, Encoder):
         job = _with_settings_of(module, processor, job)
+    elif job.model.dtype == "float8":
+        raise no_float8(name, "is a module of your own")
     identity = {"model": name, "revision": weights_hash(module), "own_model": True, "plan": processor.to_dict()}
     return PinnedModel(key, job, identity, processor, module)
 
@@ -144,7 +149,7 @@ def _with_settings_of(encoder: Encoder, processor: Processor, job: Job) -> Job:
     fixed = {name: getattr(encoder, name) for name in ("pooling", "layer", "normalize", "dim")}
     asked = job.features.model_dump(exclude_unset=True, include=set(fixed))
     different = [name for name in asked if asked[name] != fixed[name]]
-    if job.model.dtype not in ("auto", str(encoder.dtype).removeprefix("torch.")):
+    if job.model.dtype not in ("auto", precision(encoder)):
         different.append("dtype")
     if processor != encoder.processor:
         different.append("processor")
@@ -152,4 +157,5 @@ def _with_settings_of(encoder: Encoder, processor: Processor, job: Job) -> Job:
         raise PatchlineError(
             f"the encoder was loaded with another {different[0]} than the one asked for: give that to load_encoder"
         )
-    return job.model_copy(update={"features": job.features.model_copy(update=fixed)})
+    model = job.model.model_copy(update={"dtype": precision(encoder)})
+    return job.model_copy(update={"model": model, "features": job.features.model_copy(update=fixed)})

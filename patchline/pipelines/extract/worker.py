@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from patchline.configs.job import Job
+from patchline.encoders.float8 import precision
 from patchline.errors import PatchlineError, first_line
 from patchline.loaders.collate import Collated
 from patchline.loaders.decode.backend import Backend
@@ -90,7 +91,7 @@ class Worker:
         self._no_rows = no_rows([extractor.columns for extractor in extractors])
         self._depth = _BATCHES_IN_FLIGHT if device.type == "cuda" else 0
         dims = {key: encoder.dim for key, encoder in encoders.items()}
-        dtypes = {key: str(encoder.dtype).removeprefix("torch.") for key, encoder in encoders.items()}
+        dtypes = {key: precision(encoder) for key, encoder in encoders.items()}
         self.setup = Setup(dims, dtypes, str(device), self._backend.name, self._config.batch_size or 1)
 
     def run(self, tasks: Sequence[Task], advance: Callable[[int], None]) -> Tally:

@@ -23,6 +23,7 @@ from patchline.processors.load import resolve_processor
 
 MAX_PIXEL_ERROR = 0.5  # for one image, on average, in 8-bit levels
 MIN_COSINE = 0.999
+MIN_FLOAT8_COSINE = 0.995
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,11 @@ class Comparison:
     max_error: float
     cosine: float | None = None
     problem: str | None = None  # why there is nothing to compare with
+    min_cosine: float = MIN_COSINE
 
     @property
     def passed(self) -> bool:
-        return self.mean_error <= MAX_PIXEL_ERROR and (self.cosine is None or self.cosine >= MIN_COSINE)
+        return self.mean_error <= MAX_PIXEL_ERROR and (self.cosine is None or self.cosine >= self.min_cosine)
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ def verify(job: Job, count: int, progress: Callable[[int, int | None], None], *,
     chosen = [_in_memory(item, job.loader.max_file_bytes) for item in _choose(images, count)]
     contents = {item.id: item for item in chosen if isinstance(item, Sample)}
     comparisons: list[Comparison] = []
+    min_cosine = MIN_FLOAT8_COSINE if job.model.dtype == "float8" else MIN_COSINE
     options: dict[str, Any] = job.loader.for_extraction().model_dump() | {"batch_size": 1, "rank": 0, "world_size": 1}
     with Loader(Listed(images.name, chosen), processor, device=device, **options) as loader:
         for batch in loader:
@@ -79,13 +82,13 @@ def verify(job: Job, count: int, progress: Callable[[int, int | None], None], *,
                 theirs = their_processor(image, return_tensors="pt")
             except Exception as error:
                 problem = f"{files.library} refuses it ({first_line(error)})"
-                comparisons.append(Comparison(batch.ids[0], float("inf"), float("inf"), problem=problem))
+                comparisons.append(Comparison(batch.ids[0], float("inf"), float("inf"), None, problem, min_cosine))
                 continue
             errors = reference.pixel_error(batch, theirs)
             cosine = None
             if encoder is not None and math.isfinite(errors[0]):
                 cosine = float(torch.cosine_similarity(encoder(batch), their_encoder(theirs, batch)))
-            comparisons.append(Comparison(batch.ids[0], *errors, cosine))
+            comparisons.append(Comparison(batch.ids[0], *errors, cosine, min_cosine=min_cosine))
     comparisons.sort(key=lambda comparison: (comparison.passed, -comparison.mean_error))
     return Verdict(comparisons, loader.rejects, str(device), loader.backend, files.library)
 
