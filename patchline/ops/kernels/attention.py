@@ -60,17 +60,23 @@ def reference(
     qkv: Tensor, q_heads: int, sequences: Sequences, scale: float, radius: int | None, bounded: bool, causal: bool
 ) -> Tensor:
     kv_heads = (qkv.shape[1] - q_heads) // 2
+    # Sequences of one length share a call. With grouped queries they do not, because PyTorch may then store all scores.
+    is_one_batch = len(set(sequences.lengths)) == 1 and q_heads == kv_heads
+    if is_one_batch:
+        batches = [qkv.unflatten(0, (len(sequences.lengths), -1))]
+    else:
+        batches = [sequence[None] for sequence in qkv.split(list(sequences.lengths))]
     results = []
-    for sequence in qkv.split(list(sequences.lengths)):
-        q, k, v = sequence.transpose(0, 1)[None].split([q_heads, kv_heads, kv_heads], 1)
+    for batch in batches:
+        q, k, v = batch.transpose(1, 2).split([q_heads, kv_heads, kv_heads], 1)
         mask = None
         if radius is not None:
-            index = torch.arange(len(sequence), device=qkv.device)
+            index = torch.arange(batch.shape[1], device=qkv.device)
             mask = (index[:, None] - index).abs() <= radius
         heads = F.scaled_dot_product_attention(
             q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=q_heads != kv_heads
         )
-        results.append(heads[0].transpose(0, 1))
+        results.append(heads.transpose(1, 2).flatten(0, 1))
     return torch.cat(results)
 
 

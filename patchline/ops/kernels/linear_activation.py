@@ -31,8 +31,8 @@ def _linear_activation_kernel(
         hidden = tile_product(
             x, weight, x_scales, weight_scales, tokens, row, column, WEIGHT_ROWS, DEPTH, ROWS, COLUMNS, STEP, TMA
         )
-        unit = column + tl.arange(0, COLUMNS)[None, :]
-        hidden += tl.load(bias + unit, mask=unit < WEIGHT_ROWS, other=0.0).to(tl.float32)
+        unit = column + tl.arange(0, COLUMNS)
+        hidden += tl.load(bias + unit, mask=unit < WEIGHT_ROWS, other=0.0).to(tl.float32)[None, :]
         store_tile(out, rounded_for(out, activated(hidden, FUNCTION, PTX), TMA), tokens, row, column, WEIGHT_ROWS, TMA)
 
 

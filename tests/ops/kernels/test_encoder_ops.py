@@ -194,6 +194,14 @@ def test_attention(on, backend, q_heads, kv_heads, dim, radius, limit):
         assert relative_error(actual, (scores.softmax(-1) @ v).transpose(0, 1)) < tolerance(on)
 
 
+@pytest.mark.parametrize("radius", [None, 3])
+def test_attention_keeps_sequences_of_one_length_apart(on, radius):
+    qkv = randn(3 * 20, 6, 16, **on)
+    alone = [attention(sequence, 2, Sequences.of([20], qkv.device), 0.25, radius) for sequence in qkv.split(20)]
+    together = attention(qkv, 2, Sequences.of([20] * 3, qkv.device), 0.25, radius)
+    assert relative_error(together, torch.cat(alone)) < tolerance(on)
+
+
 @pytest.mark.parametrize("score", [50, -50, 200, -200])
 def test_attention_with_every_score_at_its_limit(on, score):
     qkv = randn(200, 3, 64, **on)
