@@ -53,7 +53,8 @@ def save_embedding_gemma(folder: Path, *, tiny: bool = False) -> Path:
     model.load_state_dict(weights, assign=True)
     model.save_pretrained(folder)
     processor = {"image_processor_type": "Gemma4ImageProcessor", "max_soft_tokens": 70 if tiny else 280}
-    (folder / "processor_config.json").write_text(json.dumps({"image_processor": processor}))
+    video = {"video_processor_type": "EmbeddingGemma2VideoProcessor", "max_soft_tokens": 70 if tiny else 140}
+    (folder / "processor_config.json").write_text(json.dumps({"image_processor": processor, "video_processor": video}))
     return folder
 
 

@@ -16,6 +16,9 @@ from patchline.processors import fallback
 from patchline.processors.kinds import KINDS
 from patchline.processors.plan import Processor, ToHf
 from patchline.processors.prompts import with_text
+from patchline.processors.video import tensors as video_tensors
+from patchline.processors.video.plan import Clip, VideoPlan
+from patchline.processors.video.prompts import Videos
 
 _BLANK_SIDE = 224
 
@@ -42,6 +45,9 @@ class Batch:
     image_counts: list[int]  # how many images each sample has
     grid_counts: list[int]  # how many of `grids` each image has: two for tiles with a thumbnail, and usually one
     _processed: dict[str, Any] | None  # what transformers has made of the pixels, for a processor that is not native
+    clips: list[
+        Clip | None
+    ]  # With video, a clip counts as one image whose grids are its frames. None is a still image.
     views: list["Batch"]  # with `augment.views`, a batch for each view. `pixels` are then the first view's.
     masks: Tensor | None  # with the loader's `masks`: int64 class ids `[images, height, width]`, and 255 in padding
     boxes: list[Tensor] | None  # with its `boxes`: float32 `[boxes, 4]` for each image, as left, top, right and bottom
@@ -61,6 +67,7 @@ class Batch:
         image_counts: list[int] | None = None,
         grid_counts: list[int] | None = None,
         _processed: dict[str, Any] | None = None,
+        clips: Sequence[Clip | None] = (),
         views: Sequence["Batch"] = (),
         masks: Tensor | None = None,
         boxes: list[Tensor] | None = None,
@@ -76,6 +83,7 @@ class Batch:
         self.repeats = repeats
         self.image_counts = [1] * len(ids) if image_counts is None else image_counts
         self.grid_counts = [1] * sum(self.image_counts) if grid_counts is None else grid_counts
+        self.clips = list(clips)
         self.views = list(views)
         self.masks = masks
         self.boxes = boxes
@@ -186,13 +194,25 @@ class Batch:
         pixels = self.pixels
         if pixels.is_cuda:
             pixels.record_stream(torch.cuda.current_stream(pixels.device))
-        if not self.sizes:
-            inputs = {}
-        elif self.processor.is_native:
-            inputs = _hf_converter(self.processor)(self, dtype)
-        else:
-            inputs = fallback.on_device(self._processed or fallback.process_now(self), pixels.device, dtype)
-        return inputs if text is None else with_text(self, inputs, text, text_options, dtype)
+        stills, clips = self, None
+        plan = self.processor.video
+        if plan is not None and plan.family is None:
+            stills = frames_as_images(self)
+        elif plan is not None and any(self.clips):
+            stills, clips = of_medium(self, clips=False), of_medium(self, clips=True)
+        inputs = _image_tensors(stills, dtype)
+        clip_inputs = {} if plan is None or clips is None else _clip_converter(plan)(clips, dtype)
+        if text is None:
+            return inputs | clip_inputs
+        return with_text(stills, inputs, text, text_options, dtype, clips and Videos(clips, clip_inputs))
+
+
+def _image_tensors(batch: Batch, dtype: torch.dtype) -> dict[str, Any]:
+    if not batch.sizes:
+        return {}
+    if batch.processor.is_native:
+        return _hf_converter(batch.processor)(batch, dtype)
+    return fallback.on_device(batch._processed or fallback.process_now(batch), batch.pixels.device, dtype)
 
 
 def replaced(batch: Batch, **changes: Any) -> Batch:
@@ -263,6 +283,7 @@ def split_batch(batch: Batch, count: int) -> list[Batch]:
             processor=batch.processor,
             image_counts=batch.image_counts[samples],
             grid_counts=batch.grid_counts[images],
+            clips=batch.clips[images],
         )
         parts.append(part)
     return parts
@@ -281,6 +302,39 @@ def by_image(batch: Batch) -> Batch:
         metadata=[batch.metadata[sample] for sample in samples],
         processor=batch.processor,
         grid_counts=batch.grid_counts,
+        clips=batch.clips,
+    )
+
+
+def of_medium(batch: Batch, *, clips: bool) -> Batch:
+    """Keep only the clips of a batch with video, or only its still images. The other samples stay, without images."""
+    is_kept = np.array([clip is not None for clip in batch.clips], bool) == clips
+    if is_kept.all():
+        return batch
+    is_grid_kept = is_kept.repeat(batch.grid_counts)
+    parts = batch.pixels.split([rows * columns for rows, columns in batch.grids])
+    samples = np.arange(len(batch)).repeat(batch.image_counts)
+    lists = {
+        name: list(itertools.compress(getattr(batch, name), is_kept)) for name in ("sizes", "grid_counts", "clips")
+    }
+    return replaced(
+        batch,
+        pixels=torch.cat([batch.pixels[:0], *itertools.compress(parts, is_grid_kept)]),
+        grids=list(itertools.compress(batch.grids, is_grid_kept)),
+        image_counts=np.bincount(samples[is_kept], minlength=len(batch)).tolist(),
+        **lists,
+    )
+
+
+def frames_as_images(batch: Batch) -> Batch:
+    """Make each frame of a batch's clips an image of its sample. Every still image must have one grid."""
+    counts = iter(batch.grid_counts)
+    return replaced(
+        batch,
+        sizes=[size for size, count in zip(batch.sizes, batch.grid_counts, strict=True) for _ in range(count)],
+        image_counts=[sum(itertools.islice(counts, images)) for images in batch.image_counts],
+        grid_counts=None,
+        clips=(),
     )
 
 
@@ -288,3 +342,8 @@ def by_image(batch: Batch) -> Batch:
 def _hf_converter(processor: Processor) -> ToHf:
     assert processor.kind != "transformers"
     return KINDS[processor.kind].hf_converter(processor)
+
+
+@functools.lru_cache(maxsize=32)
+def _clip_converter(plan: VideoPlan) -> ToHf:
+    return video_tensors.hf_converter(plan)

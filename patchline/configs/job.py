@@ -192,6 +192,7 @@ class AugmentConfig(Augmentation):
     views: tuple[ViewConfig, ...] = _about(
         "Several crops of each image, each augmented by itself. This turns crop on.", (), max_length=_MAX_VIEWS
     )
+    window_seconds: float | None = _about("Takes a random window of this length from each video.", gt=0, le=86400)
 
     @property
     def in_use(self) -> tuple[Augmentation, ...]:

@@ -1,5 +1,6 @@
 """What every encoder has in common: the choice of features, and the way from a model's outputs to them."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from patchline.batch import Batch, by_image
+from patchline.batch import Batch, by_image, frames_as_images, of_medium, replaced
 from patchline.configs.job import FeaturesConfig, Pooling
+from patchline.devices import upload
 from patchline.encoders.layers import segment_mean
 from patchline.errors import PatchlineError
 from patchline.io.model_files import ModelFiles
 from patchline.processors.plan import Processor
+from patchline.processors.video.plan import VideoPlan
 
 OWN_EMBEDDINGS = ("model", "last")  # the poolings whose features can share a space with text
 TextTower = Callable[[list[str], torch.device, torch.dtype, bool], Tensor]  # The flag is `truncate`.
@@ -64,6 +67,10 @@ def check_layer(features: FeaturesConfig, layers: range) -> None:
     if features.layer is not None and features.layer not in layers:
         offer = f"has layers {layers[0]} to {layers[-1]}" if layers else "offers only its output: drop it"
         raise PatchlineError(f"layer is {features.layer}, but this model {offer}")
+
+
+def _averaged(result: Tensor | PatchTokens) -> Tensor:
+    return segment_mean(result.values, result.counts) if isinstance(result, PatchTokens) else result
 
 
 class Encoder(nn.Module):
@@ -126,7 +133,7 @@ class Encoder(nn.Module):
         """
         if not isinstance(batch, Batch):
             batch = self.processor._batch_of(batch, self.device)
-        if not self._takes(batch.processor):
+        if not self._takes(dataclasses.replace(batch.processor, video=self.processor.video)):
             raise PatchlineError("the batch comes from another processor: use Loader(..., processor=encoder.processor)")
         if 0 in batch.image_counts:
             raise PatchlineError(f"{batch.ids[batch.image_counts.index(0)]} has no image to encode: leave it out")
@@ -135,11 +142,11 @@ class Encoder(nn.Module):
             batch.pixels.record_stream(torch.cuda.current_stream(batch.pixels.device))
         # Autocast would change the dtypes between our kernels.
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            result = self._encode(by_image(batch).to(device))
-            if isinstance(result, PatchTokens):
-                if self.pooling == "tokens":
-                    return PatchTokens(self._finish(result.values), result.grids)
-                result = segment_mean(result.values, result.counts)
+            images = by_image(batch).to(device)
+            result = self._encode_media(images) if any(batch.clips) else self._encode(images)
+            if isinstance(result, PatchTokens) and self.pooling == "tokens":
+                return PatchTokens(self._finish(result.values), result.grids)
+            result = _averaged(result)
             return self._finish(result if len(result) == len(batch) else segment_mean(result, batch.image_counts))
 
     def encode_text(self, texts: str | Sequence[str], *, truncate: bool = False) -> Tensor:
@@ -172,6 +179,33 @@ class Encoder(nn.Module):
     def _takes(self, processor: Processor) -> bool:
         """Return whether batches from `processor` are input for this model."""
         return processor == self.processor
+
+    def _check_video(self, plan: VideoPlan) -> None:
+        """Raise unless the model can encode clips of this plan."""
+        if self.pooling == "tokens":
+            raise PatchlineError("pooling is 'tokens', but a clip gets only one vector: choose another pooling")
+        if plan.frames.affine != self.processor.affine:
+            raise PatchlineError(
+                "the video processor rescales or normalises differently from the image processor, and an encoder has "
+                "one way for both: give them the same rescale_factor, image_mean and image_std"
+            )
+
+    def _encode_media(self, batch: Batch) -> Tensor:
+        """Return a vector for each image or clip of a batch that has clips."""
+        plan = batch.processor.video
+        assert plan is not None
+        self._check_video(plan)
+        clips = _averaged(self._encode_clips(by_image(of_medium(batch, clips=True)), plan))
+        if len(clips) == len(batch):
+            return clips
+        stills = _averaged(self._encode(by_image(of_medium(batch, clips=False))))
+        places = torch.tensor([clip is None for clip in batch.clips]).argsort(stable=True).argsort()
+        return torch.cat([clips.float(), stills.float()])[upload(places, clips.device)]
+
+    def _encode_clips(self, batch: Batch, plan: VideoPlan) -> Tensor | PatchTokens:
+        """Return a vector for each clip. Unless a model reads video, that is the mean over the frames."""
+        frames = by_image(frames_as_images(replaced(batch, processor=plan.frames)))
+        return segment_mean(_averaged(self._encode(frames)), batch.grid_counts)
 
     def _finish(self, values: Tensor) -> Tensor:
         """Cut features to `dim`, cast them to float32 and normalise them if that was asked for."""

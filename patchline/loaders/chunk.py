@@ -1,7 +1,7 @@
 """What the engine's stages hand over: a run of samples, as columns with one row for each image."""
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ class Route(enum.IntEnum):
     REJECTED = 4
     IN_MEMORY = 5  # none: the sample's image is `Pixels`
     NO_IMAGE = 6  # none: the row stands for a sample without images
+    VIDEO = 7  # FFmpeg. Such a row is alone in its chunk.
 
 
 class Flaw(enum.IntEnum):
@@ -131,10 +132,11 @@ class Times(NamedTuple):
 class Resized:
     """A chunk's views for one processor. `first` and `last` count the chunk's live rows, and `last` is left out."""
 
-    def __init__(self, canvases: np.ndarray, pixels: Tensor, counts: np.ndarray) -> None:
+    def __init__(self, canvases: np.ndarray, pixels: Tensor, counts: np.ndarray, clips: Sequence[Any] = ()) -> None:
         self.canvases = canvases  # each view's height and width
         self.pixels = pixels  # the views' bytes, one view after the other
         self.counts = counts  # how many views each live row has
+        self.clips = clips  # a `Clip` for each live row, if the chunk is a video
         self.targets: Any = None  # the masks and boxes that `targets.follow` has moved with these views
         self._views_before = np.append(0, counts.cumsum())
         self.pixels_before = np.append(0, canvases.prod(1).cumsum())[self._views_before]  # each live row, and the end

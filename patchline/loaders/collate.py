@@ -18,6 +18,7 @@ from patchline.loaders.side_stream import SideStream
 from patchline.loaders.targets.follow import add_targets
 from patchline.ops._views import upright_sizes
 from patchline.processors.plan import Processor
+from patchline.processors.video.plan import Clip
 
 Load = Callable[[list[Sample | Reject]], Iterable[FinishedChunk]]
 _MAX_FAILED_SPARES = 10_000
@@ -162,7 +163,16 @@ class Collator:
         canvases = [span.finished.resized[index].canvases_of(span.first, span.last) for span in spans]
         counts = np.concatenate([span.finished.resized[index].counts[span.first : span.last] for span in spans])
         pixels, grids = shaped(self._on_device(index, spans, None)[0], np.concatenate(canvases), processor)
-        return replaced(first, pixels=pixels, grids=grids, processor=processor, grid_counts=counts[counts > 0].tolist())
+        own = {"grid_counts": counts[counts > 0].tolist(), "clips": self._clips(index, spans)}
+        return replaced(first, pixels=pixels, grids=grids, processor=processor, **own)
+
+    def _clips(self, index: int, spans: list[_Span]) -> list[Clip | None]:
+        """`Batch.clips` for the processor at `index`."""
+        clips: list[Clip | None] = []
+        for span in spans if self._processors[index].video else ():
+            resized = span.finished.resized[index]
+            clips += resized.clips or [None] * int(np.count_nonzero(resized.counts[span.first : span.last]))
+        return clips
 
     def _batch(self, spans: list[_Span], repeats: int) -> Batch:
         """The first processor's batch."""
@@ -199,6 +209,7 @@ class Collator:
             repeats=repeats,
             image_counts=image_counts,
             grid_counts=grid_counts,
+            clips=self._clips(0, spans),
         )
 
     def _on_device(self, index: int, spans: list[_Span], labels: Any) -> tuple[torch.Tensor, Any]:

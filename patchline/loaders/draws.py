@@ -16,7 +16,8 @@ _CROP_PLACE = slice(29, 31)
 _CROP_AREAS, _CROP_RATIOS = slice(31, 51, 2), slice(32, 51, 2)  # one of each for each of ten tries
 # A longer digest starts with the shorter one, so columns may be added at the end.
 JITTERED, GRAYSCALE, BLURRED, BLUR_SIGMA, SOLARIZED = range(51, 56)
-_COLUMNS = 56
+WINDOW = slice(56, 58)  # where a random window of a video starts
+_COLUMNS = 58
 
 
 def draw_numbers(seed: int, epoch: int, ids: Iterable[str], view: int = 0) -> np.ndarray:

@@ -9,19 +9,21 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from patchline.configs.job import AugmentConfig, LoaderConfig
+from patchline.configs.job import AugmentConfig, LoaderConfig, Media
 from patchline.devices import default_threads
 from patchline.io.waiting import DaemonThreads
 from patchline.loaders.chunk import Chunk, FinishedChunk, Times
 from patchline.loaders.collate import Collated, Collator, Load
 from patchline.loaders.decode.backend import Backend
 from patchline.loaders.decode.decoders import DaliOps
+from patchline.loaders.decode.video.clips import ClipDecoder
 from patchline.loaders.geometry_table import GeometryTable
 from patchline.loaders.labels import Labels
 from patchline.loaders.probe.prober import Prober
-from patchline.loaders.read import REMOTE_READS, Reader
+from patchline.loaders.probe.video_rows import VideoProber
+from patchline.loaders.read import REMOTE_READS, REMOTE_VIDEO_READS, Reader
 from patchline.loaders.schedule.steps import Step
 from patchline.loaders.stages import Stage, StagePipeline
 from patchline.loaders.targets.follow import TargetFollower
@@ -44,7 +46,7 @@ class StageFunctions:
     """What each stage does to a chunk, and the threads to which the stages hand work. Any thread may call them."""
 
     read: Reader
-    probe: Prober
+    probe: Callable[[Chunk], Iterator[Chunk]]
     decode: Callable[[Chunk], Iterator[FinishedChunk]]
     collator: Callable[[Load], Collator]
     remote_threads: DaemonThreads
@@ -76,8 +78,15 @@ class Engine:
     """
 
     def __init__(
-        self, processors: Sequence[Processor], config: LoaderConfig, backend: Backend, dali_ops: DaliOps | None = None
+        self,
+        processors: Sequence[Processor],
+        config: LoaderConfig,
+        backend: Backend,
+        dali_ops: DaliOps | None = None,
+        media: Media = "images",
     ) -> None:
+        """Unless `media` is `images`, each processor needs its plan for video."""
+        self._media = media
         if config.has_targets:
             check_targets(processors, config)
         self._groups = view_groups(processors, config)
@@ -119,7 +128,7 @@ class Engine:
             Stage(
                 "decode",
                 functions.decode,
-                max(_DECODE_THREADS, math.ceil(self._threads / length)),
+                max(_DECODE_THREADS, math.ceil(self._threads / (length if self._media == "images" else 1))),
                 cost=lambda chunk: chunk.device_pixels,
                 budget=_DECODING_BATCHES * config.max_batch_pixels,
                 executor=functions.thread_pool,
@@ -136,7 +145,7 @@ class Engine:
     def stage_functions(self, epoch: int = 0, labels: Labels | None = None) -> StageFunctions:
         """Set the stages up for one epoch. This starts no thread."""
         config, decoders, stream = self._config, self._backend.decoders(), self._backend.stream
-        remote_reads = config.url_concurrency or REMOTE_READS
+        remote_reads = config.url_concurrency or (REMOTE_READS if self._media == "images" else REMOTE_VIDEO_READS)
         remote_threads = DaemonThreads(remote_reads, "patchline-remote")
         thread_pool = ThreadPoolExecutor(self._threads, "patchline-pool")
         groups = list(zip(self._geometries, self._groups, strict=True))
@@ -147,14 +156,29 @@ class Engine:
         geometries = [table for table, group in groups for _ in group.numbers]
 
         read = Reader(
-            self._chunk_samples, config.max_file_bytes, labels, remote_threads, remote_reads, config.url_timeout
+            self._chunk_samples,
+            config.max_file_bytes,
+            labels,
+            remote_threads,
+            remote_reads,
+            config.url_timeout,
+            self._media,
         )
         probe = Prober(config, geometries, self._backend.name == "dali", self._threads if stream.cuda else 0)
         targets = TargetReader(config, thread_pool, remote_threads) if config.has_targets else None
         follower = functools.partial(TargetFollower, device=stream.device) if targets else None
         decode = functools.partial(decoders.finish, planners=planners, thread_pool=thread_pool, follower=follower)
         collator = functools.partial(Collator, self._processors, stream, config.max_batch_pixels)
-        return StageFunctions(read, probe, decode, collator, remote_threads, thread_pool, targets)
+        functions = StageFunctions(read, probe, decode, collator, remote_threads, thread_pool, targets)
+        return functions if self._media == "images" else self._with_video(functions, epoch)
+
+    def _with_video(self, functions: StageFunctions, epoch: int) -> StageFunctions:
+        """Let the probe and decode stages take videos, and pass the images on to `functions`."""
+        config, decoders = self._config, self._backend.decoders()
+        plans = [processor.video for processor in self._processors if processor.video is not None]
+        video, augment = decoders.video(config.max_image_pixels), decoders.augmenters.get(config.augment)
+        decode = ClipDecoder(plans, config, self._media, epoch, video, augment, self._backend.stream, functions.decode)
+        return replace(functions, probe=VideoProber(self._media, functions.probe), decode=decode)
 
     def release(self) -> None:
         """Free the decoders. The next pass starts new ones."""

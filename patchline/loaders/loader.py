@@ -23,6 +23,7 @@ from patchline.configs.job import (
     SHUFFLE_BUFFER,
     BoxFormat,
     Job,
+    LoaderConfig,
     Media,
 )
 from patchline.configs.job import Backend as BackendName
@@ -51,6 +52,7 @@ from patchline.loaders.sources.media import HOW_TO_INCLUDE_VIDEOS
 from patchline.loaders.stages import in_background
 from patchline.processors.load import ProcessorSource, load_processor, resolve_processor
 from patchline.processors.plan import Processor
+from patchline.processors.video.load import with_video
 
 _BATCH_SIZE = 64
 _OPEN_PASSES: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
@@ -170,23 +172,11 @@ class Loader:
         with waiting.url_timeout(config.url_timeout):
             opener = open_source if config.weights is None else functools.partial(open_mixture, weights=config.weights)
             self._source = opener(source, media=media, clip_seconds=clip_seconds)
-        self.processor = load_processor(processor)
-        if max_patches and not self.processor.is_native:
-            raise PatchlineError(
-                f"max_patches needs a native processor, and transformers runs {self.processor.family}: use batch_size"
-            )
-        if max_patches and self.processor.patches is None:
-            raise PatchlineError(
-                f"max_patches is for native-resolution processors, and {self.processor.family} gives whole images "
-                "of one size: use batch_size"
-            )
-        if config.has_targets and self._source.media != "images":
-            raise PatchlineError(
-                "masks and boxes follow still images, not video: leave them out, or use media='images'"
-            )
+        self.processor = with_video(load_processor(processor), self._source.media)
+        _check_fit(config, self.processor, self._source.media)
         self._labels = None if labels is None else Labels(labels, self._source)
         self._order = Order(self._source, self.processor, config)
-        self._engine = Engine([self.processor], config, backend_in_use, dali_ops)
+        self._engine = Engine([self.processor], config, backend_in_use, dali_ops, self._source.media)
         self.backend = backend_in_use.name
         self.rejects: list[Reject] = []
         self._at = 0, Position()  # the epoch and position that were reached
@@ -415,6 +405,25 @@ class Loader:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _check_fit(config: LoaderConfig, processor: Processor, media: Media) -> None:
+    """Refuse an option that cannot work with this processor or these media."""
+    if config.max_patches and not processor.is_native:
+        raise PatchlineError(
+            f"max_patches needs a native processor, and transformers runs {processor.family}: use batch_size"
+        )
+    if config.max_patches and processor.patches is None:
+        raise PatchlineError(
+            f"max_patches is for native-resolution processors, and {processor.family} gives whole images "
+            "of one size: use batch_size"
+        )
+    if media != "images" and (config.has_targets or config.augment.views):
+        raise PatchlineError(
+            "masks, boxes and views are for still images, not video: leave them out, or use media='images'"
+        )
+    if media == "images" and config.augment.window_seconds:
+        raise PatchlineError("augment.window_seconds has no effect unless media is video or all")
 
 
 def _processor_of(job: Job) -> Processor:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from patchline.configs.job import Media
 from patchline.errors import BadImageError
 from patchline.io.files import is_remote, local_path
 from patchline.io.waiting import URL_TIMEOUT, url_timeout
@@ -17,11 +18,16 @@ from patchline.loaders.chunk import HEADER, POSITION, Chunk, Content, Route, Ste
 from patchline.loaders.labels import Labels
 from patchline.loaders.pixels import Pixels
 from patchline.loaders.probe import compiled
+from patchline.loaders.probe.video_rows import video_in_place
+from patchline.loaders.recent import RecentResults
 from patchline.loaders.sample import Reject, Sample, read_bytes, with_field
 from patchline.loaders.schedule.steps import Step
 from patchline.loaders.sources.members import Member
+from patchline.loaders.window import Window
 
 REMOTE_READS = 192  # at a time, unless the user sets it. At 100 ms each, 1,000 images a second take over 100.
+REMOTE_VIDEO_READS = 16  # Each is held in memory whole.
+_REMEMBERED_VIDEOS = 4
 _BLOCK_BYTES_PER_SAMPLE, _SMALLEST_BLOCK, _LARGEST_BLOCK = 2**20, 2**23, 2**26
 _FILLED_SHARE = 0.85  # of a block, which leaves room for files that are larger than the latest ones
 
@@ -55,7 +61,10 @@ class Reader:
         remote_threads: Executor,
         remote_reads: int = REMOTE_READS,
         timeout: float = URL_TIMEOUT,
+        media: Media = "images",
     ) -> None:
+        self._media = media
+        self._videos: RecentResults[bytes] = RecentResults(_REMEMBERED_VIDEOS)
         self._remote_reads = remote_reads
         self._timeout = timeout
         self._max_samples = max_samples
@@ -106,13 +115,20 @@ class Reader:
         if self._labels is not None:
             chunk.samples, chunk.labels = self._labels.look_up(chunk.samples)
         while chunk.steps:
-            chunk.contents, unread = self._read_without_gil(chunk.samples)
+            chunk.contents, unread = self._read_without_gil(self._without_local_videos(chunk.samples))
             done, chunk = chunk.split(self._read_rest_of_sample(chunk, self._read_in_python(chunk, unread)))
             if done_bytes := sum(map(len, done.contents)):
                 fitting = int(_FILLED_SHARE * self._blocks.block_bytes * len(done.samples) / done_bytes)
                 self._fitting_samples = min(max(fitting, 1), self._max_samples)
             yield done
             del done  # Its block is free again as soon as it is decoded.
+
+    def _without_local_videos(self, samples: list[Sample | Reject]) -> list[Sample | Reject]:
+        """The samples, with nothing to read in place of each video that the decoder can open itself."""
+        if self._media == "images":
+            return samples
+        places = (isinstance(sample, Sample) and video_in_place(sample.image, self._media) for sample in samples)
+        return [Sample(sample.id, b"") if place else sample for sample, place in zip(samples, places, strict=True)]
 
     def _read_without_gil(self, samples: list[Sample | Reject]) -> tuple[list[Any], list[int]]:
         """The contents of as many samples as fit a block, and the rows among them that are still to be read."""
@@ -170,6 +186,8 @@ class Reader:
         if isinstance(sample, Sample) and isinstance(sample.image, Pixels):
             return b""
         try:
+            if isinstance(sample, Sample) and isinstance(window := sample.image, Window):
+                return self._videos.get(window.video, lambda: window.read(self._max_file_bytes))
             return read_bytes(sample, self._max_file_bytes) if isinstance(sample, Sample) else sample
         except BadImageError as error:
             return Reject(sample.id, str(error))

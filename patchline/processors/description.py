@@ -18,7 +18,14 @@ def describe_plan(plan: Mapping[str, Any]) -> dict[str, str]:
         "resample": plan["resample"],
         "layout": _describe_layout(plan["patches"]) + (", as BGR" if options.get("bgr") else ""),
         "normalise": f"x * [{weight}] + [{bias}]",
+        **(_describe_video(plan["video"]) if "video" in plan else {}),
     }
+
+
+def _describe_video(plan: Mapping[str, Any]) -> dict[str, str]:
+    sampling = {key: value for key, value in plan["sampling"].items() if value not in (None, False)}
+    words = {f"video {name}": text for name, text in describe_plan(plan).items()}
+    return words | {"video frames": _describe_size(sampling) + (", with timestamps" if "timestamps" in plan else "")}
 
 
 def _describe_size(size: Mapping[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """From a model's image settings to a `Processor` or an `InputNorm`."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -7,19 +8,19 @@ from typing import Any
 from patchline.errors import NoNativePlanError, PatchlineError
 from patchline.io.model_files import ModelFiles
 from patchline.ops import InputNorm
-from patchline.processors.affine import Affine, resolve_affine
+from patchline.processors.affine import resolve_affine
 from patchline.processors.fallback import fallback_processor
 from patchline.processors.families import Family
 from patchline.processors.kinds import KINDS
+from patchline.processors.native import native_plan
 from patchline.processors.origin import Origin
-from patchline.processors.plan import Layout, Processor, Resample
+from patchline.processors.plan import Layout, Processor
 from patchline.processors.read import given_origin, native_settings, read_origin
 from patchline.processors.settings import Settings
 from patchline.processors.timm_transforms import transform_processor
+from patchline.processors.video.load import video_only_processor, with_video
 
 ProcessorSource = str | os.PathLike[str] | Mapping[str, Any] | Any  # Any stands for transformers' classes.
-_RESAMPLE: tuple[Resample, ...] = ("nearest", "lanczos", "bilinear", "bicubic")  # by Pillow's numbers
-_OTHER_RESAMPLE = (4, 5)  # Pillow's box and Hamming filters
 # Every class has the first, and the others concern only label maps and annotations.
 _HARMLESS_FLAGS = {"do_convert_rgb", "do_reduce_labels", "do_convert_annotations"}
 # The options that change a processor's output, beside those that start with `do_`
@@ -40,6 +41,7 @@ def load_processor(
         revision: A branch, tag or commit on the Hub.
         trust_remote_code: Whether a processor class from the model's repository may run.
         **overrides: Keys of the processor's JSON, such as `max_pixels`. One that the class does not have is an error.
+            `video` holds those of the video processor, as in `video={"fps": 2}`.
 
     Returns:
         The processor, which you can call on images or give to a `Loader`.
@@ -94,15 +96,23 @@ def load_input_norm(
 
 
 def resolve_processor(files: ModelFiles, overrides: Mapping[str, Any], trust_remote_code: bool = False) -> Processor:
-    return _resolve(read_origin(files, overrides, trust_remote_code))
+    try:
+        origin = read_origin(files, overrides, trust_remote_code)
+    except PatchlineError:
+        if (processor := video_only_processor(files, overrides)) is None:
+            raise
+        return processor
+    return _resolve(origin)
 
 
 def _resolve(origin: Origin) -> Processor:
-    try:
-        return resolve_native(origin)
-    except NoNativePlanError:
-        pass
-    return fallback_processor(origin)
+    processor = None
+    with contextlib.suppress(NoNativePlanError):
+        processor = resolve_native(origin)
+    processor = processor or fallback_processor(origin)
+    if origin.video_overrides:  # A wrong one is an error now, and not only once there is a video.
+        with_video(processor, "video")
+    return processor
 
 
 def resolve_native(origin: Origin) -> Processor:
@@ -115,20 +125,7 @@ def resolve_native(origin: Origin) -> Processor:
     settings = native_settings(origin)
     family = _supported_family(settings)
     sizing = KINDS[family.kind].resolve_sizing(settings, family)
-    affine = _for_rgb(settings, resolve_affine(settings))
-    return Processor(
-        family=family.name,
-        kind=sizing.kind or family.kind,
-        size_rule=sizing.rule,
-        crops=sizing.crops,
-        resample=_resample(settings),
-        resizes_in_float=family.resizes_in_float,
-        patches=sizing.patches,
-        affine=affine,
-        options=sizing.options,
-        whitens_transparency=bool(settings.values.get("do_convert_rgb")) and not family.ignores_convert,
-        origin=origin,
-    )
+    return native_plan(settings, family, sizing, origin)
 
 
 def _supported_family(settings: Settings) -> Family:
@@ -150,21 +147,3 @@ def _check_options(settings: Settings, family: Family) -> None:
             raise settings.not_native(alias, f"but its newer name {key} is {settings.values[key]!r}: make them equal")
     if settings.values.get("data_format") not in (None, "channels_first"):
         raise settings.not_native("data_format", "but only channels_first is implemented")
-
-
-def _for_rgb(settings: Settings, affine: Affine) -> Affine:
-    """Give the affine one weight and one bias for each of the three channels."""
-    if len(affine.weight) not in (1, 3):
-        raise settings.error("image_mean", "but images are loaded as RGB: give it and image_std one value or three")
-    return Affine(*(values * (3 // len(values)) for values in affine))
-
-
-def _resample(settings: Settings) -> Resample:
-    if settings.family and "resample" not in settings.family.defaults:
-        return "bicubic"  # The class resizes with this filter whatever its file says, or it never resizes.
-    value = settings.values["resample"]
-    for number, name in enumerate(_RESAMPLE):
-        if value in (number, name) and not isinstance(value, bool):
-            return name
-    refusal = settings.not_native if value in _OTHER_RESAMPLE else settings.error
-    raise refusal("resample", "but must be 0 (nearest), 1 (lanczos), 2 (bilinear) or 3 (bicubic)")

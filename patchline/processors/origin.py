@@ -24,6 +24,8 @@ class Origin:
     trust_remote_code: bool = False
     given_class: type | None = None  # of the transformers image processor that the user gave
     given_processor: Any = None  # the full transformers processor that the user gave
+    given_video_json: str | None = None  # the video processor's settings, if the user gave them and not a model
+    video_overrides_json: str = "{}"
 
     @property
     def stored(self) -> dict[str, Any]:
@@ -32,6 +34,10 @@ class Origin:
     @property
     def overrides(self) -> dict[str, Any]:
         return dict(json.loads(self.overrides_json))
+
+    @property
+    def video_overrides(self) -> dict[str, Any]:
+        return dict(json.loads(self.video_overrides_json))
 
     @property
     def label(self) -> str:
@@ -58,10 +64,19 @@ class Origin:
         return dataclasses.replace(self, stored_json=as_json(self.stored | dict(settings)))
 
     def overridden(self, overrides: Mapping[str, Any]) -> "Origin":
-        """Return the origin with further overrides."""
-        class_name = overrides.get("image_processor_type")
+        """Return the origin with further overrides. Those under `video` are for the video processor."""
+        own = dict(overrides)
+        video = own.pop("video", None) or {}
+        if not isinstance(video, Mapping):
+            raise PatchlineError(f"the processor's video is {video!r:.80}, but must hold settings such as fps")
+        class_name = own.get("image_processor_type")
         named = {"class_name": class_name, "given_class": None} if class_name else {}
-        return dataclasses.replace(self, overrides_json=as_json(self.overrides | dict(overrides)), **named)
+        return dataclasses.replace(
+            self,
+            overrides_json=as_json(self.overrides | own),
+            video_overrides_json=as_json(self.video_overrides | dict(video)),
+            **named,
+        )
 
 
 NOWHERE = Origin("a plan that was made by hand", None, "{}")

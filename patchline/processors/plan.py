@@ -15,6 +15,8 @@ from patchline.processors.origin import NOWHERE, Origin
 if TYPE_CHECKING:
     import torch
 
+    from patchline.processors.video.plan import VideoPlan
+
 Layout = Literal["images", "channels_first", "channels_last"]
 Crops = tuple[tuple[int, int], ...]  # the height and width of each centre crop, in order
 Grids = list[tuple[int, int]]  # the rows and columns of patches in each view
@@ -103,6 +105,7 @@ class Processor:
     affine: Affine
     whitens_transparency: bool = False  # `do_convert_rgb`: a colour that a file declares transparent becomes white
     rounds_crops_to_even: bool = False  # timm's and open_clip's centre crop
+    video: "VideoPlan | None" = None  # `with_video` adds it, for a source that has videos.
     options: Options | None = None
     origin: Origin = field(default=NOWHERE, compare=False, repr=False)
 
@@ -205,6 +208,7 @@ class Processor:
             "weight": [_six_digits(value) for value in self.affine.weight],
             "bias": [_six_digits(value) for value in self.affine.bias],
             **options,
+            **({} if self.video is None else {"video": self.video.to_dict()}),
         }
 
     def describe(self) -> dict[str, str]:

@@ -18,6 +18,7 @@ from patchline.processors.origin import Origin
 from patchline.processors.plan import Samples
 from patchline.processors.read import merged_settings
 from patchline.processors.transformers_classes import full_processor_of, image_processor_of
+from patchline.processors.video.prompts import Videos
 
 Text = str | Sequence[str]
 _CALL_OPTIONS = {"return_tensors", "return_row_col_info", "data_format", "device"}  # They change no pixel.
@@ -40,9 +41,14 @@ class StandIn:
 
 
 def with_text(
-    batch: Samples, inputs: dict[str, Any], text: Text, options: Mapping[str, Any], dtype: torch.dtype
+    batch: Samples,
+    inputs: dict[str, Any],
+    text: Text,
+    options: Mapping[str, Any],
+    dtype: torch.dtype,
+    videos: Videos | None = None,
 ) -> dict[str, Any]:
-    """Return what the full processor returns for `text` and the batch's images, whose own tensors are `inputs`."""
+    """Return the full processor's result for `text`, `videos` and the batch's images, whose tensors are `inputs`."""
     origin = batch.processor.origin
     full = full_processor_of(origin)
     _check_options(origin, options)
@@ -50,14 +56,26 @@ def with_text(
     mismatch = _mismatch(batch, prompts, getattr(full, "image_token", None))
     images = _images(batch)
 
-    def run(image_inputs: dict[str, Any]) -> dict[str, Any]:
+    video_options = {} if videos is None else {"videos": videos.blanks()}
+    if videos is not None and hasattr(full, "video_token"):
+        videos.check_prompts(prompts, full.video_token)
+
+    def run(all_inputs: dict[str, Any]) -> dict[str, Any]:
         swapped = copy.copy(full)
-        call = functools.partial(_image_call, batch, origin, images, image_inputs)
+        call = functools.partial(_image_call, batch, origin, images, {key: all_inputs[key] for key in inputs})
         swapped.image_processor = StandIn(image_processor_of(origin), call)
-        return dict(swapped(text=prompts, images=images, **{"padding": True, **options, "return_tensors": "pt"}))
+        if videos is not None:
+            swapped.video_processor = StandIn(
+                _video_processor_of(full, origin), functools.partial(videos.answer, all_inputs)
+            )
+        return dict(
+            swapped(
+                text=prompts, images=images, **video_options, **{"padding": True, **options, "return_tensors": "pt"}
+            )
+        )
 
     try:
-        result = without_copying_pixels(run, inputs)
+        result = without_copying_pixels(run, inputs if videos is None else inputs | videos.inputs)
     except Exception as error:
         if isinstance(error, PatchlineError) or fallback.is_machine_fault(error):
             raise
@@ -65,6 +83,13 @@ def with_text(
     if mismatch and not (result["input_ids"] == full.tokenizer.convert_tokens_to_ids(str(full.image_token))).any():
         raise mismatch
     return fallback.on_device(result, batch.pixels.device, dtype)
+
+
+def _video_processor_of(full: Any, origin: Origin) -> Any:
+    """The full processor's video processor with the user's overrides, some of which the text side reads."""
+    video_processor = copy.copy(full.video_processor)
+    vars(video_processor).update(origin.video_overrides)
+    return video_processor
 
 
 def without_copying_pixels(run: Callable[[dict[str, Any]], dict[str, Any]], inputs: dict[str, Any]) -> dict[str, Any]:
@@ -92,7 +117,8 @@ def _is_table(value: Any) -> bool:
 
 
 def _check_options(origin: Origin, options: Mapping[str, Any]) -> None:
-    settings = merged_settings(origin).values.keys() | vars(image_processor_of(origin)).keys() | {"images_kwargs"}
+    settings = merged_settings(origin).values.keys() | vars(image_processor_of(origin)).keys()
+    settings |= {"images_kwargs", "videos_kwargs", "fps", "num_frames", "max_frames", "do_sample_frames"}
     if late := sorted(options.keys() & settings - {"return_tensors"}):
         raise PatchlineError(f"to_hf cannot change {late[0]} of images that are loaded: give it to load_processor")
 

@@ -40,7 +40,8 @@ def _dict_origin(given: Mapping[str, Any]) -> Origin:
     if "input_size" in given and "mean" in given:
         return Origin("the data config", None, as_json(timm_transform(given)), library="timm")
     stored = given["image_processor"] if isinstance(given.get("image_processor"), Mapping) else given
-    return Origin("the dict of settings", _class_name(stored), as_json(stored))
+    video = as_json(given["video_processor"]) if isinstance(given.get("video_processor"), Mapping) else None
+    return Origin("the dict of settings", _class_name(stored), as_json(stored), given_video_json=video)
 
 
 def _object_origin(given: Any) -> Origin:
@@ -57,8 +58,14 @@ def _object_origin(given: Any) -> Origin:
     if image_class.__name__ == "TimmWrapperImageProcessor":
         return _dict_origin(image_processor.data_config)
     name, stored = f"the {type(given).__name__}", as_json(image_processor.to_dict())
+    video = getattr(given, "video_processor", None)
     return Origin(
-        name, image_class.__name__, stored, given_class=image_class, given_processor=given if is_full else None
+        name,
+        image_class.__name__,
+        stored,
+        given_class=image_class,
+        given_processor=given if is_full else None,
+        given_video_json=None if video is None else as_json(video.to_dict()),
     )
 
 
@@ -87,8 +94,20 @@ def native_settings(origin: Origin) -> Settings:
     return settings
 
 
+def has_image_settings(files: ModelFiles) -> bool:
+    return _find(files) is not None
+
+
 def _locate(files: ModelFiles, overrides: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     """Return the name of the file that holds the image settings, and those settings."""
+    if (found := _find(files)) is not None:
+        return found
+    if overrides.get("image_processor_type") and files.find("config.json"):
+        return "config.json", {}  # A pipeline's image encoder, for one, is saved apart from its processor.
+    raise files.missing("image settings (processor_config.json or preprocessor_config.json)")
+
+
+def _find(files: ModelFiles) -> tuple[str, dict[str, Any]] | None:
     combined = files.json("processor_config.json") or {}
     if isinstance(combined.get("image_processor"), dict):
         return "processor_config.json", combined["image_processor"]
@@ -97,9 +116,7 @@ def _locate(files: ModelFiles, overrides: Mapping[str, Any]) -> tuple[str, dict[
     for filename, content in (("preprocessor_config.json", flat), ("processor_config.json", combined)):
         if _IMAGE_KEYS & content.keys() or _names_remote_code(content):
             return filename, content
-    if overrides.get("image_processor_type") and files.find("config.json"):
-        return "config.json", {}  # A pipeline's image encoder, for one, is saved apart from its processor.
-    raise files.missing("image settings (processor_config.json or preprocessor_config.json)")
+    return None
 
 
 def _names_remote_code(stored: Mapping[str, Any]) -> bool:

@@ -1,6 +1,7 @@
 """EmbeddingGemma 2's image path on packed tokens: vision tower, 3 x 3 pooling, backbone, mean and projection."""
 
 import functools
+import itertools
 import math
 
 import numpy as np
@@ -27,6 +28,7 @@ from patchline.ops.kernels.qkv_norm_rope import Rope
 from patchline.ops.kernels.qkv_projection import qkv_projection
 from patchline.ops.kernels.residual_norm import residual_norm_
 from patchline.processors.plan import Processor
+from patchline.processors.video.plan import VideoPlan
 
 _MATRYOSHKA_DIMS = (512, 256, 128)
 _LN_2 = math.log(2)
@@ -212,7 +214,8 @@ class EmbeddingGemma2(Encoder):
         text = config.text_config
         self.vision = VisionTower(weights, config.vision_config, processor, text.hidden_size)
         self.backbone = Backbone(weights, text)
-        # An image is <bos> <boi> soft tokens <eoi> <eos>: four rows are all we need of the vocabulary.
+        # An image is <bos> <boi> soft tokens <eoi> <eos>, and a clip repeats the middle three for each frame.
+        # So four rows are all we need of the vocabulary.
         ids = (text.bos_token_id, config.boi_token_id, config.eoi_token_id, text.eos_token_id)
         rows = weights.rows("language_model.embed_tokens.weight", ids, text.vocab_size, text.hidden_size)
         self.frame = frozen(rows * text.hidden_size**0.5)
@@ -223,18 +226,40 @@ class EmbeddingGemma2(Encoder):
         pool = self.vision.config.pooling_kernel_size
         soft_tokens = self.vision(batch.pixels, batch.grids)
         grids = [(rows // pool, columns // pool) for rows, columns in batch.grids]
-        lengths = np.array([rows * columns + 4 for rows, columns in grids])
+        source, lengths = _sequences([rows * columns for rows, columns in grids], batch.grid_counts)
         position = np.concatenate([np.arange(length) for length in lengths])
-        remaining = np.repeat(lengths, lengths) - position
-        is_soft = (position >= 2) & (remaining > 2)
-        # `source` indexes a table of the four frame rows followed by the soft tokens.
-        source = np.where(is_soft, is_soft.cumsum() + 3, np.where(position < 2, position, 4 - remaining))
+        is_soft = source >= len(self.frame)
         table = upload(torch.from_numpy(np.stack([source, position])), device)
         tokens = F.embedding(table[0], torch.cat([self.frame, soft_tokens]))
         hidden = self.backbone(tokens, Sequences.of(lengths.tolist(), device), table[1])
         if self.pooling == "model":
             return self.backbone.project(segment_mean(hidden, lengths.tolist()))
         return PatchTokens(self.backbone.project(hidden[upload(torch.from_numpy(is_soft.nonzero()[0]), device)]), grids)
+
+    def _check_video(self, plan: VideoPlan) -> None:
+        super()._check_video(plan)
+        if plan.adds_timestamps:
+            raise PatchlineError("the encoder reads clips without timestamps: set processor.video.add_timestamps=false")
+        if plan.frames.patches is None or plan.frames.patches.pool != self.vision.config.pooling_kernel_size:
+            raise PatchlineError("the video processor's pooling_kernel_size is not the model's: leave it as it is")
+
+    def _encode_clips(self, batch: Batch, plan: VideoPlan) -> Tensor:
+        result = self._encode(batch)
+        if isinstance(result, Tensor):
+            return result
+        return segment_mean(segment_mean(result.values, result.counts), batch.grid_counts)
+
+
+def _sequences(token_counts: list[int], frame_counts: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Lay out a sequence for each image or clip, and return all their tokens and each one's length.
+
+    A token is an index into a table of <bos>, <boi>, <eoi> and <eos>, and then all soft tokens, frame after frame.
+    """
+    bos, boi, eoi, eos, first_soft = range(5)
+    ends = itertools.accumulate(token_counts, initial=first_soft)
+    frames = (np.r_[boi, start:stop, eoi] for start, stop in itertools.pairwise(ends))
+    sequences = [np.concatenate([[bos], *itertools.islice(frames, count), [eos]]) for count in frame_counts]
+    return np.concatenate(sequences), np.array([*map(len, sequences)])
 
 
 def build(spec: EncoderSpec) -> EmbeddingGemma2:

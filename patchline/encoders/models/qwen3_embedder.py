@@ -66,5 +66,9 @@ class Prompt:
             check_lengths([text], [own], room)
         return self._opening + own[:room] + self.after
 
+    def timestamp(self, seconds: float) -> list[int]:
+        """What stands before a video's frames from that time."""
+        return self._ids(f"<{seconds:.1f} seconds>")
+
     def _ids(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False).ids

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -25,6 +26,8 @@ from patchline.ops.kernels.attention import Sequences, attention
 from patchline.ops.kernels.geglu import geglu, interleave
 from patchline.ops.kernels.qkv_norm_rope import Rope, qkv_norm_rope_
 from patchline.processors.plan import Processor
+from patchline.processors.video.plan import Clip, VideoPlan
+from patchline.processors.video.tensors import temporal_grids, temporal_patches
 
 _LAYER_NORM_EPS = 1e-6
 _SHORTEST_DIM = 64  # The model is trained for any width from this one up.
@@ -84,6 +87,7 @@ class VisionTower(nn.Module):
         # The processor repeats an image for each frame of a patch. Summing the frames' weights does the same.
         kernel = read("patch_embed.proj.weight", width, 3, config.temporal_patch_size, patch, patch)
         self.patch_embedding = Linear(kernel.sum(2).flatten(1), read("patch_embed.proj.bias", width))
+        self.clip_embedding = Linear(kernel.flatten(1), read("patch_embed.proj.bias", width))
         self.positions = frozen(read("pos_embed.weight", config.num_position_embeddings, width))
         self.blocks = nn.ModuleList(
             _read_block(weights.under(f"{prefix}.blocks.{index}"), config) for index in range(config.depth)
@@ -94,7 +98,9 @@ class VisionTower(nn.Module):
             for index in range(len(config.deepstack_visual_indexes))
         )
 
-    def forward(self, pixels: Tensor, grids: list[tuple[int, int]]) -> tuple[Tensor, list[Tensor]]:
+    def forward(
+        self, pixels: Tensor, grids: list[tuple[int, int]], *, is_video: bool = False
+    ) -> tuple[Tensor, list[Tensor]]:
         """Encode packed uint8 patches as tokens, and as DeepStack's additions to them from earlier blocks."""
         config = self.config
         side = math.isqrt(config.num_position_embeddings)
@@ -105,7 +111,8 @@ class VisionTower(nn.Module):
         rope = Rope(places, config.hidden_size // config.num_heads, config.rope_parameters.rope_theta).table
         rope = rope.flatten(2)[:, :, None]
 
-        stream = self.patch_embedding(self.input_norm(pixels, self.positions.dtype))
+        embedding = self.clip_embedding if is_video else self.patch_embedding
+        stream = embedding(self.input_norm(pixels, self.positions.dtype))
         stream += F.embedding_bag(corners.long(), self.positions.float(), mode="sum", per_sample_weights=weights)
         shifts = bias_shifts(self.blocks)
         mergers = dict(zip(config.deepstack_visual_indexes, self.deepstack, strict=True))
@@ -181,11 +188,25 @@ class LanguageModel(nn.Module):
         return torch.stack([angles.cos(), angles.sin()], 1)[:, :, None].contiguous()
 
 
-def _positions(before: int, grid: tuple[int, int], after: int) -> np.ndarray:
-    """Each token's time, row and column. An image takes as many steps of the count as its longer side has tokens."""
-    image = np.indices((1, *grid)).reshape(3, -1).T + before
-    text = np.concatenate([np.arange(before), np.arange(after) + before + max(grid)])[:, None].repeat(3, 1)
-    return np.concatenate([text[:before], image, text[before:]])
+def _positions(texts: Sequence[int], grids: Sequence[tuple[int, int]]) -> np.ndarray:
+    """Each token's time, row and column, in a sequence of texts of these lengths with a grid between each two.
+
+    A grid takes as many steps of the count as its longer side has tokens.
+    """
+    parts = []
+    count = 0
+    for length, grid in zip(texts, [*grids, (0, 0)], strict=True):
+        parts.append(np.arange(count, count + length)[:, None].repeat(3, 1))
+        parts.append(np.indices((1, *grid)).reshape(3, -1).T + count + length)
+        count += length + max(grid)
+    return np.concatenate(parts)
+
+
+def _patch_times(clip: Clip, frames_per_patch: int) -> list[float]:
+    """The time in the middle of each of a clip's temporal patches, in seconds from the start of its window."""
+    frames = clip.frames_in_window
+    groups = (frames[first : first + frames_per_patch] for first in range(0, len(frames), frames_per_patch))
+    return [(group[0] / clip.fps + group[-1] / clip.fps) / 2 for group in groups]
 
 
 def _prefix(weights: Checkpoint) -> str:
@@ -231,6 +252,7 @@ class Qwen3VlEmbedding(Encoder):
         self.vision = VisionTower(weights, f"{_prefix(weights)}visual", config.vision_config, spec.processor)
         self.language_model = language_model
         self.prompt = prompt
+        self._files = spec.files
         self.before = frozen(_token_embeddings(weights, text, [*prompt.before, config.vision_start_token_id]))
         self.after = frozen(_token_embeddings(weights, text, [config.vision_end_token_id, *prompt.after]))
 
@@ -239,17 +261,55 @@ class Qwen3VlEmbedding(Encoder):
         return dataclasses.replace(processor, size_rule=self.processor.size_rule) == self.processor
 
     def _encode(self, batch: Batch) -> Tensor:
-        tokens, additions = self.vision(batch.pixels, batch.grids)
+        return self._last_tokens(batch.pixels, batch.grids, [[self.before, self.after]] * len(batch))
+
+    def _encode_clips(self, batch: Batch, plan: VideoPlan) -> Tensor:
+        """Each temporal patch of a clip stands in the conversation as an image does, after its time."""
+        frames_per_patch = self.vision.config.temporal_patch_size
+        times = [_patch_times(clip, frames_per_patch) for clip in batch.clips if clip is not None]
+        stamps = {time: self.prompt.timestamp(time) for clip in times for time in clip}
+        weights = Checkpoint(self._files, torch.device("cpu"), self.dtype)
+        rows = _token_embeddings(weights, self.language_model.config, [id_ for ids in stamps.values() for id_ in ids])
+        embedded = dict(zip(stamps, upload(rows, self.device).split([*map(len, stamps.values())]), strict=True))
+        opening, vision_start, vision_end = self.before[:-1], self.before[-1:], self.after[:1]
+        texts = [
+            [torch.cat([vision_end if at else opening, embedded[time], vision_start]) for at, time in enumerate(clip)]
+            for clip in times
+        ]
+        grids = [
+            (rows, columns) for count, rows, columns in temporal_grids(batch, frames_per_patch) for _ in range(count)
+        ]
+        pixels = temporal_patches(batch, frames_per_patch)
+        return self._last_tokens(pixels, grids, [[*clip, self.after] for clip in texts], is_video=True)
+
+    def _check_video(self, plan: VideoPlan) -> None:
+        super()._check_video(plan)
+        if plan.family != "Qwen3VL" or plan.frames.patches != self.processor.patches:
+            raise PatchlineError("this model needs a Qwen3VLVideoProcessor with the patches of its image processor")
+
+    def _last_tokens(
+        self, pixels: Tensor, grids: list[tuple[int, int]], texts: list[list[Tensor]], *, is_video: bool = False
+    ) -> Tensor:
+        """Run a sequence for each list of embedded `texts`, with the tokens of the next grid between each two."""
+        tokens, additions = self.vision(pixels, grids, is_video=is_video)
         merge = self.vision.config.spatial_merge_size
-        grids = [(rows // merge, columns // merge) for rows, columns in batch.grids]
-        counts = [rows * columns for rows, columns in grids]
-        stream = torch.cat([part for image in tokens.split(counts) for part in (self.before, image, self.after)])
-        before, after = len(self.before), len(self.after)
-        positions = np.concatenate([_positions(before, grid, after) for grid in grids])
-        image_rows = np.arange(len(tokens)) + before + (before + after) * np.repeat(np.arange(len(grids)), counts)
-        lengths = [before + count + after for count in counts]
+        merged = [(rows // merge, columns // merge) for rows, columns in grids]
+        pictures = zip(tokens.split([rows * columns for rows, columns in merged]), merged, strict=True)
+        parts: list[Tensor] = []
+        is_picture: list[bool] = []
+        positions = []
+        for first, *others in texts:
+            own, own_grids = zip(*itertools.islice(pictures, len(others)), strict=True)
+            parts += [first, *itertools.chain(*zip(own, others, strict=True))]
+            is_picture += [False, *[True, False] * len(others)]
+            positions.append(_positions([*map(len, [first, *others])], own_grids))
+        picture_rows = torch.from_numpy(np.flatnonzero(np.repeat(is_picture, [*map(len, parts)])))
         return self.language_model(
-            stream, positions, lengths, upload(torch.from_numpy(image_rows), stream.device), additions
+            torch.cat(parts),
+            np.concatenate(positions),
+            [*map(len, positions)],
+            upload(picture_rows, tokens.device),
+            additions,
         )
 
 

@@ -17,6 +17,7 @@ from patchline.loaders.decode.in_memory import gather_pixels
 from patchline.loaders.decode.render import Augment, render
 from patchline.loaders.decode.transformers_runner import TransformersRunner
 from patchline.loaders.decode.transparency import Whitener
+from patchline.loaders.decode.video.decoder import VideoDecoder
 from patchline.loaders.side_stream import SideStream
 from patchline.loaders.views import ViewPlanner, Views, plan_views
 from patchline.processors.plan import Processor
@@ -48,8 +49,10 @@ class Decoders:
         self._pillow = PillowDecoder(stream.device, threads, self._whitens)
         self._whitener = Whitener(stream.device, threads) if any(whitens) and not self._whitens else None
         self.transformers = TransformersRunner(stream, threads)
+        self._threads = threads
+        self._video: VideoDecoder | None = None
         self._dali = None
-        self._augmenters: dict[Augmentation | None, Augment] = {}
+        self.augmenters: dict[Augmentation | None, Augment] = {}
         if use_dali:
             from patchline.loaders.decode.dali.decoder import DaliDecoder
 
@@ -57,7 +60,7 @@ class Decoders:
         if changing := [settings for settings in augment.in_use if settings.needs_dali or dali_ops]:
             from patchline.loaders.decode.dali.augment import Augmenter
 
-            self._augmenters = {x: Augmenter(x, dali_ops, stream, max_samples, threads) for x in changing}
+            self.augmenters = {x: Augmenter(x, dali_ops, stream, max_samples, threads) for x in changing}
 
     def finish(
         self, chunk: Chunk, planners: Sequence[ViewPlanner], thread_pool: Executor, follower: Follower | None = None
@@ -72,7 +75,7 @@ class Decoders:
             resized = []
             for processor, planner, views in zip(self._processors, planners, planned, strict=True):
                 images = whitened if processor.whitens_transparency else decoded
-                pixels = render(processor, images, views, self._augmenters.get(planner.augment), self._stream.device)
+                pixels = render(processor, images, views, self.augmenters.get(planner.augment), self._stream.device)
                 count = len(planner.view_numbers)
                 for part, part_pixels in zip(views.split(count), pixels.tensor_split(count), strict=True):
                     counts = np.bincount(part.rows[part.is_output], minlength=len(chunk.samples))[rows]
@@ -88,12 +91,19 @@ class Decoders:
         times = Times(chunk.probed_at, pillow_done, time.perf_counter())
         yield FinishedChunk(chunk, rows, resized, times)
 
+    def video(self, max_pixels: int) -> VideoDecoder:
+        """The worker processes for video, whose frames may have up to `max_pixels`."""
+        self._video = self._video or VideoDecoder(self._threads, max_pixels)
+        return self._video
+
     def close(self) -> None:
+        if self._video is not None:
+            self._video.close()
         self._pillow.close()
         self.transformers.close()
         if self._whitener is not None:
             self._whitener.close()
-        self._augmenters = {}
+        self.augmenters = {}
         if self._dali is not None:
             self._dali.close()
 

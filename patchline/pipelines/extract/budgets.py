@@ -16,6 +16,7 @@ _GPU_BATCH_SIZE = 768  # With many fewer small images, launching the kernels tak
 _UNBOUNDED_BATCH_SIZE = 16  # for a processor that sets no limit on an image's patches
 _CPU_BATCH_SIZE = 1  # A larger batch gains nothing there, and the progress bar would stand still.
 _ROOMY_BYTES = 32 * 2**30  # With so much free, float32 activations and the decoders' buffers fit at the full budgets.
+_TYPICAL_VIDEO = (300, 30.0, 10.0)  # its frames, their rate and its seconds
 _FEWEST_PIXELS = 2**22
 
 
@@ -49,6 +50,8 @@ def _gpu_batch_size(processor: Processor, share: float) -> int:
     """The budget is counted in pixels, so that a tile, which is one large patch, weighs as much as it holds."""
     if not processor.is_native and is_encoded_singly(processor):
         return 1  # transformers' work on a larger batch would have to be done again for each image.
+    if (video := processor.video) is not None:
+        return _gpu_batch_size(video.frames, share) // len(video.sampling(*_TYPICAL_VIDEO))
     pixels = int(_GPU_BATCH_PATCHES * share) * _PATCH_SIDE**2
     patches = processor.patches
     if patches is not None and patches.limit:

@@ -22,6 +22,7 @@ from patchline.io.model_files import ModelFiles
 from patchline.pipelines.store.manifest import Manifest, stored_models
 from patchline.processors.load import resolve_processor
 from patchline.processors.plan import Processor
+from patchline.processors.video.load import with_video
 
 OwnModels = Mapping[str | None, OwnModel]  # Python objects by their key in `models`, or under None for `model`
 
@@ -104,7 +105,7 @@ def pin_model(
     name = files.name if files.folder is None else str(files.folder.resolve())
     pinned = job.model_copy(update={"model": config.model_copy(update={"name": name, "revision": files.revision})})
     return PinnedModel(
-        key, pinned, {"model": name, "revision": files.version(), "plan": processor.to_dict()}, processor
+        key, pinned, {"model": name, "revision": files.version(), "plan": _stored_plan(processor, job)}, processor
     )
 
 
@@ -123,8 +124,13 @@ def _pin_own_model(job: Job, own: Any, key: str | None) -> PinnedModel:
         job = _with_settings_of(module, processor, job)
     elif job.model.dtype == "float8":
         raise no_float8(name, "is a module of your own")
-    identity = {"model": name, "revision": weights_hash(module), "own_model": True, "plan": processor.to_dict()}
+    plan = _stored_plan(processor, job)
+    identity = {"model": name, "revision": weights_hash(module), "own_model": True, "plan": plan}
     return PinnedModel(key, job, identity, processor, module)
+
+
+def _stored_plan(processor: Processor, job: Job) -> dict[str, Any]:
+    return with_video(processor, job.source.media).to_dict()
 
 
 def _processor_of(module: nn.Module, given: Any, job: Job) -> Processor:

@@ -28,6 +28,7 @@ from patchline.pipelines.store.folder import Folder
 from patchline.pipelines.store.parts import part_name
 from patchline.pipelines.store.rows import no_rows
 from patchline.pipelines.store.writer import Writer
+from patchline.processors.video.load import with_video
 
 STAGES = ("reading", "decoding", "encoder", "writing")
 _BATCHES_IN_FLIGHT = 2
@@ -79,11 +80,15 @@ class Worker:
             held.callback(self._backend.release)
             encoders = {model.key: held.enter_context(model.loaded(device)) for model in models}
             extractors = make_extractors(job, models, list(encoders.values()))
-            wanted = [encoder.processor for encoder in encoders.values()]
+            self._media = job.source.media
+            wanted = [with_video(encoder.processor, self._media) for encoder in encoders.values()]
+            for encoder, processor in zip(encoders.values(), wanted, strict=True):
+                if self._media != "images" and processor.video is not None:
+                    encoder._check_video(processor.video)
             self._processors = list(dict.fromkeys(wanted))  # Models with equal processors share a view.
             self._batch_indices = list(map(self._processors.index, wanted))
             self._config = with_budgets(job.loader, self._processors, device)
-            self._engine = Engine(self._processors, self._config, self._backend)
+            self._engine = Engine(self._processors, self._config, self._backend, media=self._media)
             self._held = held.pop_all()
         self._encoder = ShrinkingEncoder(extractors)
         self._decoding_shrunk = False
@@ -116,7 +121,7 @@ class Worker:
             self._engine.release()
             torch.cuda.empty_cache()
             self._config = smaller
-            self._engine = Engine(self._processors, self._config, self._backend)
+            self._engine = Engine(self._processors, self._config, self._backend, media=self._media)
         tally.rows = writer.rows
         tally.shrunk = smaller is not None or self._encoder.shrunk
         tally.overtaken = bool(writer.given_up)
