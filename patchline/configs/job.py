@@ -32,7 +32,7 @@ MAX_FILE_BYTES = 2**30
 MAX_BATCH_PIXELS = 250_000_000
 SHUFFLE_BUFFER = 2048
 # The keys of `source` that decide what one input is, with their defaults. States and outputs record any other value.
-INPUT_RULES: dict[str, Any] = {"media": "images", "clip_seconds": None, "mask_column": None}
+INPUT_RULES: dict[str, Any] = {"media": "images", "clip_seconds": None, "mask_column": None, "group_by_key": False}
 JITTERS = ("brightness", "contrast", "saturation", "hue")
 
 _MAX_VIEWS = 64  # in an entry of `views`, and entries in it
@@ -79,6 +79,7 @@ class SourceConfig(Section):
     exclude: str | list[str] | None = _about("Leaves these ids out: a list, or the path of a file of ids or an output.")
     media: Media = _about("Which files are inputs: images, video or all.", "images")
     clip_seconds: float | None = _about("Cuts each video into windows of this length.", ge=0.01, le=1e9, strict=True)
+    group_by_key: bool = _about("In tar shards, makes one sample of all the images that share a key.", False)
 
     @field_validator("paths", mode="before")
     @classmethod
@@ -91,7 +92,9 @@ class SourceConfig(Section):
         return [str(id_) if type(id_) is int else id_ for id_ in value] if isinstance(value, list) else value
 
     @model_validator(mode="after")
-    def _clips_need_video(self) -> Self:
+    def _rules_fit_together(self) -> Self:
+        if self.group_by_key and (self.media != "images" or self.mask_column):
+            raise ValueError("group_by_key is for still images without masks: leave out media and mask_column")
         if self.clip_seconds is not None and self.media == "images":
             raise ValueError("clip_seconds has no effect unless media is video or all")
         return self

@@ -13,7 +13,7 @@ from patchline.io.waiting import url_timeout
 from patchline.loaders.pixels import Pixels
 from patchline.loaders.probe.formats import sniff
 from patchline.loaders.probe.pillow_header import open_image
-from patchline.loaders.sample import Reject, Sample, read_bytes
+from patchline.loaders.sample import Reject, Sample, images_of, read_bytes
 from patchline.loaders.sources.mixture import MixedSample
 from patchline.loaders.stages import Stage, StagePipeline
 from patchline.processors.plan import Processor
@@ -37,7 +37,7 @@ class PatchCounts:
         """Each input with its count. From the first remote one on, headers are fetched many at a time."""
         items = iter(items)
         for item in items:
-            if isinstance(item, Sample) and is_remote(item.image) and _key(item) not in self._known:
+            if isinstance(item, Sample) and any(map(is_remote, images_of(item))) and _key(item) not in self._known:
                 count = Stage(
                     "count", self._count_remote, self._config.url_concurrency or _REMOTE_READS, may_stall=True
                 )
@@ -65,7 +65,7 @@ class PatchCounts:
         return count if count <= (self._config.max_patches or 0) else 0
 
     def _patches(self, sample: Sample) -> int:
-        images = sample.image if type(sample.image) is tuple else (sample.image,)
+        images = images_of(sample)
         sizes = (self._size(Sample(sample.id, image)) for image in images)
         views = (view for size in sizes for view in self._processor.views(*size, len(images)))
         return sum(self._processor.patch_count(view.geometry) for view in views)

@@ -19,6 +19,13 @@ from patchline.loaders.sources.in_memory import is_in_memory
 from patchline.loaders.sources.media import KINDS, Kinds
 from patchline.loaders.sources.members import MemoryRange, StampedPath
 from patchline.loaders.sources.parquet_rows import carried_values
+from patchline.loaders.sources.several import (
+    convert_lists,
+    is_list_type,
+    pick_list_column,
+    sample_of_several,
+    warn_of_unread_lists,
+)
 from patchline.loaders.sources.streams import as_item
 
 _PEEKED_ROWS = 16
@@ -96,6 +103,10 @@ def pick_image_and_id(name: str, first_rows: Mapping[str, list[Any]], options: S
     stated = options.image_column or (found[0] if len(found) == 1 else None)
     usual = kinds.columns if found else (*kinds.columns, *kinds.path_columns)
     image = pick_column(name, first_rows, stated, usual, "image_column")
+    if not (found or options.image_column):
+        found = [column for column, values in others.items() if any(_holds_inputs(x, kinds) for x in values)]
+        image = image or pick_list_column(first_rows, found, kinds)
+        warn_of_unread_lists(found, image)
     if image is None:
         raise PatchlineError(
             f"{name}: which of {found or list(first_rows)} holds the {kinds.noun}? Set source.image_column"
@@ -112,6 +123,15 @@ def _is_surely_an_input(value: Any, kinds: Kinds) -> bool:
     return (kinds.takes_images and isinstance(value, Image.Image)) or (isinstance(value, dict) and "bytes" in value)
 
 
+def _holds_inputs(cell: Any, kinds: Kinds) -> bool:
+    return _is_list(cell) and any(_is_surely_an_input(element, kinds) for element in cell[:1])
+
+
+def _is_list(cell: Any) -> bool:
+    """pandas holds a list of Arrow's as an array of objects."""
+    return isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.dtype == object and cell.ndim == 1)
+
+
 def rooted_mask(cell: Any, root: str | None) -> Any:
     """A cell of a column of masks, with its path made to start at `root`, as an image's does."""
     written = cell.get("path") if isinstance(cell, dict) and cell.get("bytes") is None else cell
@@ -120,13 +140,21 @@ def rooted_mask(cell: Any, root: str | None) -> Any:
 
 
 def row_as_item(id_: str, cell: Any, metadata: Mapping[str, Any], root: str | None) -> Sample | Reject:
-    """The sample of one row, whose image is any that a list may have, or Hugging Face's `{bytes, path}`."""
+    """The sample of one row, whose cell holds an image or a list of them."""
+    if _is_list(cell):
+        return sample_of_several(id_, [_image_in(element, root) for element in cell], metadata)
+    if (image := _image_in(cell, root)) is None:
+        return Reject(id_, "empty: the row has neither an image nor a path")
+    return Sample(id_, image, metadata)
+
+
+def _image_in(cell: Any, root: str | None) -> Any:
+    """A cell's image, which is any that a list may have, or Hugging Face's `{bytes, path}`. None if it has none."""
     if isinstance(cell, dict) and not cell.keys().isdisjoint(("bytes", "path")):
         cell = cell.get("path") if cell.get("bytes") is None else cell["bytes"]
-    if cell is None or (isinstance(cell, str) and not cell):
-        return Reject(id_, "empty: the row has neither an image nor a path")
-    image = within(root, os.path.expanduser(cell)) if isinstance(cell, str | os.PathLike) else cell
-    return Sample(id_, image, metadata)
+    if isinstance(cell, str) and not cell:
+        return None
+    return within(root, os.path.expanduser(cell)) if isinstance(cell, str | os.PathLike) else cell
 
 
 def _open_columns(
@@ -188,6 +216,8 @@ def _values(column: Any, rows: np.ndarray | None, convert: Callable[[Any], list[
 
 def _images(array: Any, files: Sequence[MappedFile]) -> list[Any]:
     """Each row's image. Encoded ones stay where they are, and not a byte of them is read."""
+    if is_list_type(array.type):
+        return convert_lists(array, lambda elements: _images(elements, files) if len(elements) else [])
     if pa.types.is_struct(array.type) and array.type.get_field_index("bytes") >= 0:
         fields = dict(zip(array.type.names, array.flatten(), strict=True))
         images = _images(fields["bytes"], files)

@@ -1,8 +1,8 @@
 """Data sets of Hugging Face's `datasets`. Their images are read as they are stored, and not through its decoding."""
 
+import copy
 import json
 import os
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +14,7 @@ from patchline.io.files import File, LocalFile, raise_if_machine_fault
 from patchline.io.locations import sibling
 from patchline.loaders.probe.formats import is_named_as_image
 from patchline.loaders.sample import Reject, Sample
-from patchline.loaders.sources.base import Chained, Listed, Source
+from patchline.loaders.sources.base import Chained, Listed, Source, pick_column
 from patchline.loaders.sources.frames import (
     MappedFile,
     is_instance,
@@ -24,7 +24,9 @@ from patchline.loaders.sources.frames import (
     row_as_item,
 )
 from patchline.loaders.sources.listing import Listing
+from patchline.loaders.sources.media import KINDS
 from patchline.loaders.sources.members import StampedPath
+from patchline.loaders.sources.several import pick_list_column
 from patchline.loaders.sources.streams import UserStream
 
 _CLASSES = ("Dataset", "IterableDataset", "DatasetDict", "IterableDatasetDict")
@@ -57,6 +59,8 @@ def _checked(source: Listed, schema: Any) -> Listed:
     """Refuse an image column that `datasets` would convert as it decodes, such as to grey."""
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
     for column, feature in features.items():
+        if isinstance(feature, dict):
+            feature = feature.get("feature", feature)  # That of a list's elements.
         if column not in source.column_types and isinstance(feature, dict) and feature.get("mode") not in _KEPT_MODES:
             raise PatchlineError(
                 f"{source.name} converts {column!r} to the mode {feature['mode']}, which reading its stored images "
@@ -74,13 +78,9 @@ class _StreamedRows:
         self._options = options
 
     def __iter__(self) -> Iterator[Sample | Reject]:
-        datasets = sys.modules["datasets"]
         undecoded = self._dataset.with_format(None)
-        for column, feature in (self._dataset.features or {}).items():
-            if isinstance(feature, datasets.Image) and feature.mode in _KEPT_MODES:
-                undecoded = undecoded.cast_column(column, datasets.Image(decode=False))
-            elif self._options.media != "images" and is_instance(feature, "datasets", "Video"):
-                undecoded = undecoded.cast_column(column, datasets.Video(decode=False))
+        for column, feature in self._undecoded_features().items():
+            undecoded = undecoded.cast_column(column, feature)
         undecoded.set_epoch(self._dataset.epoch)
         for position, row in enumerate(undecoded):
             if not position:
@@ -94,6 +94,29 @@ class _StreamedRows:
                 yield Reject(f"row {position}", f"empty: the row has no {id_column}")
             else:
                 yield row_as_item(str(id_), row.get(image), metadata, self._options.root)
+
+    def _undecoded_features(self) -> dict[str, Any]:
+        """The features that may hold the inputs, with their decoding off. Only the chosen column of lists is one."""
+        features = self._dataset.features or {}
+        chosen = {column: feature for column, feature in features.items() if _is_plain_image(feature)}
+        lists = {column: x for column, x in features.items() if _is_plain_image(getattr(x, "feature", None))}
+        kinds = KINDS[self._options.media]
+        usual = (*kinds.columns, *kinds.path_columns)
+        named = pick_column(self._name, features, None, usual, "image_column")
+        column = (
+            self._options.image_column or named or (None if chosen else pick_list_column(features, [*lists], kinds))
+        )
+        wanted = {column: lists[column]} if column in lists else {}
+        if self._options.media != "images":
+            chosen |= {column: x for column, x in features.items() if is_instance(x, "datasets", "Video")}
+        chosen = copy.deepcopy(chosen | wanted)
+        for feature in chosen.values():
+            getattr(feature, "feature", feature).decode = False
+        return chosen
+
+
+def _is_plain_image(feature: Any) -> bool:
+    return is_instance(feature, "datasets", "Image") and feature.mode in _KEPT_MODES
 
 
 def is_saved_dataset(listing: Listing) -> bool:

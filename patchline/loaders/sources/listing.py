@@ -47,17 +47,20 @@ class Listing:
     skipped: int = 0  # hidden folders, link loops and what is not a regular file
 
     def names(self) -> list[str]:
-        """The names in natural order, in which `2.jpg` comes before `10.jpg`. Saved states depend on this order."""
-        names = list(self.files)
-        # Padding the numbers of all names in one text is several times as fast as padding them name by name.
-        pieces = _DIGITS.split(_SEPARATOR.join(names))
-        pieces[1::2] = map(str.zfill, pieces[1::2], itertools.repeat(_NUMBER_WIDTH))
-        keys = "".join(pieces).split(_SEPARATOR)
-        order = list(range(len(names)))
-        if len(set(keys)) < len(names):  # `01.jpg` and `1.jpg` have the same key, and the plain order decides.
-            order.sort(key=names.__getitem__)
-        order.sort(key=keys.__getitem__)
-        return list(map(names.__getitem__, order))
+        return natural_order(list(self.files))
+
+
+def natural_order(names: list[str]) -> list[str]:
+    """The names in natural order, in which `2.jpg` comes before `10.jpg`. Saved states depend on this order."""
+    # Padding the numbers of all names in one text is several times as fast as padding them name by name.
+    pieces = _DIGITS.split(_SEPARATOR.join(names))
+    pieces[1::2] = map(str.zfill, pieces[1::2], itertools.repeat(_NUMBER_WIDTH))
+    keys = "".join(pieces).split(_SEPARATOR)
+    order = list(range(len(names)))
+    if len(set(keys)) < len(names):  # `01.jpg` and `1.jpg` have the same key, and the plain order decides.
+        order.sort(key=names.__getitem__)
+    order.sort(key=keys.__getitem__)
+    return list(map(names.__getitem__, order))
 
 
 def is_pattern(text: str) -> bool:

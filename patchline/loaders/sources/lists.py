@@ -14,6 +14,7 @@ from patchline.loaders.sample import Reject, Sample, as_id
 from patchline.loaders.sources import tables
 from patchline.loaders.sources.base import Listed, hint_at_videos, pick_column, plain_name
 from patchline.loaders.sources.media import KINDS
+from patchline.loaders.sources.several import pick_list_column, sample_of_several
 from patchline.text import decode_text, is_url
 
 
@@ -45,13 +46,17 @@ def _tidy(written: str) -> str:
 
 
 def open_list(name: str, file: File, options: SourceConfig, id_prefix: str) -> Listed:
-    """Read a list file. An image's id is its row's `id`, or else its path as written, with `/`."""
+    """Read a list file. An image's id is its row's `id`, or else its path as written, with `/`.
+
+    A row with a list of paths is one sample. Without an `id`, it is known by the list's name and its line.
+    """
     rows, skipped = _read(name, file, options)
     columns = dict.fromkeys(column for _, row in rows for column in row)
     if not rows:
         raise PatchlineError(f"{file.location} lists no images: it needs a path on each row")
     kinds = KINDS[options.media]
     path_column = pick_column(file.location, columns, options.image_column, kinds.path_columns, "image_column")
+    path_column = path_column or pick_list_column(columns, (), kinds)
     if path_column is None:
         raise PatchlineError(
             f"{file.location}: which of {list(columns)} holds the paths? Set source.image_column"
@@ -63,16 +68,21 @@ def open_list(name: str, file: File, options: SourceConfig, id_prefix: str) -> L
     for line, row in rows:
         path = row.get(path_column)
         path = str(path) if type(path) is int else path
-        if not isinstance(path, str) or not path:
+        if not (isinstance(path, list) or (isinstance(path, str) and path)):
             items.append(Reject(f"{name}:{line}", f"empty: line {line} has no path under {path_column!r}"))
         elif id_column is not None and row.get(id_column) in (None, ""):
-            items.append(Reject(f"{name}:{line}", f"empty: line {line} ({as_id(path)}) has no {id_column!r}"))
+            items.append(Reject(f"{name}:{line}", f"empty: line {line} ({as_id(str(path))}) has no {id_column!r}"))
         else:
-            tidy = _tidy(path)
-            id_ = str(row[id_column]) if id_column else tidy if is_url(tidy) else posixpath.join(id_prefix, tidy)
             carried = {column: row.get(column) for column in columns if column not in (id_column, path_column)}
             if options.mask_column in carried:
                 carried[options.mask_column] = listed_mask(file, carried[options.mask_column])
+            if isinstance(path, list):
+                id_ = as_id(str(row[id_column])) if id_column else f"{name}:{line}"
+                files = [listed_file(file, x) if isinstance(x, str) and x else None for x in path]
+                items.append(sample_of_several(id_, files, carried | {path_column: path}))
+                continue
+            tidy = _tidy(path)
+            id_ = str(row[id_column]) if id_column else tidy if is_url(tidy) else posixpath.join(id_prefix, tidy)
             items.append(
                 Sample(as_id(id_), listed_file(file, path), carried | ({path_column: tidy} if id_column else {}))
             )

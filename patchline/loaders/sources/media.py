@@ -9,7 +9,6 @@ from patchline.loaders.probe import formats
 from patchline.loaders.probe.video_formats import VIDEO_EXTENSIONS, VIDEO_HEAD_BYTES, is_video
 
 IMAGE_COLUMNS = ("image", "img")
-SEVERAL_IMAGES_COLUMNS = ("images", "imgs")
 HOW_TO_INCLUDE_VIDEOS = "To include videos, set media (--media) to video or all"
 
 _IMAGE_PATH_COLUMNS = ("path", "imagepath", "filepath", "filename", "file", "image", "imageurl", "url")

@@ -56,6 +56,7 @@ def open_source(
     media: Media | None = None,
     clip_seconds: float | None = None,
     mask_column: str | None = None,
+    group_by_key: bool | None = None,
 ) -> Source:
     """List a source's images. `Loader` and `embed` do this themselves; call it for a subset, or to name columns.
 
@@ -74,6 +75,7 @@ def open_source(
         clip_seconds: Cuts each video into windows of this many seconds, each of which is a sample.
         mask_column: The column of masks. In a folder or an archive, `mask` makes `x.mask.png` the mask of `x.jpg`,
             and no input. In a list or a table, the column's relative paths start where those of the images do.
+        group_by_key: In tar shards, makes one sample of all the images that share a key, as `x.0.jpg` and `x.1.jpg` do.
 
     Returns:
         An iterable of `Sample`, with a `Reject` for each input that is already known to be unusable.
@@ -84,7 +86,7 @@ def open_source(
         >>> kept = patchline.open_source("shards/*.tar", include="kept.parquet")
     """
     columns = {"image_column": image_column, "id_column": id_column, "mask_column": mask_column}
-    options = _options(source, media=media, clip_seconds=clip_seconds, **columns)
+    options = _options(source, media=media, clip_seconds=clip_seconds, group_by_key=group_by_key, **columns)
     return _open_request(_Request(source, options, read_selection(include, exclude, options.id_column)))
 
 
@@ -304,7 +306,7 @@ def _open_path(path: str, options: SourceConfig, *, alone: bool) -> Source:
     if container := _container_name(path, options):
         name = posixpath.basename(path_as_id(container)) if alone else path_as_id(container)
         part = _open_container(name, file, options)
-        part = with_random_access(part) if isinstance(part, TarShard) else part
+        part = with_random_access(part) if isinstance(part, TarShard) and not options.group_by_key else part
         if alone and part.count == 0 and name.lower().endswith(ZIPS):
             way_out = f". {HOW_TO_INCLUDE_VIDEOS}" if part.skipped_videos else ": unpack what holds them"
             raise PatchlineError(f"{name} holds no {kinds.noun} ({part.skipped} other entries){way_out}")

@@ -26,6 +26,13 @@ from patchline.loaders.sources.lists import listed_file, listed_mask
 from patchline.loaders.sources.media import KINDS, Kinds
 from patchline.loaders.sources.parquet_rows import RowReader, carried_values, plan_stretches, python_values
 from patchline.loaders.sources.read_ahead import BackgroundRead, Chunk, Chunks, Read, read_ahead
+from patchline.loaders.sources.several import (
+    convert_lists,
+    is_list_type,
+    pick_list_column,
+    sample_of_several,
+    warn_of_unread_lists,
+)
 
 _MAX_CHUNK_ROWS = 4096
 _SMALL_VALUE_BYTES = 4096
@@ -85,13 +92,18 @@ def _pick_images(name: str, file: File, schema: Any, footer: Any, options: Sourc
     usual = kinds.columns if binary else kinds.path_columns
     stated = options.image_column or (binary[0] if len(binary) == 1 else None)
     image = pick_column(name, schema.names, stated, usual, "image_column")
+    lists = [column.name for column in columns if is_list_type(column.type) and _holds_bytes(column.type.value_type)]
+    if image is None and not binary:
+        image = pick_list_column(schema.names, lists, kinds)
     if image is None:
         raise PatchlineError(
-            f"{name}: which of {binary or schema.names} holds the {kinds.noun}? Set source.image_column"
+            f"{name}: which of {binary or lists or schema.names} holds the {kinds.noun}? Set source.image_column"
             + hint_at_videos(schema.names, kinds)
         )
     if binary and not options.image_column:
         warn_of_another_image_column(schema.names, image, kinds)
+    elif not options.image_column:
+        warn_of_unread_lists(lists, image)
     return image
 
 
@@ -201,15 +213,25 @@ class ParquetShard(Shard):
                 items[row] = Reject(self._row_id(first + row), f"empty: the row has no {self._id}")
             elif isinstance(image, bytes):
                 continue
+            elif isinstance(image, list):
+                items[row] = sample_of_several(ids[row], list(map(self._element, image)), metadata[row])
             elif isinstance(image, str) and image:
                 items[row] = Sample(ids[row], listed_file(self.file, image), metadata[row])
             else:
                 items[row] = Reject(ids[row], f"empty: the row's {self._image} holds neither bytes nor a path")
         return items
 
+    def _element(self, image: Any) -> bytes | File | str | None:
+        """One image of a row's list, or None if it is neither bytes nor a path."""
+        if isinstance(image, str) and image:
+            return listed_file(self.file, image)
+        return image if isinstance(image, bytes) else None
+
 
 def _images_and_paths(column: Any) -> tuple[list[Any], list[Any] | None]:
-    """Each row's bytes, or else its path, and the `path` field if the column is a struct that has one."""
+    """Each row's bytes, its path or a list of those, and the `path` field if the column is a struct that has one."""
+    if is_list_type(column.type):
+        return convert_lists(column, lambda elements: _images_and_paths(elements)[0]), None
     if isinstance(column, pa.ExtensionArray) and pa.types.is_struct(column.storage.type):
         column = column.storage
     if not pa.types.is_struct(column.type):

@@ -15,7 +15,7 @@ from patchline.errors import BadImageError, PatchlineError
 from patchline.io.files import Blob
 from patchline.io.locations import within
 from patchline.loaders.pixels import Pixels
-from patchline.loaders.sample import Reject, Sample, as_id, with_field
+from patchline.loaders.sample import Reject, Sample, as_id, images_of, with_field
 from patchline.loaders.sources.base import Source
 from patchline.loaders.sources.in_memory import from_memory, is_in_memory
 from patchline.loaders.sources.snapshot import snapshot_sample
@@ -63,8 +63,8 @@ class UserStream(Source):
 def add_to_head(head: list[Sample | Reject], item: Sample | Reject) -> None:
     """Keep an item if it is among a stream's first. Fewer are kept of large images that are already decoded."""
     if len(head) < _HEAD_ENTRIES:
-        image = getattr(item, "image", None)
-        if not isinstance(image, Pixels) or len(head) * math.prod(image.size) <= _HEAD_PIXELS:
+        pixels = sum(math.prod(image.size) for image in images_of(item) if isinstance(image, Pixels))
+        if len(head) * pixels <= _HEAD_PIXELS:
             head.append(item)
 
 

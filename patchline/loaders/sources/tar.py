@@ -22,6 +22,7 @@ from patchline.loaders.sources.shard_names import TARS
 from patchline.loaders.sources.tar_archive import NO_DESCRIPTOR, Archive, TarMember
 from patchline.loaders.sources.tar_fallback import index_with_tarfile
 from patchline.loaders.sources.tar_index import ImageColumns, ShardIndex, Wanted, index_with_extension
+from patchline.loaders.sources.tar_keys import NamedMember, samples_by_key
 
 _INNER_TARS = Wanted(frozenset(ending.rpartition(".")[2] for ending in TARS), lambda head: None, 1)
 _CHUNK_ITEMS = 1024
@@ -70,7 +71,7 @@ class TarShard(Shard):
         if archive.lost_connection:
             raise PatchlineError(f"{self.name} cannot be counted ({archive.cut_short_by}): try again")
         inner_tars = self._inner_tars(archive, index)
-        if inner_tars or self._options.mask_column:
+        if inner_tars or self._options.mask_column or self._options.group_by_key:
             return sum(map(len, self._contents(archive, index, inner_tars)))
         return index.images + len(_damage(self.name, index, archive.size, archive.cut_short_by))
 
@@ -141,7 +142,10 @@ class TarShard(Shard):
 
     def _contents(self, archive: Archive, index: ShardIndex, inner_tars: list[_InnerTar]) -> Iterator[Chunk]:
         self.skipped = index.skipped - len(inner_tars)
-        yield from self._paired(_samples(archive, columns) for columns in _columns(index, self.name))
+        if self._options.group_by_key:
+            yield from _by_key(archive, index, self.name, archive.size, archive.cut_short_by)
+        else:
+            yield from self._paired(_samples(archive, columns) for columns in _columns(index, self.name))
 
         def index_inner(inner: _InnerTar) -> ShardIndex | OSError | None:
             try:
@@ -156,7 +160,11 @@ class TarShard(Shard):
             raise_if_stopped()
             if isinstance(inner_index, ShardIndex):
                 self.skipped += inner_index.skipped
-                yield from self._paired(_inner_contents(archive, inner, inner_index))
+                if self._options.group_by_key:
+                    yield from _by_key(archive, inner_index, inner.folder, inner.end, None)
+                else:
+                    yield from self._paired(_inner_contents(archive, inner, inner_index))
+                yield _damage(inner.id, inner_index, inner.end, None)
             elif inner_index is None:
                 yield [Reject(inner.id, "unsupported: a compressed tar within a tar. Unpack the outer one")]
             else:
@@ -194,7 +202,14 @@ def _inner_contents(archive: Archive, inner: _InnerTar, index: ShardIndex) -> It
             item if 0 <= size <= inner.end - offset else Reject(item.id, "truncated: the tar ends inside this member")
             for item, (_, offset, size) in zip(_samples(archive, columns), columns.ranges, strict=True)
         ]
-    yield _damage(inner.id, index, inner.end, None)
+
+
+def _by_key(archive: Archive, index: ShardIndex, name: str, end: int, cut_short_by: str | None) -> Iterator[Chunk]:
+    members = list(map(NamedMember._make, index.list_sidecars(f"{name}/")))
+    for columns in _columns(index, name):
+        members += (NamedMember(id_, *at[1:]) for id_, at in zip(columns.ids, columns.ranges, strict=True))
+    damage = [*index.damage, end] if cut_short_by or index.ends_in_members else index.damage
+    return samples_by_key(archive, members, damage, end)
 
 
 def _damage(name: str, index: ShardIndex, end: int, cut_short_by: str | None) -> Chunk:

@@ -129,7 +129,7 @@ class TarMember(Member):
     __slots__ = ()
 
     def __init__(self, archive: Archive, offset: int, size: int) -> None:
-        super().__init__(archive, (archive.descriptor, offset, size))
+        super().__init__(archive, (archive.descriptor if archive.stays_open else NO_DESCRIPTOR, offset, size))
 
     def read(self, limit: int) -> bytes:
         if self._is_whole():

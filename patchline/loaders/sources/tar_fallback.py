@@ -40,8 +40,11 @@ def index_with_tarfile(archive: Archive, start: int, end: int, wanted: Wanted) -
         metadata = [sidecars.of_image(name, first_sidecars if times[name] > 1 else last_sidecars) for name in names]
         return ImageColumns(ids, list(ranges), metadata, unread=list(range(len(ids))))
 
+    def list_sidecars(id_prefix: str) -> list[tuple[str, int, int]]:
+        return [(id_prefix + as_id(name), *extent) for name, extent in members if sidecars.is_sidecar(name)]
+
     skipped = len(members) - len(images) - sum(map(len, last_sidecars.values()))
-    return ShardIndex(len(images), skipped, damage, ends_in_members, read_images)
+    return ShardIndex(len(images), skipped, damage, ends_in_members, read_images, list_sidecars)
 
 
 def _list_members(archive: Archive, start: int, end: int) -> tuple[list[tuple[str, _Extent]], list[int], bool]:

@@ -32,6 +32,7 @@ class ShardIndex(NamedTuple):
     damage: list[int]  # the offset at which each run of invalid blocks starts
     ends_in_members: bool  # Neither an end marker nor damage follows the last header.
     read_images: Callable[[int, str], ImageColumns]  # takes the first image's number and the prefix of the ids
+    list_sidecars: Callable[[str], list[tuple[str, int, int]]]  # takes that prefix, and gives ids, offsets and sizes
 
 
 def index_with_extension(archive: Archive, start: int, end: int, wanted: Wanted) -> ShardIndex:
@@ -44,4 +45,7 @@ def index_with_extension(archive: Archive, start: int, end: int, wanted: Wanted)
     def read_images(first: int, id_prefix: str) -> ImageColumns:
         return ImageColumns(*compiled.extension.read_images(index, first, id_prefix, MAX_SIDECAR_BYTES))
 
-    return ShardIndex(images, skipped, damage, ends_in_members, read_images)
+    def list_sidecars(id_prefix: str) -> list[tuple[str, int, int]]:
+        return compiled.extension.list_sidecars(index, id_prefix)
+
+    return ShardIndex(images, skipped, damage, ends_in_members, read_images, list_sidecars)

@@ -18,7 +18,7 @@ from patchline.loaders.sample import Reject, Sample, as_id
 from patchline.loaders.sources import sidecars
 from patchline.loaders.sources.base import Listed, shared_folder
 from patchline.loaders.sources.bulk import build_objects, build_samples
-from patchline.loaders.sources.listing import Listing, expand_braces, is_pattern, look_at_many
+from patchline.loaders.sources.listing import expand_braces, is_pattern, look_at_many, natural_order
 from patchline.loaders.sources.masks import pair_masks, with_mask
 from patchline.loaders.sources.media import KINDS, Kinds
 from patchline.loaders.sources.shard_names import shards_among, unread_shards_message
@@ -166,7 +166,7 @@ def _unique(id_prefix: str, images: _Entries) -> tuple[dict[str, ZipMember], lis
         if firsts.setdefault(path, member) is not member:
             reason = "duplicate: an earlier member of the zip file has this name. Rename one of them to read both"
             repeats.append(Reject(f"{id_prefix}{as_id(path)}#{position}", reason))
-    return {path: firsts[path] for path in Listing("", firsts).names()}, repeats
+    return {path: firsts[path] for path in natural_order(list(firsts))}, repeats
 
 
 def _with_sidecars_read(sample: Any) -> Sample | Reject:

@@ -51,6 +51,18 @@ class Task:
         return f"unit {self.target.unit} ({inputs})"
 
 
+def embeddable(item: Sample | Reject, as_tokens: bool) -> Sample | Reject:
+    """The item, or a reject if it is a sample that no row can hold."""
+    if isinstance(item, Reject) or type(item.image) is not tuple:
+        return item
+    if not item.image:
+        return Reject(item.id, "empty: the sample has no image")
+    if as_tokens and len(item.image) > 1:
+        reason = f"unsupported: a row holds the tokens of one image, and this sample has {len(item.image)}"
+        return Reject(item.id, f"{reason}. Choose another pooling, or give each image a row")
+    return item
+
+
 @dataclass
 class SourceDiff:
     """How a source differs from an output, and the plan that closes the gap."""

@@ -23,7 +23,7 @@ from patchline.pipelines.extract.budgets import halved, with_budgets
 from patchline.pipelines.extract.encoding import Encoding, ShrinkingEncoder
 from patchline.pipelines.extract.extractor import make_extractors
 from patchline.pipelines.extract.models import PinnedModel
-from patchline.pipelines.extract.planning import Task
+from patchline.pipelines.extract.planning import Task, embeddable
 from patchline.pipelines.store.folder import Folder
 from patchline.pipelines.store.parts import part_name
 from patchline.pipelines.store.rows import no_rows
@@ -93,6 +93,7 @@ class Worker:
         self._encoder = ShrinkingEncoder(extractors)
         self._decoding_shrunk = False
         self._folder = folder
+        self._stores_tokens = any(model.job.features.pooling == "tokens" for model in models)
         self._no_rows = no_rows([extractor.columns for extractor in extractors])
         self._depth = _BATCHES_IN_FLIGHT if device.type == "cuda" else 0
         dims = {key: encoder.dim for key, encoder in encoders.items()}
@@ -158,7 +159,7 @@ class Worker:
         unit, piece = task.target.unit, task.target.piece
         if not isinstance(task.source, UserStream) and self._folder.file(part_name(unit, piece)).exists():
             return  # Another run got here first.
-        items = task.items()
+        items = (embeddable(item, self._stores_tokens) for item in task.items())
         taken = 0
         while unit not in writer.given_up and (chunk := list(itertools.islice(items, self._config.batch_size))):
             taken += len(chunk)

@@ -62,8 +62,8 @@ def feature_columns(values: np.ndarray, grids: list[tuple[int, int]] | None) -> 
 
 
 def feature_rows(batch: Batch, models: Mapping[str | None, Mapping[str, Any]]) -> pa.Table:
-    """Make a batch's rows from each model's columns."""
-    widths, heights = np.array(batch.sizes, np.int32).T
+    """Make a batch's rows from each model's columns. A sample of several images has the size of its first."""
+    widths, heights = np.array(batch.sizes, np.int32)[np.cumsum([0, *batch.image_counts[:-1]])].T
     return pa.table(_in_order(pa.array(batch.ids, pa.string()), widths, heights, models))
 
 

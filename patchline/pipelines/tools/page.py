@@ -16,7 +16,7 @@ from patchline.errors import PatchlineError, first_line
 from patchline.io.locations import within
 from patchline.loaders.decode.cpu.pillow import to_rgb
 from patchline.loaders.probe.pillow_header import blame_the_file, open_image
-from patchline.loaders.sample import Sample, as_id, read_bytes
+from patchline.loaders.sample import Sample, as_id, images_of, read_bytes
 from patchline.loaders.sources import open_configured
 from patchline.loaders.sources.base import Listed
 from patchline.loaders.window import video_id_of, window_of
@@ -67,7 +67,7 @@ def write_page(
     folder = Folder(output)
     manifest = require_manifest(folder)
     originals = _originals(folder, SourceConfig(**manifest["config"]["source"]), matches)
-    pictures = {sample.id: _thumbnail(sample) for sample in originals}
+    pictures = {x.id: _thumbnail(Sample(x.id, first)) for x in originals for first in images_of(x)[:1]}
     items = [
         f"<li>{pictures.get(match.id) or '<div class=missing>not found</div>'}"
         f"<b>{place}. {match.score:.4f}</b><bdi>{_text(match.id)}</bdi></li>\n"

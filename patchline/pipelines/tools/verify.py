@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,7 +69,7 @@ def verify(job: Job, count: int, progress: Callable[[int, int | None], None], *,
         encoder = build_encoder(files, device, job)
         their_encoder = reference.reference_encoder(files, job, encoder)
 
-    chosen = [_in_memory(item, job.loader.max_file_bytes) for item in _choose(images, count)]
+    chosen = [_in_memory(item, job.loader.max_file_bytes) for item in _one_by_one(_choose(images, count))]
     contents = {item.id: item for item in chosen if isinstance(item, Sample)}
     comparisons: list[Comparison] = []
     min_cosine = MIN_FLOAT8_COSINE if job.model.dtype == "float8" else MIN_COSINE
@@ -103,6 +103,18 @@ def _choose(items: Iterable[Sample | Reject], count: int) -> list[Sample | Rejec
         elif (slot := generator.randrange(index + 1)) < count:
             chosen[slot] = item
     return chosen
+
+
+def _one_by_one(items: Iterable[Sample | Reject]) -> Iterator[Sample | Reject]:
+    """Make each image of a sample that has several an input of its own."""
+    for item in items:
+        if isinstance(item, Reject) or type(item.image) is not tuple:
+            yield item
+        elif not item.image:
+            yield Reject(item.id, "empty: the sample has no image")
+        else:
+            count = len(item.image)
+            yield from (Sample(f"{item.id} (image {n} of {count})", image) for n, image in enumerate(item.image, 1))
 
 
 def _in_memory(item: Sample | Reject, limit: int) -> Sample | Reject:

@@ -80,6 +80,18 @@ def test_a_job_of_shards_moves_to_ray_half_way(cluster, tmp_path, tiny_vit, monk
     assert stored("out")[1].index[0] == "0.tar/001.jpg"
 
 
+def test_samples_of_several_images_reach_the_workers(cluster, tmp_path, tiny_vit):
+    shard = write_files(
+        tmp_path, {"x.tar": tar_of({"a.0.jpg": jpeg(0), "a.1.jpg": jpeg(1), "b.mp4": b"\0\0\0\x18ftypisom"})}
+    )
+    source = [shard / "x.tar", pa.table({"images": [[jpeg(0), jpeg(1)], []]})]
+    with pytest.warns(UserWarning, match="holds videos"):
+        embed(source, tmp_path / "out", tiny_vit, ON_RAY | {"source.group_by_key": True})
+    rows, rejects = stored(tmp_path / "out")
+    assert (len(rows), list(rejects.index)) == (2, ["1"])
+    assert rows["embedding"].iloc[0] == pytest.approx(rows["embedding"].iloc[1], abs=1e-5)
+
+
 def test_a_command_joins_a_running_cluster_by_its_address(cluster, tmp_path, tiny_vit):
     def embed_at(address):
         command = [sys.executable, "-m", "patchline", "embed", SAMPLES, "-o", tmp_path, "--model", tiny_vit]

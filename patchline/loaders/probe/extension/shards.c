@@ -346,6 +346,24 @@ static PyObject *read_images(PyObject *module, PyObject *arguments) {
     return result;
 }
 
+static PyObject *list_sidecars(PyObject *module, PyObject *arguments) {
+    PyObject *capsule, *prefix;
+    if (!PyArg_ParseTuple(arguments, "OU", &capsule, &prefix)) return NULL;
+    const Index *index = PyCapsule_GetPointer(capsule, CAPSULE_NAME);
+    if (!index) return NULL;
+    const Member *members = (Member *)index->listing.members.data;
+    PyObject *list = PyList_New(0);
+    for (size_t i = 0; list && i < index->listing.members.size / sizeof(Member); i++) {
+        const Member *member = &members[i];
+        if (sidecar_kind(index->listing.names.data + member->name_at, member->name_size) < 0) continue;
+        PyObject *id = image_id(index, member, prefix);
+        PyObject *entry = id ? Py_BuildValue("NLL", id, (long long)member->offset, (long long)member->size) : NULL;
+        if (!entry || PyList_Append(list, entry) < 0) Py_CLEAR(list);
+        Py_XDECREF(entry);
+    }
+    return list;
+}
+
 /* In columns.c. */
 PyObject *split_bytes(PyObject *module, PyObject *arguments);
 PyObject *build_objects(PyObject *module, PyObject *arguments);
@@ -358,6 +376,9 @@ PyMethodDef shard_functions[] = {
     {"read_images", read_images, METH_VARARGS,
      "read_images(index, first, id_prefix, sidecar_limit) -> (ids, ranges, metadata, unread)\n\n"
      "Give a chunk of images in columns. In the rows `unread`, each sidecar has (offset, size) in place of its text."},
+    {"list_sidecars", list_sidecars, METH_VARARGS,
+     "list_sidecars(index, id_prefix) -> [(id, offset, size)]\n\n"
+     "List every sidecar, whether or not it belongs to an image."},
     {"split_bytes", split_bytes, METH_VARARGS,
      "split_bytes(data, offsets, offset_width) -> list[bytes]\n\n"
      "Cut the buffers of an Arrow binary array into its values, copying with the interpreter lock released."},
