@@ -105,8 +105,8 @@ def test_every_class_has_a_case():
 
 
 @pytest.mark.parametrize(("family", "settings"), CASES)
-def test_samples_of_several_images_or_none(tmp_path, route, family, settings):
-    assert mean_error(processor_folder(tmp_path, family, **settings), files_of(SIZES), **route) <= 0.05
+def test_samples_of_several_images_or_none(tmp_path, device, family, settings):
+    assert mean_error(processor_folder(tmp_path, family, **settings), files_of(SIZES), device=device) <= 0.05
 
 
 @pytest.mark.parametrize(("family", "settings"), CASES)
@@ -131,6 +131,23 @@ def test_sizes_get_transformers_views_or_are_refused_by_both(tmp_path, family, s
         if "so thin" not in reject.reason:  # LFM2-VL's limit has a test of its own.
             with pytest.raises((ValueError, RuntimeError, ZeroDivisionError)):
                 theirs(images[int(reject.id)], return_tensors="pt")
+
+
+def test_the_kernel_cuts_a_padded_canvas_into_tiles(tmp_path, kernel_device):
+    model = processor_folder(tmp_path, "LlavaOnevision", size=[6, 6], image_grid_pinpoints=[[12, 18]])
+    assert mean_error(model, files_of([[(14, 5)]]), device=kernel_device) <= 0.05
+
+
+@pytest.mark.parametrize(("family", "settings"), dict(CASES).items())
+def test_augmentation_changes_only_the_pixels(tmp_path, family, settings):
+    processor = patchline.load_processor(processor_folder(tmp_path, family, **settings))
+    files = files_of(SIZES[:2])
+    plain = batch_of(files, processor).to_hf(torch.bfloat16)
+    augmented = batch_of(files, processor, augment={"crop": True, "flip": True}).to_hf(torch.bfloat16)
+    [key] = [key for key in plain if key.endswith("pixel_values")]
+    assert (augmented[key].shape, augmented[key].dtype) == (plain[key].shape, torch.bfloat16)
+    assert not torch.equal(augmented.pop(key), plain.pop(key))
+    torch.testing.assert_close(augmented, plain)
 
 
 def test_perception_lm_cannot_stack_different_numbers_of_tiles(tmp_path):

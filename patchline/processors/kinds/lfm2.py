@@ -112,6 +112,7 @@ def row_col_info(processor: Processor, batch: Packed) -> dict[str, Any]:
     """Return each image's `image_rows` and `image_cols`, and its thumbnail's height and width as `image_sizes`."""
     from patchline.processors.tile_tensors import beside
 
+    assert isinstance(processor.size_rule, TilesIfLarge)
     table = np.array([_layout(processor.size_rule, *size) for size in batch.sizes], np.int64)
     columns = {"image_rows": table[:, 0], "image_cols": table[:, 1], "image_sizes": table[:, 2:]}
     return {key: beside(batch.pixels, values) for key, values in columns.items()}
