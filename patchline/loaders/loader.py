@@ -171,7 +171,7 @@ class Loader:
         atexit.register(_close_open_passes)
         with waiting.url_timeout(config.url_timeout):
             opener = open_source if config.weights is None else functools.partial(open_mixture, weights=config.weights)
-            self._source = opener(source, media=media, clip_seconds=clip_seconds)
+            self._source = opener(source, media=media, clip_seconds=clip_seconds, mask_column=config.masks)
         self.processor = with_video(load_processor(processor), self._source.media)
         _check_fit(config, self.processor, self._source.media)
         self._labels = None if labels is None else Labels(labels, self._source)
@@ -194,7 +194,8 @@ class Loader:
         """The loader of a job's YAML file. `settings` are dotted keys, and `options` are the constructor's."""
         job = load_job(path, settings or {})
         with waiting.url_timeout(job.loader.url_timeout):
-            source = open_configured(job.source.paths, job.source)
+            mask_column = options.get("masks", job.loader.masks) or job.source.mask_column
+            source = open_configured(job.source.paths, job.source.model_copy(update={"mask_column": mask_column}))
         processor = options.get("processor") or _processor_of(job)
         from_file: dict[str, Any] = {"processor": processor, "device": job.run.device, **job.loader.model_dump()}
         return cls(source, **from_file | options)

@@ -1,5 +1,6 @@
 """Masks and boxes through the views that were planned for their images, and from there into a batch."""
 
+import contextlib
 import dataclasses
 import warnings
 from collections.abc import Sequence
@@ -10,16 +11,18 @@ import torch
 
 from patchline.batch import Batch
 from patchline.devices import upload
+from patchline.errors import PatchlineError
 from patchline.loaders.chunk import Chunk, Resized
 from patchline.loaders.decode.decoded import Decoded
 from patchline.loaders.decode.render import render
 from patchline.loaders.geometry_table import RESAMPLES
 from patchline.loaders.targets.boxes import through_chains
 from patchline.loaders.targets.masks import PADDING, Mask, class_ids, misfit_reason
-from patchline.loaders.targets.read import Targets, several_views_error
+from patchline.loaders.targets.read import Targets
 from patchline.loaders.views import Views
 from patchline.ops._views import MIRRORED, starts_of, upright_sizes
 from patchline.processors.plan import Patches, Processor
+from patchline.processors.stacking import padded_corners, padded_size
 
 
 class Boxes(NamedTuple):
@@ -81,8 +84,6 @@ class TargetFollower:
 
     def __call__(self, processor: Processor, views: Views) -> MovedTargets:
         """Move the masks and the boxes as `views` move the images of the live rows."""
-        if views.is_output.sum() > len(self._chunk.live_rows()):
-            raise several_views_error(processor)
         masks = None if self._masks is None else self._moved_masks(self._masks, processor, views)
         return MovedTargets(masks, None if self._boxes is None else self._moved_boxes(self._boxes, views))
 
@@ -117,18 +118,27 @@ class TargetFollower:
         return Boxes(corners[kept], indices, kept.searchsorted(np.append(0, counts.cumsum())))
 
 
+def _padding(batch: Batch) -> tuple[tuple[int, ...] | None, np.ndarray]:
+    """The size to which `to_hf` pads whole images, if it does, and each image's top and left within that."""
+    if batch.processor.kind == "padded":
+        with contextlib.suppress(PatchlineError):  # Such images do not stack, which `to_hf` will say if it is called.
+            return padded_size(batch.processor, batch.grids), np.array(padded_corners(batch.processor, batch.grids))
+    return None, np.zeros((len(batch), 2), np.int64)
+
+
 def add_targets(batch: Batch, parts: Sequence[tuple[MovedTargets, int, int]]) -> None:
     """Give a batch its masks and boxes. Each part has a chunk's, and the first and the end of the batch's live rows."""
+    size, places = _padding(batch)
     masks = [(moved.masks, first, last) for moved, first, last in parts if moved.masks is not None]
     if masks:
         canvases = np.concatenate([resized.canvases_of(first, last) for resized, first, last in masks])
         pixels = torch.cat([resized.pixels_of(first, last) for resized, first, last in masks])
-        height, width = canvases.max(0).tolist()
-        batch.masks = class_ids(pixels, canvases, (height, width))
+        batch.masks = class_ids(pixels, canvases, places, size or tuple(canvases.max(0).tolist()))
     boxes = [(moved.boxes, moved.boxes.starts[first : last + 1]) for moved, first, last in parts if moved.boxes]
     if boxes:
         counts = np.concatenate([np.diff(starts) for _, starts in boxes]).tolist()
         corners = np.concatenate([some.corners[starts[0] : starts[-1]] for some, starts in boxes])
+        corners += np.tile(places[:, ::-1], 2).repeat(counts, 0)
         indices = np.concatenate([some.indices[starts[0] : starts[-1]] for some, starts in boxes])
         batch.boxes = list(upload(torch.from_numpy(corners), batch.pixels.device).split(counts))
         batch.box_indices = list(upload(torch.from_numpy(indices), batch.pixels.device).split(counts))

@@ -98,14 +98,13 @@ def _packed(values: np.ndarray) -> np.ndarray:
     return pixels
 
 
-def class_ids(pixels: Tensor, canvases: np.ndarray, size: tuple[int, int]) -> Tensor:
-    """Unpack masks of `canvases` that lie back to back, to int64 `[masks, *size]`, padded below and to the right."""
+def class_ids(pixels: Tensor, canvases: np.ndarray, places: np.ndarray, size: tuple[int, ...]) -> Tensor:
+    """Unpack masks of `canvases` that lie back to back, to int64 `[masks, *size]`. Each goes to one of `places`."""
     low, middle, high = pixels.view(-1, 3).unbind(1)
     ids = high.long().mul_(256).add_(middle).mul_(256).add_(low)
     if (canvases == size).all():
         return ids.view(len(canvases), *size)
-    in_rows, in_columns = (
-        torch.from_numpy(np.arange(side) < canvases[:, axis, None]).to(ids.device) for axis, side in enumerate(size)
-    )
+    steps = np.arange(max(size)) - places[..., None]
+    is_inside = torch.from_numpy((steps >= 0) & (steps < canvases[..., None])).to(ids.device)
     padded = ids.new_full((len(canvases), *size), PADDING)
-    return padded.masked_scatter_(in_rows[:, :, None] & in_columns[:, None, :], ids)
+    return padded.masked_scatter_(is_inside[:, 0, : size[0], None] & is_inside[:, 1, None, : size[1]], ids)

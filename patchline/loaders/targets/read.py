@@ -14,8 +14,10 @@ from patchline.loaders.chunk import Chunk, pick
 from patchline.loaders.labels import nested_value
 from patchline.loaders.targets.boxes import parse_boxes
 from patchline.loaders.targets.masks import Mask, content_of_mask, load_mask
-from patchline.processors.kinds import KINDS
+from patchline.processors.geometry import ViewRule
 from patchline.processors.plan import Processor
+
+_KINDS_OF_WHOLE_IMAGES = ("images", "padded")
 
 
 class Targets(NamedTuple):
@@ -38,16 +40,11 @@ def check_targets(processors: Sequence[Processor], config: LoaderConfig) -> None
                 f"masks and boxes need a native processor, and transformers runs {processor.family}: "
                 "take them from batch.metadata, where they are unchanged"
             )
-        patch = processor.patches.size if processor.patches else 1
-        if patch > 1 and KINDS[processor.kind].layout == "images":
-            raise several_views_error(processor)
-
-
-def several_views_error(processor: Processor) -> PatchlineError:
-    return PatchlineError(
-        f"masks and boxes follow one picture of each image, but {processor.family} cuts an image into tiles or "
-        "crops: use another processor, or take them from batch.metadata, where they are unchanged"
-    )
+        if isinstance(processor.size_rule, ViewRule) and processor.kind not in _KINDS_OF_WHOLE_IMAGES:
+            raise PatchlineError(
+                f"masks and boxes follow one picture of each image, but {processor.family} may cut an image into tiles "
+                "or crops: use another processor, or take them from batch.metadata, where they are unchanged"
+            )
 
 
 class TargetReader:

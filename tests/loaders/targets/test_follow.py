@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image, ImageOps
-from torchvision.ops import masks_to_boxes
+from torchvision.ops import box_convert, masks_to_boxes
 
 import patchline
 from patchline import PatchlineError, Sample
@@ -89,6 +89,45 @@ def test_masks_and_boxes_are_where_the_pixels_are(tmp_path, device, plan, augmen
         assert_lined_up(view, reds, 2 if plan == "chained" else 1)
 
 
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("Detr", {"size": {"shortest_edge": 80, "longest_edge": 140}}),
+        ("Mask2Former", {"size": {"shortest_edge": 80, "longest_edge": 140}}),
+        ("Sam", {"size": {"longest_edge": 128}, "pad_size": {"height": 128, "width": 128}}),
+        ("DPT", {"do_resize": False, "do_pad": True, "size_divisor": 32}),  # It pads on all sides.
+        ("Janus", {"size": 96, "image_mean": [0.1] * 3}),
+    ],
+)
+def test_they_line_up_with_padded_pixel_values(tmp_path, device, family, settings):
+    model = processor_folder(tmp_path, family, resample=0, do_normalize=False, **settings)
+    options = {"augment": CROP, "upright_targets": False, "device": device, **TARGETS}
+    [batch] = patchline.Loader(
+        self_portraits()[4:8] if family == "DPT" else self_portraits(), model, batch_size=16, **options
+    )
+    reds = (255 * batch.to_hf()["pixel_values"][:, 0].cpu()).round().long()
+    assert batch.masks.shape == reds.shape
+    assert (batch.masks == 255).any()
+    assert_lined_up(batch, reds)
+
+
+def test_boxes_are_those_of_transformers_detr(tmp_path):
+    model = processor_folder(tmp_path, "Detr", size={"shortest_edge": 80, "longest_edge": 140})
+    images = [picture(0, (60, 40)), picture(1, (71, 150))]
+    objects = [{"bbox": box, "category_id": 1, "area": 1} for box in ([4, 6, 26.5, 14], [50, 30, 40, 8], [9, 9, 0, 5])]
+    source = [Sample(str(n), image, {"objects": objects}) for n, image in enumerate(images)]
+    [batch] = patchline.Loader(source, model, boxes="objects.bbox", box_format="xywh", device="cpu")
+    annotations = [{"image_id": n, "annotations": objects} for n in range(2)]
+    theirs = transformers.AutoImageProcessor.from_pretrained(model)(
+        images, annotations=annotations, return_tensors="pt"
+    )
+    height, width = batch.to_hf()["pixel_values"].shape[2:]
+    for boxes, labels in zip(batch.boxes, theirs["labels"], strict=True):
+        torch.testing.assert_close(
+            box_convert(boxes, "xyxy", "cxcywh") / torch.tensor([width, height] * 2), labels["boxes"]
+        )
+
+
 def test_a_crop_drops_boxes_and_stand_ins_bring_their_targets(tmp_path, route):
     source = [*self_portraits(), Sample("bad", b""), Sample("unmasked", self_portraits()[0].image, {"bbox": []})]
     options = {"drop_last": True, "shuffle": True, "batch_size": 6, "max_batch_pixels": 30_000, **TARGETS, **route}
@@ -140,7 +179,7 @@ def test_a_mask_with_its_own_turn_is_turned_once(tmp_path, upright):
         ("ViT", {}, {"augment": {"views": [{}, {"policy": "randaugment"}]}}, "policy rotates"),
         ("ViT", {}, {"media": "all"}, "not video"),
         ("ViT", {}, {"box_format": "coco"}, "box_format is 'coco'"),
-        ("Idefics3", {}, {}, "cuts an image into tiles"),
+        ("Idefics3", {}, {}, "cut an image into tiles"),
         (
             "Gemma3",
             {
@@ -150,7 +189,7 @@ def test_a_mask_with_its_own_turn_is_turned_once(tmp_path, upright):
                 "pan_and_scan_min_ratio_to_activate": 1.2,
             },
             {},
-            "cuts an image into tiles",
+            "cut an image into tiles",
         ),
     ],
 )

@@ -9,7 +9,7 @@ from PIL import Image
 
 import patchline
 from patchline import PatchlineError, Sample
-from tests.helpers import encode, jpeg, processor_folder, reasons, write_files
+from tests.helpers import encode, jpeg, processor_folder, reasons, tar_of, write_files
 
 IDS = np.random.default_rng(0).integers(0, 200, (24, 32), np.uint8)
 IMAGE, PNG = jpeg(0, (32, 24)), encode(Image.fromarray(IDS), "PNG")
@@ -43,6 +43,19 @@ def test_every_form_of_a_mask_keeps_its_ids(tmp_path, same_size, site):
     batch, rejects = load([*plain, *others], same_size, masks="column")
     assert (rejects, batch.masks.dtype) == ({}, torch.int64)
     np.testing.assert_array_equal(batch.masks, [IDS] * len(plain) + [deep, deeper, IDS > 99])
+
+
+@pytest.mark.parametrize("name", ["folder", "shard.tar", "list.csv"])
+def test_masks_names_the_files_beside_the_images(tmp_path, same_size, name):
+    files = {"x.jpg": IMAGE, "x.mask.png": PNG}
+    write_files(tmp_path / "folder", files)
+    write_files(tmp_path, {"shard.tar": tar_of(files), "list.csv": "image,mask\nfolder/x.jpg,folder/x.mask.png"})
+    write_files(tmp_path, {"job.yaml": f"source: {name}\nmodel: {same_size}\nloader.masks: mask"})
+    direct = patchline.Loader(tmp_path / name, same_size, masks="mask")
+    for loader in (direct, patchline.Loader.from_config(tmp_path / "job.yaml")):
+        [batch] = loader
+        np.testing.assert_array_equal(batch.masks.cpu(), [IDS])
+        assert loader.rejects == []
 
 
 def test_a_bad_mask_is_a_reject(tmp_path, same_size):
