@@ -81,6 +81,17 @@ def test_native_resolution_and_samples_of_several_images(tmp_path):
         patchline.Loader(source, model, augment={"views": [{}]}, max_patches=999)
 
 
+def test_tiled_views_keep_their_layout_and_differ(tmp_path):
+    pytest.importorskip("nvidia.dali")
+    model = processor_folder(tmp_path, "Idefics3", size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
+    augment = {"crop": False, "brightness": 0.5, "views": [{"count": 2}]}
+    [batch], [plain] = (patchline.Loader(FILES, model, augment=x) for x in (augment, None))
+    assert [(view.grids, view.grid_counts) for view in batch.views] == [(plain.grids, plain.grid_counts)] * 2
+    assert (batch.views[0].pixels != batch.views[1].pixels).any(1).all()
+    with pytest.raises(PatchlineError, match="leave out size"):
+        patchline.Loader(FILES, model, augment={"views": [{"size": 32}]})
+
+
 def test_moving_a_batch_moves_its_views(vit):
     [batch] = patchline.Loader(FILES, vit, augment=AUGMENT, labels="n")
     moved = batch.to("meta")

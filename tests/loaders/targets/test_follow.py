@@ -103,7 +103,7 @@ def test_they_line_up_with_padded_pixel_values(tmp_path, device, family, setting
     model = processor_folder(tmp_path, family, resample=0, do_normalize=False, **settings)
     options = {"augment": CROP, "upright_targets": False, "device": device, **TARGETS}
     [batch] = patchline.Loader(
-        self_portraits()[4:8] if family == "DPT" else self_portraits(), model, batch_size=16, **options
+        self_portraits()[:4] if family == "DPT" else self_portraits(), model, batch_size=16, **options
     )
     reds = (255 * batch.to_hf()["pixel_values"][:, 0].cpu()).round().long()
     assert batch.masks.shape == reds.shape
