@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from patchline.ops._dispatch import Op
+from patchline.ops._linear_filters import LINEAR_FILTERS, kept_weights
 from patchline.ops._resize_views_kernels import launch
 from patchline.ops._views import REVERSED, TRANSPOSED, Resample, ViewLayout
 
@@ -51,6 +52,8 @@ def _resized(region: np.ndarray, view: np.void, resample: Resample, in_float: bo
     if resample == "nearest":
         rows, columns = map(_nearest, size, resized, start, length)
         return region[rows][:, columns]
+    if resample in LINEAR_FILTERS:
+        return _linearly_resized(region, view, resample == "gaussian")
     if resample == "lanczos" or resized.prod() > _MAX_WASTE * length.prod():
         (top, left), (bottom, right) = start * size / resized, (start + length) * size / resized
         how = Image.Resampling[resample.upper()]
@@ -64,6 +67,17 @@ def _resized(region: np.ndarray, view: np.void, resample: Resample, in_float: bo
     whole = F.interpolate(batch, resized.tolist(), mode=resample, antialias=True).numpy()[0].transpose(1, 2, 0)
     kept = _window(whole, start, length)
     return kept.round().clip(0, 255).astype(np.uint8) if in_float else kept
+
+
+def _linearly_resized(region: np.ndarray, view: np.void, blurs: bool) -> np.ndarray:
+    """Resize the height and then the width, in float32."""
+    for axis in (0, 1):
+        first, weights = kept_weights(view, axis, blurs)
+        total = np.zeros((len(first), *region.shape[1:]), np.float32)
+        for tap, weight in enumerate(weights):
+            total += region[first + tap] * weight[:, None, None]
+        region = np.ascontiguousarray(total.swapaxes(0, 1))
+    return region.round().astype(np.uint8)
 
 
 def _nearest(size: int, resized: int, start: int, length: int) -> np.ndarray:
@@ -100,5 +114,6 @@ def resize_views(
 
     `views` is a table of `VIEW` rows, any number of which may show the same image. As in transformers, the width is
     resized first, and the result is rounded to uint8 before the height is resized, unless `in_float` is set.
+    The filters `linear` and `gaussian` always work in float.
     """
     return _op(buffers[0].device, buffers, views, resample, in_float, layout)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from patchline.devices import upload
+from patchline.ops._linear_filters import LINEAR_FILTERS, filter_table
 from patchline.ops._triton import cdiv, jit, tl
 from patchline.ops._views import REVERSED, TRANSPOSED, Resample, ViewLayout, starts_of
 
@@ -203,12 +204,19 @@ def _fills(views: np.ndarray) -> np.ndarray:
 def launch(
     buffers: Sequence[Tensor], views: np.ndarray, resample: Resample, in_float: bool, layout: ViewLayout
 ) -> Tensor:
-    device, count, radius = buffers[0].device, len(views), _RADIUS[resample]
+    device, count = buffers[0].device, len(views)
     size, canvas = views["size"], views["canvas"]
-    taps = np.ceil(2 * radius * np.maximum(size / views["resized"], 1)).astype(np.int64).clip(1, size)
-    filter_sizes = (1 + taps) * canvas
-    filter_starts = starts_of(filter_sizes.ravel()).reshape(count, 2)
-    filters = torch.empty(int(filter_sizes.sum()), dtype=torch.int32, device=device)
+    is_linear = resample in LINEAR_FILTERS
+    if is_linear:
+        in_float = True
+        on_host = [filter_table(view, axis, resample == "gaussian") for view in views for axis in (0, 1)]
+        taps = np.array([len(axis) - 1 for axis in on_host]).reshape(count, 2)
+        filters = upload(torch.from_numpy(np.concatenate(on_host, axis=None)), device)
+    else:
+        reach = 2 * _RADIUS[resample] * np.maximum(size / views["resized"], 1)
+        taps = np.ceil(reach).astype(np.int64).clip(1, size)
+        filters = torch.empty(int(((1 + taps) * canvas).sum()), dtype=torch.int32, device=device)
+    filter_starts = starts_of(((1 + taps) * canvas).ravel()).reshape(count, 2)
     # Between the two passes, a view has the region's rows and the canvas's columns.
     interim_areas, areas = size[:, 0] * canvas[:, 1], canvas.prod(1)
     interim_starts = starts_of(3 * interim_areas)
@@ -232,7 +240,8 @@ def launch(
     def grid(pixels: np.ndarray) -> tuple[int, int]:
         return count, min(cdiv(int(pixels.max()), _PIXEL_BLOCK), cdiv(_MAX_PROGRAMS, count))
 
-    _tabulate_kernel[(2 * count,)](on_device[0], filters, radius, in_float, _FILTER_BLOCK)
+    if not is_linear:
+        _tabulate_kernel[(2 * count,)](on_device[0], filters, _RADIUS[resample], in_float, _FILTER_BLOCK)
     _resample_kernel[grid(interim_areas)](
         on_device[1], filters, interim, False, tl.uint8, False, 0, 1, False, _PIXEL_BLOCK
     )

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-Resample = Literal["nearest", "lanczos", "bilinear", "bicubic"]
+Resample = Literal["nearest", "lanczos", "bilinear", "bicubic", "linear", "gaussian"]
 
 # One row for each view. A pair is the vertical axis, then the horizontal one. The view is `size` pixels from `corner`
 # of the upright image, resized to `resized`. Of that, `length` pixels from `start` land at `offset` in the canvas.

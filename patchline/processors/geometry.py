@@ -4,7 +4,8 @@ import abc
 import functools
 from typing import Any, Literal, NamedTuple, Protocol
 
-Resample = Literal["nearest", "lanczos", "bilinear", "bicubic"]
+# The last two are bilinear without antialiasing, and that after a Gaussian blur.
+Resample = Literal["nearest", "lanczos", "bilinear", "bicubic", "linear", "gaussian"]
 
 
 class Span(NamedTuple):

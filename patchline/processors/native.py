@@ -19,7 +19,7 @@ def native_plan(settings: Settings, family: Family, sizing: Sizing, origin: Orig
         kind=sizing.kind or family.kind,
         size_rule=sizing.rule,
         crops=sizing.crops,
-        resample=_resample(settings),
+        resample=_class_resample(settings, family),
         resizes_in_float=family.resizes_in_float,
         patches=sizing.patches,
         affine=affine,
@@ -36,9 +36,16 @@ def _for_rgb(settings: Settings, affine: Affine) -> Affine:
     return Affine(*(values * (3 // len(values)) for values in affine))
 
 
+def _class_resample(settings: Settings, family: Family) -> Resample:
+    if "resample" not in family.defaults:  # The class has one filter whatever its file says, or it never resizes.
+        return family.own_filter or "bicubic"
+    resample = _resample(settings)
+    if family.own_filter and resample != "bilinear":
+        raise settings.not_native("resample", f"but only 2 (bilinear) is implemented for {family.name}")
+    return family.own_filter or resample
+
+
 def _resample(settings: Settings) -> Resample:
-    if settings.family and "resample" not in settings.family.defaults:
-        return "bicubic"  # The class resizes with this filter whatever its file says, or it never resizes.
     value = settings.values["resample"]
     for number, name in enumerate(_RESAMPLE):
         if value in (number, name) and not isinstance(value, bool):

@@ -183,8 +183,14 @@ class Processor:
         return (View(self.geometry(height, width)),)
 
     def area(self, height: int, width: int) -> int:
-        """Return how many pixels the views of an image of this size have together."""
-        return sum(view.geometry.area for view in self.views(height, width))
+        """Return how many pixels the views of an image of this size have together, or its own if it is refused.
+
+        Budgets ask this of a typical size, which a processor for small images may refuse.
+        """
+        try:
+            return sum(view.geometry.area for view in self.views(height, width))
+        except BadImageError:
+            return height * width
 
     def patch_count(self, geometry: Geometry) -> int:
         """Return how many rows of `Batch.pixels` a view of this geometry takes."""

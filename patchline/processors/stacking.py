@@ -105,6 +105,11 @@ def padded_size(processor: Processor, grids: Grids) -> tuple[int, int]:
     if processor.patches is None:
         return processor.geometry(224, 224).canvas
     stacking = _stacking_of(processor)
+    if (misfit := next((grid for grid in grids if not stacking.can_pad(*grid)), None)) is not None:
+        raise PatchlineError(
+            f"{processor.family}ImageProcessor cannot pad an image of {misfit[1]} x {misfit[0]}: "
+            "give the view a size that its padding allows"
+        )
     sizes = {stacking.padded(*grid) for grid in grids}
     if len(sizes) > 1 and stacking.padding != "largest":
         (height, width), (other_height, other_width) = sorted(sizes)[:2]

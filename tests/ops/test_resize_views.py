@@ -50,7 +50,10 @@ def test_the_kernels_give_torchs_pixels_exactly(kernel_device, resample, layout)
     assert differences(kernel_device, resample, False, layout).max() == 0
 
 
-@pytest.mark.parametrize(("resample", "in_float"), [("lanczos", False), ("bilinear", True), ("bicubic", True)])
+@pytest.mark.parametrize(
+    ("resample", "in_float"),
+    [("lanczos", False), ("bilinear", True), ("bicubic", True), ("linear", True), ("gaussian", True)],
+)
 def test_other_arithmetic_differs_only_in_rounding(kernel_device, resample, in_float):
     """The reference takes Lanczos from Pillow, whose weights have more bits, and rounds float halves to even."""
     found = differences(kernel_device, resample, in_float, PLAIN)

@@ -39,7 +39,7 @@ STORED = [
     "clip-224", "clip-224-legacy", "clip-scalar-mean-zero123plus", "convnext-resnet", "convnext-resnet-legacy",
     "dinov2", "efficientnet-b5", "gemma-3", "gemma-4-e2b-it", "glm-4.1v", "internvl3", "mobilenet-v2-finetune",
     "qwen2-vl", "qwen2.5-vl", "qwen3-vl-4b", "qwen3-vl-embedding-8b", "rmbg-2.0", "siglip-224-finetune",
-    "siglip-384-llava", "untyped-int-size", "vit-224-featureextractor", "vit-untyped", "sam-vit-huge",
+    "siglip-384-llava", "untyped-int-size", "vit-224-featureextractor", "vit-untyped",
 ]  # fmt: skip
 # test_tiles.py compares the classes that cut tiles, and these files of theirs.
 TILED = ["idefics3-smolvlm-512", "lfm2-vl", "llama-3.2-vision", "llava-next", "minicpm-v-4.6"]
@@ -77,13 +77,14 @@ def test_real_processor_files_on_real_photos(outside_data, tmp_path, route, name
     print(f"{name}: mean error {assert_close_on(sorted((outside_data / 'photos').iterdir()), model, {}, route):.4f}")
 
 
+def test_sams_real_file(outside_data, route):
+    """Four photos are enough, since each becomes a megapixel."""
+    assert_close_on(PHOTOS, outside_data / "processors" / "sam-vit-huge", {}, route)
+
+
 def test_every_other_real_processor_file_is_refused_by_name(outside_data):
-    assert {folder.name for folder in (outside_data / "processors").iterdir()} == {
-        *STORED,
-        *TILED,
-        *REFUSED,
-        "sam-vit-huge",
-    }
+    folders = {folder.name for folder in (outside_data / "processors").iterdir()}
+    assert folders == {*STORED, *TILED, *REFUSED, "sam-vit-huge"}
     for name, cause in REFUSED.items():
         with pytest.raises(PatchlineError, match=cause):
             patchline.load_processor(outside_data / "processors" / name)

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from patchline.processors.geometry import Resample
+
 # Each kind has a file in kinds/. `images`, `padded` and `framed` give whole images, and their settings decide between
 # the first two for the plan. The others are named after the family that introduced their patches and keys.
 TileKind = Literal[
@@ -24,6 +26,7 @@ class Family:
     resizes_in_float: bool = False  # It rescales first, so the resize is not rounded to 8 bits.
     reports_crops: bool = False  # Its output has `num_crops`.
     resizes_as_glm: bool = False  # Its pixel range counts every frame, and it enlarges thin images.
+    own_filter: Resample | None = None  # what it resizes with where its `resample` says bilinear, or is not read
     resize: str = "standard"  # which of its kind's ways to resize it has
     reads_stored_areas: bool = True  # It prefers its file's top-level `min_pixels` and `max_pixels` to `size`.
     merges_in_model: bool = False  # Its patches come row by row, and the model finds the windows that it merges.

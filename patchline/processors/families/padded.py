@@ -1,5 +1,7 @@
 """The classes of whole images that pad them, or give them a size that follows their aspect ratio."""
 
+from typing import Any
+
 from patchline.processors.families.family import (
     BILINEAR,
     COMMON,
@@ -42,13 +44,15 @@ _EOMT = _EDGES | {"size": {"shortest_edge": 640, "longest_edge": 640}, "do_pad":
 _PERCEIVER = COMMON | IMAGENET_NORM | _SQUARE | square(224) | {"do_center_crop": True, "crop_size": 256}
 _DONUT = COMMON | BILINEAR | _PADS | {"size": {"height": 2560, "width": 1920}}
 _DONUT |= {"do_thumbnail": True, "do_align_long_axis": False}
+_OWLV2 = COMMON | CONVERTS | OPENAI_NORM | _PADS | square(960)
+del _OWLV2["resample"]
 
 _MASK = ("pixel_mask",)
 
 
-def _detr(name: str, *model_types: str, resize: str = "detr") -> Family:
+def _detr(name: str, *model_types: str, resize: str = "detr", **traits: Any) -> Family:
     aliases = (("pad_and_return_pixel_mask", "do_pad"),)
-    return Family(name, "padded", model_types, _DETR, resize=resize, keys=_MASK, aliases=aliases)
+    return Family(name, "padded", model_types, _DETR, resize=resize, keys=_MASK, aliases=aliases, **traits)
 
 
 ROWS = (
@@ -57,6 +61,7 @@ ROWS = (
     _detr("DeformableDetr", "deformable_detr", "lw_detr"),
     _detr("GroundingDino", "grounding-dino", "mm-grounding-dino"),
     _detr("Yolos", "yolos", resize="yolos"),
+    _detr("RfDetr", "rf_detr", own_filter="linear", resizes_in_float=True),
     Family("RTDetr", "padded", ("rt_detr", "deimv2"), _RT_DETR, resize="detr", keys=_MASK),
     Family("MaskFormer", "padded", ("maskformer",), _MASKFORMER, resize="maskformer", keys=_MASK, always_pads=True),
     Family("Mask2Former", "padded", ("mask2former",), _MASKFORMER, resize="maskformer", keys=_MASK, always_pads=True),
@@ -94,5 +99,15 @@ ROWS = (
     Family("DeepseekVL", "framed", ("deepseek_vl",), _JANUS, resize="janus"),
     Family("Eomt", "framed", ("eomt", "eomt_dinov3"), _EOMT, resize="eomt", keys=("patch_offsets",)),
     Family("Perceiver", "framed", ("perceiver",), _PERCEIVER, resize="perceiver"),
+    Family(
+        "Owlv2",
+        "framed",
+        ("owlv2",),
+        _OWLV2,
+        resize="owlv2",
+        own_filter="gaussian",
+        resizes_in_float=True,
+        aliases=(("rescale", "do_rescale"),),
+    ),
     Family("Donut", "framed", ("donut-swin",), _DONUT, resize="donut"),
 )

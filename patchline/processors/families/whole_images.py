@@ -26,6 +26,7 @@ _SAPIENS = _UNPADDED | BILINEAR | IMAGENET_NORM | {"size": {"height": 1024, "wid
 _SIGLIP = _FIXED | CONVERTS | {"default_to_square": False}
 _CHAMELEON = _CLIP | shortest(512) | {"crop_size": 512, "resample": 1, "rescale_factor": 0.0078}
 _CHAMELEON |= {"image_mean": [1.0] * 3, "image_std": [1.0] * 3}
+_DEPTH_PRO = _RESIZED | BILINEAR | square(1536)
 _OWLVIT = _FIXED | CONVERTS | OPENAI_NORM | square(768) | {"crop_size": 768}
 _LEVIT = _FIXED | _CROPS | IMAGENET_NORM | shortest(224)
 _MOBILEVIT = RESCALES_ONLY | BICUBIC | shortest(224) | _CROPS | {"do_resize": True, "crop_size": 256}
@@ -57,6 +58,7 @@ ROWS = (
     Family("Blip", "images", ("blip", "blip-2", "instructblip"), _FIXED | CONVERTS | OPENAI_NORM | square(384)),
     Family("Chameleon", "images", ("chameleon",), _CHAMELEON),
     Family("ChineseCLIP", "images", ("chinese_clip",), _CLIP),
+    Family("DepthPro", "images", ("depth_pro",), _DEPTH_PRO, own_filter="linear", resizes_in_float=True),
     Family("Flava", "images", ("flava",), _UNPADDED | _CROPS | OPENAI_NORM),
     Family("Levit", "images", ("levit",), _LEVIT, resize="levit"),
     Family("MobileViT", "images", ("mobilevit", "mobilevitv2"), _MOBILEVIT | {"do_flip_channel_order": True}),

@@ -1,4 +1,4 @@
-"""Whole images that are padded or cropped before the resize or the normalise: LLaVA, Janus, Donut and their like.
+"""Whole images that are padded or cropped before the resize or the normalise: LLaVA, OWLv2, Donut and others.
 
 Such padding is a colour among the pixels, so it is part of the image's one view.
 """
@@ -48,6 +48,20 @@ class SquareThenResize(ViewRule):
     def to_dict(self) -> dict[str, Any]:
         resize = {"resize": self.rule.to_dict(), "crop": _size_dict(self.crop)}
         return {"rule": "square_then_resize", **resize, "fill": list(self.fill)}
+
+
+@dataclass(frozen=True)
+class CornerOfSquare(ViewRule):
+    """OWLv2: add black below or to the right to make a square, then resize that to `side`."""
+
+    side: int
+
+    def views(self, height: int, width: int, count: int) -> tuple[View, ...]:
+        square = View(Geometry(*(Span.whole(length).padded(max(height, width)) for length in (height, width))))
+        return (View(Geometry.whole(self.side, self.side), None if height == width else square),)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"rule": "corner_of_square", "side": self.side}
 
 
 @dataclass(frozen=True)
@@ -177,6 +191,17 @@ def _llava(settings: Settings, family: Family) -> Sizing:
     return stacked(settings, framed, (), size, Stacking())
 
 
+def _owlv2(settings: Settings, family: Family) -> Sizing:
+    """Only squares are native: where the two axes shrink unequally, the class takes each one's blur from both."""
+    settings.require_resize()
+    if not settings.flag("do_pad"):
+        raise settings.not_native("do_pad", "which is not implemented for Owlv2: override it with true")
+    height, width = settings.height_and_width("size")
+    if height != width:
+        raise settings.not_native("size", "but only a square is implemented for Owlv2")
+    return stacked(settings, CornerOfSquare(height), (), (height, width), Stacking())
+
+
 def _janus(settings: Settings, family: Family) -> Sizing:
     fill = _mean_colour(settings) if settings.flag("do_pad") else None
     if not settings.flag("do_resize"):
@@ -221,6 +246,7 @@ def _donut(settings: Settings, family: Family) -> Sizing:
 
 _RESIZES: dict[str, Callable[[Settings, Family], Sizing]] = {
     "llava": _llava,
+    "owlv2": _owlv2,
     "janus": _janus,
     "eomt": _eomt,
     "perceiver": _perceiver,
