@@ -1,4 +1,5 @@
 import importlib
+import json
 import os
 import re
 import subprocess
@@ -127,6 +128,34 @@ def test_segmentation_learns_where_a_photo_was_pasted(tmp_path, capsys):
     segment.main([str(write_files(tmp_path, files)), "--classes=2", "--size=98", "--epochs=4", "--learning-rate=3e-3"])
     right = re.findall(r"(\S+)% of the pixels right, 1 samples rejected", capsys.readouterr().out)
     assert float(right[0]) < 75 < 85 < float(right[-1])
+
+
+@pytest.mark.hub
+def test_smolvlm_learns_answers_about_one_and_two_images(tmp_path, capsys, monkeypatch):
+    from examples import finetune_vlm
+
+    chats = [
+        {"id": "one", "images": [f"{SAMPLES}/cat.jpg"], "question": "Who is this?", "answer": "Pixel, our cat."},
+        {
+            "id": "two",
+            "images": [f"{SAMPLES}/coffee.jpg", f"{SAMPLES}/cat.jpg"],
+            "question": "Cat?",
+            "answer": "Second.",
+        },
+    ]
+    write_files(tmp_path, {"chats.jsonl": "\n".join(map(json.dumps, chats))})
+    inputs_of, learnt = finetune_vlm.inputs_of, set()
+
+    def spy(batch, chat):
+        inputs = inputs_of(batch, chat)
+        learnt.update(chat.decode(labels[labels >= 0]) for labels in inputs["labels"])
+        return inputs
+
+    monkeypatch.setattr(finetune_vlm, "inputs_of", spy)
+    finetune_vlm.main([f"{tmp_path}/chats.jsonl", "--longest-edge=128", "--tile=128", "--layers=2", "--epochs=2"])
+    assert learnt == {f" {chat['answer']}<end_of_utterance>\n" for chat in chats}
+    first, last = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
+    assert 0 < last < first
 
 
 def rank_with_bad_files(rank, folder, processor):
