@@ -258,6 +258,12 @@ class LoaderConfig(DecodeConfig):
             raise ValueError("at least one weight must be above 0")
         return value
 
+    @model_validator(mode="after")
+    def _format_needs_boxes(self) -> Self:
+        if self.boxes is None and self.box_format != "xyxy":
+            raise ValueError("box_format has no effect without boxes")
+        return self
+
     @property
     def has_targets(self) -> bool:
         return self.masks is not None or self.boxes is not None

@@ -128,6 +128,18 @@ def test_boxes_are_those_of_transformers_detr(tmp_path):
         )
 
 
+def test_the_kernel_keeps_every_byte_of_a_class_id(tmp_path, kernel_device, monkeypatch):
+    mask = np.random.default_rng(0).integers(0, 2**24, (9, 13))
+    model = processor_folder(tmp_path, "CLIP", size=7, crop_size=8)
+    options = {"masks": "mask", "augment": {"flip": True}, "device": kernel_device}
+    source = [Sample("a", picture(0, (13, 9)), {"mask": mask})]
+    [by_kernel] = patchline.Loader(source, model, **options)
+    monkeypatch.setenv("PATCHLINE_FORCE_REFERENCE", "1")
+    [by_reference] = patchline.Loader(source, model, **options)
+    assert torch.equal(by_kernel.masks, by_reference.masks)
+    assert set(by_kernel.masks.unique().tolist()) - set(mask.flat) == {255}
+
+
 def test_a_crop_drops_boxes_and_stand_ins_bring_their_targets(tmp_path, route):
     source = [*self_portraits(), Sample("bad", b""), Sample("unmasked", self_portraits()[0].image, {"bbox": []})]
     options = {"drop_last": True, "shuffle": True, "batch_size": 6, "max_batch_pixels": 30_000, **TARGETS, **route}
@@ -179,6 +191,7 @@ def test_a_mask_with_its_own_turn_is_turned_once(tmp_path, upright):
         ("ViT", {}, {"augment": {"views": [{}, {"policy": "randaugment"}]}}, "policy rotates"),
         ("ViT", {}, {"media": "all"}, "not video"),
         ("ViT", {}, {"box_format": "coco"}, "box_format is 'coco'"),
+        ("ViT", {}, {"box_format": "xywh", "boxes": None}, "no effect without boxes"),
         ("Idefics3", {}, {}, "cut an image into tiles"),
         (
             "Gemma3",
@@ -196,5 +209,5 @@ def test_a_mask_with_its_own_turn_is_turned_once(tmp_path, upright):
 def test_what_targets_cannot_follow_is_refused(tmp_path, family, settings, options, message):
     with pytest.raises(PatchlineError, match=message):
         list(
-            patchline.Loader(self_portraits()[:1], processor_folder(tmp_path, family, **settings), **TARGETS, **options)
+            patchline.Loader(self_portraits()[:1], processor_folder(tmp_path, family, **settings), **TARGETS | options)
         )
