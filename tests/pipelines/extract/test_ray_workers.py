@@ -16,6 +16,7 @@ import patchline
 from patchline import PatchlineError, Sample
 from patchline.io.files import LocalFile
 from patchline.pipelines.extract.local_ray import LOCAL_ONLY, start_local_ray
+from tests.clips import clip
 from tests.helpers import SAMPLES, jpeg, tar_of, write_files
 from tests.outputs import QUICK, assert_same, embed, photos, stored
 from tests.own_models import network
@@ -86,10 +87,20 @@ def test_samples_of_several_images_reach_the_workers(cluster, tmp_path, tiny_vit
     )
     source = [shard / "x.tar", pa.table({"images": [[jpeg(0), jpeg(1)], []]})]
     with pytest.warns(UserWarning, match="holds videos"):
-        embed(source, tmp_path / "out", tiny_vit, ON_RAY | {"source.group_by_key": True})
+        embed(source, tmp_path / "out", tiny_vit, ON_RAY | {"source.group_by_key": True, "run.workers": 1})
     rows, rejects = stored(tmp_path / "out")
     assert (len(rows), list(rejects.index)) == (2, ["1"])
     assert rows["embedding"].iloc[0] == pytest.approx(rows["embedding"].iloc[1], abs=1e-5)
+
+
+def test_workers_cut_a_shards_videos_and_get_a_folders_windows(cluster, tmp_path, tiny_vit):
+    video = clip(10, fps=5)
+    write_files(tmp_path, {"x.tar": tar_of({"a.mp4": video}), "loose/a.mp4": video})
+    settings = ON_RAY | {"source.media": "video", "source.clip_seconds": 1, "run.workers": 1}
+    embed([tmp_path / "x.tar", tmp_path / "loose"], tmp_path / "out", tiny_vit, settings)
+    rows, _ = stored(tmp_path / "out")
+    assert list(rows["start"]) == [0, 1, 0, 1]
+    assert rows["embedding"].iloc[1] == pytest.approx(rows["embedding"].iloc[3], abs=1e-5)
 
 
 def test_a_command_joins_a_running_cluster_by_its_address(cluster, tmp_path, tiny_vit):
