@@ -36,6 +36,7 @@ from patchline.loaders.decode.backend import Backend
 from patchline.loaders.decode.decoders import DaliOps
 from patchline.loaders.engine import WAITS, Engine, Pass
 from patchline.loaders.labels import Labels
+from patchline.loaders.probe.video_formats import HOW_TO_INCLUDE_VIDEOS
 from patchline.loaders.sample import Reject, no_usable_image, strict_error
 from patchline.loaders.schedule.order import Order, Position
 from patchline.loaders.schedule.state import (
@@ -48,7 +49,6 @@ from patchline.loaders.schedule.state import (
     without_loose_formats,
 )
 from patchline.loaders.sources import SourceSpec, open_configured, open_mixture, open_source
-from patchline.loaders.sources.media import HOW_TO_INCLUDE_VIDEOS
 from patchline.loaders.stages import in_background
 from patchline.processors.load import ProcessorSource, load_processor, resolve_processor
 from patchline.processors.plan import Processor

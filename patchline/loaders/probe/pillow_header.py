@@ -8,6 +8,7 @@ from PIL import ExifTags, Image, ImageFile
 
 from patchline.errors import BadImageError, first_line
 from patchline.loaders.probe.formats import sniff, why_not_an_image
+from patchline.loaders.probe.video_formats import HOW_TO_INCLUDE_VIDEOS, is_video
 
 # Pillow hands EPS to Ghostscript, WMF to Windows, and what is inside IPTC to any plugin. The rest have no decoder.
 _NEVER_OPENED = {"EPS", "WMF", "IPTC", "BUFR", "GRIB", "HDF5", "MPEG"}
@@ -76,4 +77,6 @@ def _open_rare_format(data: bytes) -> ImageFile.ImageFile:
     names = [name for name in Image.ID if Image.OPEN[name][0].__module__.startswith("PIL.")]
     with blame_the_file("image"), contextlib.suppress(Image.UnidentifiedImageError):
         return Image.open(io.BytesIO(data), formats=[name for name in names if name not in _NEVER_OPENED])
+    if is_video(data):
+        raise BadImageError(f"not an image: it is a video. {HOW_TO_INCLUDE_VIDEOS}")
     raise BadImageError(why_not_an_image(data))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from patchline.loaders.probe.formats import sniff, why_not_an_image
 
+HOW_TO_INCLUDE_VIDEOS = "To include videos, set media (--media) to video or all"
 VIDEO_HEAD_BYTES = 512
 VIDEO_EXTENSIONS = frozenset(
     {"mp4", "m4v", "mov", "qt", "3gp", "3g2", "mkv", "webm", "avi", "flv", "f4v", "ogv", "wmv", "asf"}

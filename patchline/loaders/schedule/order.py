@@ -44,7 +44,7 @@ class Order:
         self._is_mixture = isinstance(source, Mixture)
         self._inputs = MixtureOrder(source, config) if isinstance(source, Mixture) else SourceOrder(source, config)
         self.is_live = self._inputs.is_live
-        self._patches = PatchCounts(processor, config, is_live=self.is_live)
+        self._patches = PatchCounts(processor, config, source.media, is_live=self.is_live)
         self._budgeted_lengths: dict[tuple[int, int, int], int] = {}
 
     def terms(self, world_size: int) -> dict[str, Any]:
@@ -66,7 +66,8 @@ class Order:
         if config.max_patches:
             if not self._inputs.has_random_access:
                 return None
-            key = (epoch if config.shuffle or self._is_mixture else 0, rank, world_size)
+            varies = config.shuffle or self._is_mixture or config.augment.window_seconds
+            key = (epoch if varies else 0, rank, world_size)
             if key not in self._budgeted_lengths:
                 self._budgeted_lengths[key] = sum(1 for _ in self.steps(epoch, Position(), rank, world_size, Event()))
             return self._budgeted_lengths[key]
@@ -83,7 +84,7 @@ class Order:
         if self._splits_shards(world_size):
             shares = self._from_own_shards(epoch, start.consumed, total or 0, rank, world_size, cancel)
         else:
-            shares = self._from_one_sequence(self._sequence(epoch, start, cancel), rank, world_size)
+            shares = self._from_one_sequence(self._sequence(epoch, start, cancel), epoch, rank, world_size)
         position = start
         for size, last_id, own in shares:
             before, consumed = position, position.consumed + size
@@ -95,11 +96,11 @@ class Order:
             elif own[before.within :]:
                 yield Step(own[before.within :], position, tag_within=before.further)
 
-    def _from_one_sequence(self, items: Iterator[Item], rank: int, world_size: int) -> Iterator[_Share]:
+    def _from_one_sequence(self, items: Iterator[Item], epoch: int, rank: int, world_size: int) -> Iterator[_Share]:
         """This rank's share of each step, where every rank walks through all the inputs."""
         sampler, budget = self._sampler(world_size), self._config.max_patches
         if budget:
-            cuts = sampler.by_cost(self._patches(items), rank, budget, is_live=self.is_live)
+            cuts = sampler.by_cost(self._patches(items, epoch), rank, budget, is_live=self.is_live)
         else:
             cuts = sampler.by_count(items, rank)
         return ((len(step), step[-1].id if self.is_live else None, own) for step, own in cuts)

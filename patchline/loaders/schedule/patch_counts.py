@@ -1,11 +1,12 @@
 """How many patches each input will have, from its header, so that every rank fills the same batches."""
 
 import contextlib
+import functools
 import itertools
 import threading
 from collections.abc import Iterable, Iterator
 
-from patchline.configs.job import LoaderConfig
+from patchline.configs.job import LoaderConfig, Media
 from patchline.errors import BadImageError
 from patchline.io.files import File, is_remote
 from patchline.io.locations import content_of
@@ -14,6 +15,7 @@ from patchline.loaders.pixels import Pixels
 from patchline.loaders.probe.formats import sniff
 from patchline.loaders.probe.pillow_header import open_image
 from patchline.loaders.sample import Reject, Sample, images_of, read_bytes
+from patchline.loaders.schedule.clip_counts import ClipCounts
 from patchline.loaders.sources.mixture import MixedSample
 from patchline.loaders.stages import Stage, StagePipeline
 from patchline.processors.plan import Processor
@@ -26,41 +28,45 @@ _REMOTE_READS = 32
 class PatchCounts:
     """An input that will be a reject counts 0. Turning an image does not change its count."""
 
-    def __init__(self, processor: Processor, config: LoaderConfig, *, is_live: bool) -> None:
+    def __init__(self, processor: Processor, config: LoaderConfig, media: Media, *, is_live: bool) -> None:
         """A live stream may have other images under the same ids in each pass, and may pause between its entries."""
         self._processor = processor
         self._config = config
-        self._is_live = is_live
+        self._media = media
+        # A clip's random window changes with each epoch.
+        self._remembers = not (is_live or config.augment.window_seconds)
         self._known: dict[str, int] = {}
 
-    def __call__(self, items: Iterable[Sample | Reject]) -> Iterator[Counted]:
-        """Each input with its count. From the first remote one on, headers are fetched many at a time."""
+    def __call__(self, items: Iterable[Sample | Reject], epoch: int) -> Iterator[Counted]:
+        """Each input with its count. Among videos, and from the first remote input on, many are counted at a time."""
+        plan = None if self._media == "images" else self._processor.video
+        clips = None if plan is None else ClipCounts(plan, self._config, self._media, epoch)
         items = iter(items)
         for item in items:
-            if isinstance(item, Sample) and any(map(is_remote, images_of(item))) and _key(item) not in self._known:
-                count = Stage(
-                    "count", self._count_remote, self._config.url_concurrency or _REMOTE_READS, may_stall=True
-                )
+            takes_long = clips is not None or any(map(is_remote, images_of(item)))
+            if isinstance(item, Sample) and takes_long and _key(item) not in self._known:
+                work = functools.partial(self._count_in_thread, clips)
+                count = Stage("count", work, self._config.url_concurrency or _REMOTE_READS, may_stall=True)
                 stages = StagePipeline(itertools.chain([item], items), [count], threading.Event())
                 with contextlib.closing(stages):
                     yield from stages
                 return
-            yield item, self._count(item)
+            yield item, self._count(item, clips)
 
-    def _count_remote(self, item: Sample | Reject) -> list[Counted]:
+    def _count_in_thread(self, clips: ClipCounts | None, item: Sample | Reject) -> list[Counted]:
         with url_timeout(self._config.url_timeout):
-            return [(item, self._count(item))]
+            return [(item, self._count(item, clips))]
 
-    def _count(self, item: Sample | Reject) -> int:
+    def _count(self, item: Sample | Reject, clips: ClipCounts | None) -> int:
         if isinstance(item, Reject):
             return 0
         count = self._known.get(_key(item))
         if count is None:
             try:
-                count = self._patches(item)
+                count = (clips and clips(item)) or self._patches(item)
             except BadImageError:
                 return 0  # This is not remembered: a read that failed once must not set this rank apart for ever.
-            if not self._is_live:
+            if self._remembers:
                 self._known[_key(item)] = count
         return count if count <= (self._config.max_patches or 0) else 0
 

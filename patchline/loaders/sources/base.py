@@ -12,8 +12,9 @@ from typing import Any
 from patchline.configs.job import Media
 from patchline.errors import PatchlineError
 from patchline.io.files import File
+from patchline.loaders.probe.video_formats import HOW_TO_INCLUDE_VIDEOS
 from patchline.loaders.sample import Reject, Sample
-from patchline.loaders.sources.media import HOW_TO_INCLUDE_VIDEOS, IMAGE_COLUMNS, Kinds
+from patchline.loaders.sources.media import IMAGE_COLUMNS, Kinds
 from patchline.loaders.sources.read_ahead import Read, read_ahead
 
 _NO_SHARD = "\0"  # a prefix that no id has

@@ -16,6 +16,7 @@ from patchline.io.waiting import raise_if_stopped
 from patchline.loaders.decode.video.decoder import VideoDecoder
 from patchline.loaders.pixels import Pixels
 from patchline.loaders.probe.video_file import Location
+from patchline.loaders.probe.video_info import VideoInfo
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.listing import look_at_many
 from patchline.loaders.sources.media import KINDS
@@ -30,7 +31,7 @@ _in_use: "weakref.WeakValueDictionary[int, Prober]" = weakref.WeakValueDictionar
 
 
 class Prober:
-    """Finds durations. Its worker processes start when they are needed, and end when it is dropped."""
+    """Probes videos. Its worker processes start when they are needed, and end when it is dropped."""
 
     def __init__(self) -> None:
         workers = min(usable_cores(), _MAX_WORKERS)
@@ -53,9 +54,14 @@ class Prober:
             found[row] = duration
         return found
 
+    def index(self, video: Any) -> VideoInfo:
+        """A video's size and the times of all its frames. Raises BadImageError."""
+        with self._turns:
+            return self._decoder.probe(_location(video))
+
     def _duration(self, sample: Sample, media: Media) -> Duration:
         try:
-            if media == "all" and not _is_video(sample):
+            if not is_video(sample, media):
                 return None
             with self._turns:
                 raise_if_stopped()
@@ -70,8 +76,12 @@ def _may_be_video(sample: Sample, media: Media) -> bool:
     return media == "video" or not KINDS["images"].has_extension(_file_name(sample))
 
 
-def _is_video(sample: Sample) -> bool:
-    """The first bytes decide. If they are those of no known format, the name does."""
+def is_video(sample: Sample, media: Media) -> bool:
+    """Among images, a file's first bytes decide, or its name if they are unknown. Raises BadImageError."""
+    if isinstance(sample.image, Window):
+        return True
+    if media == "video" or not _may_be_video(sample, media):
+        return _may_be_video(sample, media)
     found = KINDS["all"].sniff(head_of(sample.image, KINDS["all"].head_bytes))
     return KINDS["video"].has_extension(_file_name(sample)) if found is None else found == "video"
 

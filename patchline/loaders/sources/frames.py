@@ -135,8 +135,7 @@ def _is_list(cell: Any) -> bool:
 def rooted_mask(cell: Any, root: str | None) -> Any:
     """A cell of a column of masks, with its path made to start at `root`, as an image's does."""
     written = cell.get("path") if isinstance(cell, dict) and cell.get("bytes") is None else cell
-    is_path = isinstance(written, str | os.PathLike) and written != ""
-    return within(root, os.path.expanduser(written)) if is_path else cell
+    return within(root, os.path.expanduser(written)) if isinstance(written, str | os.PathLike) and written else cell
 
 
 def row_as_item(id_: str, cell: Any, metadata: Mapping[str, Any], root: str | None) -> Sample | Reject:

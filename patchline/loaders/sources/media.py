@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from patchline.configs.job import Media, SourceConfig
 from patchline.loaders.probe import formats
-from patchline.loaders.probe.video_formats import VIDEO_EXTENSIONS, VIDEO_HEAD_BYTES, is_video
+from patchline.loaders.probe.video_formats import HOW_TO_INCLUDE_VIDEOS, VIDEO_EXTENSIONS, VIDEO_HEAD_BYTES, is_video
 
 IMAGE_COLUMNS = ("image", "img")
-HOW_TO_INCLUDE_VIDEOS = "To include videos, set media (--media) to video or all"
 
 _IMAGE_PATH_COLUMNS = ("path", "imagepath", "filepath", "filename", "file", "image", "imageurl", "url")
 _VIDEO_PATH_COLUMNS = ("videopath", "video", "videourl")

@@ -14,6 +14,7 @@ from patchline.errors import JobError, PatchlineError
 from patchline.io.files import File, unreadable
 from patchline.io.locations import has_unknown_scheme, locate, within
 from patchline.io.remote_files import HttpFile, UnreachableError
+from patchline.loaders.probe.video_formats import HOW_TO_INCLUDE_VIDEOS
 from patchline.loaders.sample import Reject, Sample, as_id
 from patchline.loaders.sources.base import Chained, Listed, Shard, Source, combine
 from patchline.loaders.sources.bulk import build_samples
@@ -25,7 +26,7 @@ from patchline.loaders.sources.in_memory import is_dict_of_images, is_single_ima
 from patchline.loaders.sources.listing import Listing, is_pattern, list_folder, list_pattern, look_at_many
 from patchline.loaders.sources.lists import open_list
 from patchline.loaders.sources.masks import pair_masks, used_masks
-from patchline.loaders.sources.media import HOW_TO_INCLUDE_VIDEOS, KINDS, Kinds, joined_media, warn_of_videos
+from patchline.loaders.sources.media import KINDS, Kinds, joined_media, warn_of_videos
 from patchline.loaders.sources.mixture import Mixture
 from patchline.loaders.sources.own_ids import keep_own_ids_apart
 from patchline.loaders.sources.parquet import open_parquet

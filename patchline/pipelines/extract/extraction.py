@@ -13,10 +13,11 @@ from patchline.configs.job import FeaturesConfig, Job, SourceConfig
 from patchline.errors import PatchlineError, scrubbed
 from patchline.io.waiting import url_timeout
 from patchline.loaders.labels import Labels
+from patchline.loaders.probe.video_formats import HOW_TO_INCLUDE_VIDEOS
 from patchline.loaders.sample import no_usable_image
 from patchline.loaders.sources import SourceSpec, open_configured
 from patchline.loaders.sources.base import Source, total_count
-from patchline.loaders.sources.media import HOW_TO_INCLUDE_VIDEOS, warn_of_videos
+from patchline.loaders.sources.media import warn_of_videos
 from patchline.pipelines.extract.captions import check_captions
 from patchline.pipelines.extract.description import describe
 from patchline.pipelines.extract.guards import check_difference, check_ids

@@ -75,8 +75,10 @@ def test_so_does_the_error_for_a_source_of_nothing_else(pack, vit):
 
 @pytest.mark.filterwarnings("ignore:the source holds videos")
 def test_and_that_of_a_job(tmp_path, tiny_vit):
-    write_files(tmp_path, {"x.tar": tar_of({"a.mp4": VIDEO}), "a.mp4": VIDEO, "x.csv": "video\na.mp4"})
-    for name in ("x.tar", "a.mp4", "x.csv"):
+    write_files(
+        tmp_path, {"x.tar": tar_of({"a.mp4": VIDEO}), "a.mp4": VIDEO, "x.csv": "video\na.mp4", "x.txt": "a.mp4"}
+    )
+    for name in ("x.tar", "a.mp4", "x.csv", "x.txt"):
         with pytest.raises(PatchlineError, match=HINT):
             embed(tmp_path / name, tmp_path / f"{name}.out", tiny_vit)
 

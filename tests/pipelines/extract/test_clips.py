@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from patchline import PatchlineError
-from patchline.loaders.sources.durations import Prober
+from patchline.loaders.decode.video.decoder import VideoDecoder
 from tests.clips import clip
 from tests.helpers import jpeg, tar_of, write_files
 from tests.outputs import assert_same, embed, stored
@@ -27,12 +27,10 @@ def files():
     return {"a/1.mp4": video(16), "b/2.jpg": jpeg(), "b/3.mp4": b"", "b/4.mp4": video(5)}
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _kept_workers():
-    """Holding the prober saves starting its workers for each run."""
-    prober = Prober.shared()
-    yield
-    del prober
+@pytest.fixture(autouse=True)
+def _no_workers(monkeypatch):
+    """Starting worker processes would take most of each run's time, and the sources' own tests cover them."""
+    monkeypatch.setattr(VideoDecoder, "_start", lambda self, process: False)
 
 
 def test_each_window_is_a_row_and_a_refresh_follows_a_new_length(tmp_path, tiny_vit):
