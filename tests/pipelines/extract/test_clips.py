@@ -64,6 +64,13 @@ def test_shards_resume_within_a_video_and_are_shared_out(tmp_path, tiny_vit):
     assert_same(out, tmp_path / "at once")
 
 
+def test_the_command_takes_media_and_counts_windows_in_a_dry_run(tmp_path, tiny_vit, run):
+    write_files(tmp_path, {"x.tar": tar_of(files())})
+    flags = ["--model", tiny_vit, "--media", "video", "--set", "source.clip_seconds=1", "--dry-run", "--json"]
+    status, printed, _ = run("embed", "x.tar", "-o", "out", "--device", "cpu", *flags)
+    assert (status, json.loads(printed)["images"]) == (0, 5)
+
+
 def test_a_video_whose_server_is_down_keeps_its_rows(tmp_path, tiny_vit, site):
     site.files = {"a.mp4": video(10), "b.jpg": jpeg()}
     urls, out = [f"{site.url}/{name}" for name in site.files], tmp_path / "out"
