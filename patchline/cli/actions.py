@@ -43,7 +43,7 @@ def extract(
             facts = describe_job(job)
         (display.show_json if as_json else display.show_facts)(facts)
         return
-    with display.progress_bar() as progress:
+    with display.progress_bar(job.source.media) as progress:
         report = run_job(job, None, progress)
     is_at_limit = job.run.limit is not None and report.inputs >= job.run.limit
     if as_json:
@@ -86,7 +86,7 @@ def verify_source(flags: Mapping[str, Any], assignments: list[str] | None, sampl
     job = build_job(_given(flags), _settings(assignments))
     passed = True
     for key, alone in job.per_model().items():
-        with url_timeout(job.loader.url_timeout), display.progress_bar() as progress:
+        with url_timeout(job.loader.url_timeout), display.progress_bar(job.source.media) as progress:
             verdict = _verify(alone, samples, progress)
         if key is not None:
             display.say(f"{key}: {alone.model.name}")

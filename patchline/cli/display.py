@@ -24,6 +24,7 @@ from patchline.pipelines.tools.search import Match
 from patchline.pipelines.tools.verify import MAX_PIXEL_ERROR, Verdict
 
 _SHOWN = 5
+_NOUNS = {"images": "images", "video": "clips", "all": "inputs"}  # what is counted under each `source.media`
 _LOADING = "Starting. A model that is not in the cache yet is downloaded first."
 _SECONDS_BETWEEN_LOG_LINES = 30
 
@@ -45,7 +46,7 @@ def loading() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def progress_bar() -> Iterator[ProgressCallback]:
+def progress_bar(media: str = "images") -> Iterator[ProgressCallback]:
     """Yield a progress callback: a bar on a terminal, or else a line now and then. Until its first call, a spinner."""
     console = Console(stderr=True)
     columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.fields[rate]}"), TimeRemainingColumn(), "left")
@@ -63,7 +64,7 @@ def progress_bar() -> Iterator[ProgressCallback]:
             logged = time.monotonic()
             if console.is_terminal:
                 bar.start()
-        rate = f"{_rate(done, task.elapsed or 0)} images/s"
+        rate = f"{_rate(done, task.elapsed or 0)} {_NOUNS[media]}/s"
         bar.update(task_id, completed=done, total=total, rate=rate)
         if not console.is_terminal and time.monotonic() - logged > _SECONDS_BETWEEN_LOG_LINES:
             logged = time.monotonic()
@@ -112,8 +113,9 @@ def _pairs(facts: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield from flatten(value, f"{key}.")
         elif key == "output_bytes":
             yield "output size", f"about {decimal(value)}"
-        elif key == "images" and facts["images_are_estimated"]:
-            yield key, f"about {value:,}, judging by a few shards"
+        elif key == "images":
+            estimate = f"about {value:,}, judging by a few shards"
+            yield _NOUNS[facts.get("media", "images")], estimate if facts["images_are_estimated"] else value
         elif key != "images_are_estimated":
             yield key.replace("_", " "), value
 
@@ -135,10 +137,11 @@ def report_facts(report: Report) -> dict[str, Any]:
 
 def show_report(report: Report, *, is_at_limit: bool = False) -> None:
     """Print a run's summary. `is_at_limit` says that the output has as many inputs as `run.limit` allows."""
+    noun = _NOUNS[report.media]
     how = (
-        f"{report.seconds:.1f} s ({_rate(report.written, report.seconds)} images/s; {report.device}, {report.backend})"
+        f"{report.seconds:.1f} s ({_rate(report.written, report.seconds)} {noun}/s; {report.device}, {report.backend})"
     )
-    holds = f"{report.embedded:,} of {report.inputs:,} images"
+    holds = f"{report.embedded:,} of {report.inputs:,} {noun}"
     if report.written == report.embedded:
         say(f"Embedded {holds} in {how} to {report.output}")
     elif report.written:

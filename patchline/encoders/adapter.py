@@ -20,6 +20,7 @@ from patchline.errors import JobError, PatchlineError, first_line
 from patchline.processors.fallback import mapped
 from patchline.processors.families.family import TileKind
 from patchline.processors.plan import Grids
+from patchline.processors.video.plan import VideoPlan
 
 Outputs = dict[Pooling, Tensor | PatchTokens]
 _MOST_LEADING_TOKENS = 16  # class, distillation and register tokens
@@ -106,8 +107,28 @@ class Adapter(LibraryEncoder):
     def _is_encoder_decoder(self) -> bool:
         return bool(getattr(self.model.config, "is_encoder_decoder", False)) and not self._is_tower
 
-    def _run(self, inputs: Mapping[str, Tensor]) -> Any:
-        function = self.model.get_image_features if self._is_tower else self.model.forward
+    def reads_clips(self, plan: VideoPlan) -> bool:
+        """Whether the tower has a way of its own for video. If not, a clip gets the mean over its frames."""
+        return plan.family is not None and hasattr(self.model, "get_video_features")
+
+    def _check_video(self, plan: VideoPlan) -> None:
+        if not self.reads_clips(plan) or self.pooling == "tokens":
+            super()._check_video(plan)
+        elif self.layer is not None:
+            raise PatchlineError(f"layer is {self.layer}, but for video this model offers only its output: drop it")
+
+    def _encode_clips(self, batch: Batch, plan: VideoPlan) -> Tensor | PatchTokens:
+        if not self.reads_clips(plan):
+            return super()._encode_clips(batch, plan)
+        return torch.cat([self.clip_features(clip.to_hf(self.dtype)) for clip in split_batch(batch, 1)])
+
+    def clip_features(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        """Return the mean of the tokens that the language model would get for one clip."""
+        result = self._run(inputs, self.model.get_video_features)
+        return _packed(getattr(result, "pooler_output", result)).float().mean(0, keepdim=True)
+
+    def _run(self, inputs: Mapping[str, Tensor], function: Callable[..., Any] | None = None) -> Any:
+        function = function or (self.model.get_image_features if self._is_tower else self.model.forward)
         accepted = inspect.signature(function).parameters
         options = {} if self.layer is None else {"output_hidden_states": True}
         arguments = {key: value for key, value in inputs.items() if key in accepted}

@@ -16,6 +16,7 @@ from patchline.encoders.layers import segment_mean
 from patchline.errors import PatchlineError
 from patchline.io.model_files import ModelFiles
 from patchline.processors.plan import Processor
+from patchline.processors.video.load import with_video
 from patchline.processors.video.plan import VideoPlan
 
 OWN_EMBEDDINGS = ("model", "last")  # the poolings whose features can share a space with text
@@ -133,7 +134,7 @@ class Encoder(nn.Module):
         """
         if not isinstance(batch, Batch):
             batch = self.processor._batch_of(batch, self.device)
-        if not self._takes(dataclasses.replace(batch.processor, video=self.processor.video)):
+        if not self._takes_batch(batch):
             raise PatchlineError("the batch comes from another processor: use Loader(..., processor=encoder.processor)")
         if 0 in batch.image_counts:
             raise PatchlineError(f"{batch.ids[batch.image_counts.index(0)]} has no image to encode: leave it out")
@@ -175,6 +176,12 @@ class Encoder(nn.Module):
             raise PatchlineError(f"encode_text takes a string or a list of at least one, not {texts!r:.80}")
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             return self._finish(self._text(queries, self.device, self.dtype, truncate))
+
+    def _takes_batch(self, batch: Batch) -> bool:
+        if self._takes(dataclasses.replace(batch.processor, video=self.processor.video)):
+            return True
+        # Where frames have another layout than images, a batch of clips has the frames' plan in the images' place.
+        return any(batch.clips) and batch.processor == with_video(self.processor, "video")
 
     def _takes(self, processor: Processor) -> bool:
         """Return whether batches from `processor` are input for this model."""

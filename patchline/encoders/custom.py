@@ -32,7 +32,7 @@ class ModuleEncoder(Encoder):
         self.module = module
         self._name = type(module).__name__
         self._device = device
-        self._arguments = _argument_names(module)
+        self._arguments = argument_names(module)
         self._call: Callable[..., Any] = module.__call__
         if features.pooling not in _OUTPUT_KEYS or features.layer is not None:
             raise PatchlineError(
@@ -76,7 +76,9 @@ class ModuleEncoder(Encoder):
     def _encode(self, batch: Batch) -> Tensor:
         inputs = batch.to_hf(self.dtype)
         named = {key: value for key, value in inputs.items() if key in self._arguments}
-        unnamed = [inputs["pixel_values"]] if "pixel_values" in inputs.keys() - named.keys() else []
+        unnamed = [
+            inputs[key] for key in ("pixel_values", "pixel_values_videos") if key in inputs.keys() - named.keys()
+        ]
         result = self._call(*unnamed, **named)
         if isinstance(result, Mapping):
             result = next((result[key] for key in _OUTPUT_KEYS[self.pooling] if result.get(key) is not None), result)
@@ -95,7 +97,7 @@ class ModuleEncoder(Encoder):
         return result
 
 
-def _argument_names(module: nn.Module) -> list[str]:
+def argument_names(module: nn.Module) -> list[str]:
     """Name the arguments of `forward`. In a TorchScript module that was traced or loaded, it has no signature."""
     forward: Any = module.forward
     if isinstance(forward, torch.ScriptMethod):

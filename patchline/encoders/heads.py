@@ -33,10 +33,10 @@ def stored_labels(files: ModelFiles, config: Mapping[str, Any]) -> list[str]:
 
 
 def names_a_classifier(config: Mapping[str, Any]) -> bool:
-    """Return whether config.json, transformers' or timm's, is that of an image classifier."""
+    """Return whether config.json, transformers' or timm's, is that of a classifier."""
     if "architecture" in config:
         return bool(config.get("num_classes"))
-    return any("ForImageClassification" in str(name) for name in config.get("architectures") or ())
+    return any(re.search("For(Image|Video)Classification", str(name)) for name in config.get("architectures") or ())
 
 
 def _is_the_default(features: FeaturesConfig) -> bool:

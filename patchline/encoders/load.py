@@ -17,6 +17,7 @@ from patchline.encoders.models.vit_variants import VARIANTS
 from patchline.encoders.registry import find_architecture, library_adapter
 from patchline.encoders.shapes import PATCH_KINDS, is_encoded_singly
 from patchline.encoders.spec import Architecture, EncoderSpec
+from patchline.encoders.video_adapter import with_clip_length
 from patchline.io.model_files import DEFAULT_MODEL, OPEN_CLIP_CONFIG, ModelFiles
 from patchline.processors.load import resolve_processor
 from patchline.processors.plan import Processor
@@ -67,7 +68,12 @@ def load_encoder(
         "features": {"pooling": pooling, "layer": layer, "normalize": normalize, "dim": dim},
     }
     files = ModelFiles(model, revision)
-    return build_encoder(files, resolve_device(device), with_embedder_defaults(files, build_job(settings)))
+    return build_encoder(files, resolve_device(device), with_model_defaults(files, build_job(settings)))
+
+
+def with_model_defaults(files: ModelFiles, job: Job, stored_pooling: str | None = None) -> Job:
+    """Add the settings that a model needs, but that its processor's JSON lacks."""
+    return with_clip_length(files, with_embedder_defaults(files, job, stored_pooling))
 
 
 def build_encoder(files: ModelFiles, device: torch.device, job: Job) -> Encoder:

@@ -14,6 +14,7 @@ from patchline.encoders.models.vit_variants import VARIANTS, read_config
 from patchline.encoders.open_clip_adapter import OpenClipAdapter
 from patchline.encoders.spec import Architecture, EncoderSpec
 from patchline.encoders.timm_adapter import TimmAdapter
+from patchline.encoders.video_adapter import VIDEO_MODELS, VideoAdapter
 from patchline.io.model_files import ModelFiles
 
 # The keys are values of `model_type` in config.json. The vision transformers' rows are in `VARIANTS`.
@@ -55,6 +56,8 @@ def library_adapter(files: ModelFiles) -> Architecture:
     if files.library == "open_clip":
         return _adapter("the open_clip adapter", OpenClipAdapter)
     model_type = str(config.get("model_type"))
+    if model_type in VIDEO_MODELS:
+        return _adapter(f"the transformers adapter for video models ({model_type})", VideoAdapter)
     text_side = VARIANTS[model_type].text_side if model_type in VARIANTS else None
     build = functools.partial(adapter.Adapter, text=text_side(files) if text_side else None)
     return _adapter(f"the transformers adapter ({model_type})", build)

@@ -95,8 +95,10 @@ def _skeleton(config: Any, trust_remote_code: bool, as_classifier: bool) -> Any:
     """Build the model without weights, which shows its class and its parts."""
     import transformers
 
-    auto = transformers.AutoModelForImageClassification if as_classifier else transformers.AutoModel
-    is_known = type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+    is_for_video = type(config) in transformers.MODEL_FOR_VIDEO_CLASSIFICATION_MAPPING
+    classifier = "AutoModelForVideoClassification" if is_for_video else "AutoModelForImageClassification"
+    auto = getattr(transformers, classifier if as_classifier else "AutoModel")
+    is_known = is_for_video or type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
     if as_classifier and not (is_known or auto.__name__ in getattr(config, "auto_map", ())):
         raise _no_classifier()
     with torch.device("meta"):

@@ -22,6 +22,7 @@ from patchline.loaders.decode.video.clips import ClipDecoder
 from patchline.loaders.geometry_table import GeometryTable
 from patchline.loaders.labels import Labels
 from patchline.loaders.probe.prober import Prober
+from patchline.loaders.probe.video_file import import_av
 from patchline.loaders.probe.video_rows import VideoProber
 from patchline.loaders.read import REMOTE_READS, REMOTE_VIDEO_READS, Reader
 from patchline.loaders.schedule.steps import Step
@@ -87,6 +88,8 @@ class Engine:
     ) -> None:
         """Unless `media` is `images`, each processor needs its plan for video."""
         self._media = media
+        if media != "images":
+            import_av()
         if config.has_targets:
             check_targets(processors, config)
         self._groups = view_groups(processors, config)

@@ -365,9 +365,11 @@ class Loader:
     def _report_empty_epoch(self, rank: int, world_size: int, rejects: list[Reject]) -> None:
         if world_size == 1 and (rejects or not self._config.drop_last):
             hint = f". {HOW_TO_INCLUDE_VIDEOS}" if any(part.skipped_videos for part in self._source.parts) else ""
-            raise PatchlineError(no_usable_image(f"{self._source.name} gave", rejects) + hint)
+            raise PatchlineError(no_usable_image(f"{self._source.name} gave", rejects, self._source.media) + hint)
         if rejects:  # The other ranks may have images, and an error here would leave them waiting.
-            warnings.warn(no_usable_image(f"{self._source.name} gave rank {rank}", rejects), stacklevel=3)
+            warnings.warn(
+                no_usable_image(f"{self._source.name} gave rank {rank}", rejects, self._source.media), stacklevel=3
+            )
 
     def _hand_out(self, batches: list[Batch]) -> float:
         """Count the first batch, give it its views, and tie its memory to the consumer's stream. Returns the time."""

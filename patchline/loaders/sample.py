@@ -81,10 +81,11 @@ def strict_error(reject: Reject) -> PatchlineError:
     return JobError(f"{reject.id}: {reject.reason}. Without strict, it would be a reject")
 
 
-def no_usable_image(subject: str, rejects: Sequence[Reject]) -> str:
+def no_usable_image(subject: str, rejects: Sequence[Reject], media: str = "images") -> str:
     """The message for a source that gave no image. `subject` ends in its verb."""
     first = f": all {len(rejects)} were rejected, such as {rejects[0].id} ({rejects[0].reason})" if rejects else ""
-    return f"{subject} no usable image{first}"
+    noun = {"images": "image", "video": "video"}.get(media, "image or video")
+    return f"{subject} no usable {noun}{first}"
 
 
 def as_id(name: str) -> str:

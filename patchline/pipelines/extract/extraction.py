@@ -24,6 +24,7 @@ from patchline.pipelines.extract.guards import check_difference, check_ids
 from patchline.pipelines.extract.launch import own_device, own_share
 from patchline.pipelines.extract.limit import within_limit
 from patchline.pipelines.extract.local_ray import import_ray
+from patchline.pipelines.extract.media import check_media
 from patchline.pipelines.extract.models import OwnModels, pin_models
 from patchline.pipelines.extract.origin import check_same_source
 from patchline.pipelines.extract.planning import SourceDiff, SourceInputs
@@ -92,6 +93,7 @@ class Extraction:
         self.stored = check_output(self.folder)
         self.source = open_configured(job.source.paths if source is None else source, job.source)
         job = job.model_copy(update={"source": job.source.model_copy(update=self.source.rules)})
+        check_media(job)
         self.inputs = SourceInputs(self.source, _class_folders(job, self.source))
         if job.run.ray and self.inputs.is_stream:
             raise PatchlineError("a Python stream cannot be sent to Ray's workers: pass a list, or drop run.ray")
@@ -135,6 +137,7 @@ class Extraction:
             failed=[f"{task}: {cause}" for task, cause in tally.failures],
             changed=difference.changed,
             removed=difference.removed,
+            media=self.job.source.media,
             refreshed=self.job.run.refresh,
             skipped=self.source.skipped + in_shards,
             seconds=time.perf_counter() - started - self._loading_seconds,
@@ -268,7 +271,7 @@ class Extraction:
                 "mend or remove it, and run with --refresh"
             )
         if ledger.is_finished and not ledger.rows:
-            problem = no_usable_image(f"{self.source.name} gave", rejects)
+            problem = no_usable_image(f"{self.source.name} gave", rejects, self.job.source.media)
             if tally.skipped_videos:
                 raise PatchlineError(f"{problem}. {HOW_TO_INCLUDE_VIDEOS}, and choose a new output")
             raise PatchlineError(f"{problem}. Mend that, then run with --refresh")

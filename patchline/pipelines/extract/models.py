@@ -12,13 +12,14 @@ from torch import nn
 from patchline.configs.job import Job
 from patchline.encoders.base import Encoder
 from patchline.encoders.borrowing import borrowed, compiled_layers
-from patchline.encoders.custom import ModuleEncoder, OwnModel, call_factory, weights_hash
+from patchline.encoders.clip_module import encoder_class_for
+from patchline.encoders.custom import OwnModel, call_factory, weights_hash
 from patchline.encoders.float8 import check_device, no_float8, precision
 from patchline.encoders.heads import warn_of_heads
-from patchline.encoders.load import build_encoder
-from patchline.encoders.models.qwen3_embedder import with_embedder_defaults
+from patchline.encoders.load import build_encoder, with_model_defaults
 from patchline.errors import PatchlineError
 from patchline.io.model_files import ModelFiles
+from patchline.pipelines.extract.media import check_model_media
 from patchline.pipelines.store.manifest import Manifest, stored_models
 from patchline.processors.load import resolve_processor
 from patchline.processors.plan import Processor
@@ -55,7 +56,9 @@ class PinnedModel:
                 keeps_dtype = config.dtype == "auto" or isinstance(module, Encoder)
                 stack.enter_context(borrowed(module, device, None if keeps_dtype else getattr(torch, config.dtype)))
             if not isinstance(module, Encoder):
-                module = ModuleEncoder(module, self.processor, self.job.features, device, compile=config.compile)
+                processor = with_video(self.processor, self.job.source.media)
+                wrap = encoder_class_for(module, processor)
+                module = wrap(module, processor, self.job.features, device, compile=config.compile)
             elif config.compile:
                 stack.enter_context(compiled_layers(module))
             yield module
@@ -98,7 +101,8 @@ def pin_model(
             "write a factory as package.module:factory, or change a processor with settings such as processor.size"
         )
     files = ModelFiles(config.name, config.revision)
-    job = with_embedder_defaults(files, job, stored["config"]["features"]["pooling"] if stored else None)
+    check_model_media(files, job)
+    job = with_model_defaults(files, job, stored["config"]["features"]["pooling"] if stored else None)
     processor = resolve_processor(files, job.processor, job.model.trust_remote_code)
     if job.run.ray is not None:  # The warnings of Ray's workers do not reach the user.
         warn_of_heads(files, job.features)

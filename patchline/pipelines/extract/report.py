@@ -11,6 +11,7 @@ _ADVICE = {
     "encoder": "use more GPUs (run.ray=local), fewer tokens or a smaller model",
     "writing": "write to a faster disk, or store less (features.dtype=float16, features.dim)",
 }
+_ADVICE_FOR_VIDEO = "give it more cores (loader.threads), or take fewer frames (processor.video.fps or num_frames)"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,7 @@ class Report:
     shrunk_batches: bool  # the GPU ran out of memory
     device: str
     backend: str
+    media: str = "images"  # the job's `source.media`
 
     @property
     def inputs(self) -> int:
@@ -53,4 +55,6 @@ class Report:
         """What would speed up the slowest stage."""
         if self.limited_by == "encoder" and self.device == "cpu":
             return torch_problem() or "use a GPU, fewer tokens or a smaller model"
+        if self.limited_by == "decoding" and self.media == "video":
+            return _ADVICE_FOR_VIDEO
         return _ADVICE.get(self.limited_by or "")

@@ -8,8 +8,7 @@ import torch
 
 from patchline.configs.build import flatten
 from patchline.configs.job import DecodeConfig, Job
-from patchline.encoders.load import describe_route, feature_shape
-from patchline.encoders.models.qwen3_embedder import with_embedder_defaults
+from patchline.encoders.load import describe_route, feature_shape, with_model_defaults
 from patchline.errors import scrubbed
 from patchline.io.model_files import ModelFiles
 from patchline.loaders.sample import Reject
@@ -45,7 +44,7 @@ def describe_model(job: Job) -> dict[str, Any]:
     if job.model.is_factory:
         return _describe_own_model(pin_model(job))
     files = ModelFiles(job.model.name, job.model.revision)
-    return _describe_named_model(files, with_embedder_defaults(files, job))
+    return _describe_named_model(files, with_model_defaults(files, job))
 
 
 def _describe_named_model(files: ModelFiles, job: Job) -> dict[str, Any]:
@@ -131,6 +130,7 @@ def describe_job(job: Job) -> dict[str, Any]:
         del for_training["labels"]
     return _by_model(models) | {
         "source": scrubbed(extraction.source.name),
+        "media": job.source.media,
         "images": images,
         "images_are_estimated": len(sample) < len(uncounted),
         "output": extraction.folder.name,

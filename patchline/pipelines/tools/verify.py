@@ -10,8 +10,7 @@ import torch
 
 from patchline.configs.job import FeaturesConfig, Job, Pooling
 from patchline.devices import resolve_device
-from patchline.encoders.load import build_encoder, model_config
-from patchline.encoders.models.qwen3_embedder import with_embedder_defaults
+from patchline.encoders.load import build_encoder, model_config, with_model_defaults
 from patchline.errors import BadImageError, first_line
 from patchline.io.model_files import ModelFiles
 from patchline.loaders.loader import Loader
@@ -58,7 +57,7 @@ def verify(job: Job, count: int, progress: Callable[[int, int | None], None], *,
     device = resolve_device(job.run.device)
     images = open_configured(job.source.paths, job.source)
     files = ModelFiles(job.model.name, job.model.revision)
-    job = with_embedder_defaults(files, job)
+    job = with_model_defaults(files, job)
     processor = resolve_processor(files, job.processor, job.model.trust_remote_code)
     their_processor = reference.reference_processor(files, job.processor, job.model.trust_remote_code)
     encoder = None

@@ -162,3 +162,13 @@ def test_several_models_of_every_kind_run_on_workers(cluster, tmp_path, tiny_vit
     encoder.lock = threading.Lock()
     with pytest.raises(PatchlineError, match="cannot be sent to Ray's workers"):
         embed(source, tmp_path / "locked", encoder, ON_RAY)
+
+
+@pytest.mark.usefixtures("cluster")
+def test_the_windows_of_videos(tmp_path, tiny_vit):
+    source = write_files(tmp_path / "in", {"a.mp4": clip(60, fps=10), "b.tar": tar_of({"b.mp4": clip(30, fps=10)})})
+    settings = {"source.media": "video", "source.clip_seconds": 1.0, "processor.video.fps": 2}
+    paths = [source / "a.mp4", source / "b.tar"]
+    assert embed(paths, tmp_path / "ray", tiny_vit, settings | ON_RAY | {"run.workers": 1}).embedded == 9
+    embed(paths, tmp_path / "alone", tiny_vit, settings)
+    assert_same(tmp_path / "ray", tmp_path / "alone")
