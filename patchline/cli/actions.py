@@ -70,11 +70,11 @@ def search_output(
     with display.loading():
         matches = search(output, text, image=image, column=column, **options)
     if as_json:
-        display.show_json([{"id": match.id, "score": match.score} for match in matches])
+        display.show_json([*map(display.match_facts, matches)])
     else:
         display.show_matches(matches)
     if not is_finished(output):
-        display.say(f"{output} is not finished, so some images were not searched", error=True)
+        display.say(f"{output} is not finished, so some inputs were not searched", error=True)
     if html is not None:
         missing = write_page(html, output, matches, text, image, column)
         without = f", without {missing} thumbnails: their files are gone, changed or in memory" if missing else ""

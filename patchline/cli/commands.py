@@ -142,7 +142,9 @@ def run_command(
 def search_command(
     output: Annotated[str, typer.Argument(metavar="OUT", help="The output of embed or run.")],
     text: Annotated[str | None, typer.Argument(metavar="[TEXT]", help="What to look for.")] = None,
-    image: Annotated[str | None, typer.Option(metavar="FILE", help="Look for images like this one.")] = None,
+    image: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Look for what is like this image or video.")
+    ] = None,
     top: Annotated[int, typer.Option(metavar="K", min=1, help="How many to show.")] = 10,
     html: Annotated[str | None, typer.Option(metavar="FILE", help="Also write a page with thumbnails.")] = None,
     model: Annotated[
@@ -152,7 +154,7 @@ def search_command(
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
-    """Print the stored images that are nearest to a text or an image."""
+    """Print the stored images or clips that are nearest to a text, an image or a video."""
     from patchline.cli import actions
 
     actions.search_output(
@@ -170,7 +172,7 @@ def verify_command(
     samples: Annotated[int, typer.Option(min=1, help="How many images to compare.")] = 16,
     assignments: Assignments = None,
 ) -> None:
-    """Compare a sample of your images with transformers. Exits with 1 past the tolerance."""
+    """Compare a sample of your images or videos with transformers. Exits with 1 past the tolerance."""
     from patchline.cli import actions
 
     flags = {"source": sources, "source.media": media, "model": model, "model.dtype": dtype, "run.device": device}

@@ -20,7 +20,7 @@ from patchline.pipelines.extract.extraction import Progress as ProgressCallback
 from patchline.pipelines.extract.report import Report
 from patchline.pipelines.store.reconcile import REJECTS
 from patchline.pipelines.tools.info import causes
-from patchline.pipelines.tools.search import Match
+from patchline.pipelines.tools.search import Match, time_span
 from patchline.pipelines.tools.verify import MAX_PIXEL_ERROR, Verdict
 
 _SHOWN = 5
@@ -181,19 +181,25 @@ def show_report(report: Report, *, is_at_limit: bool = False) -> None:
         say(f"The output is not finished: if no other shard or run is at work on it, {again}")
 
 
+def match_facts(match: Match) -> dict[str, Any]:
+    times = {} if match.start is None else {"start": match.start, "end": match.end}
+    return {"id": match.id, "score": match.score, **times}
+
+
 def show_matches(matches: Sequence[Match]) -> None:
     for match in matches:
-        say(f"{match.score:7.4f}  {match.id}")
+        say(f"{match.score:7.4f}  {match.id}  {time_span(match)}".rstrip())
 
 
 def show_verdict(verdict: Verdict) -> None:
     results = verdict.comparisons
+    one = _NOUNS[verdict.media].removesuffix("s")
     cosines = [result.cosine for result in results if result.cosine is not None]
     errors = [result.mean_error for result in results]
     say(f"Compared {len(results):,} with {verdict.library} ({verdict.device}, {verdict.backend})")
-    say(f"Pixel error in 8-bit levels: mean {statistics.fmean(errors):.4f}, worst image {max(errors):.4f}")
+    say(f"Pixel error in 8-bit levels: mean {statistics.fmean(errors):.4f}, worst {one} {max(errors):.4f}")
     if cosines:
-        say(f"Embedding cosine: mean {statistics.fmean(cosines):.6f}, worst image {min(cosines):.6f}")
+        say(f"Embedding cosine: mean {statistics.fmean(cosines):.6f}, worst {one} {min(cosines):.6f}")
     say("Worst files:")
     for result in results[:_SHOWN]:
         cosine = "" if result.cosine is None else f", cosine {result.cosine:.6f}"
@@ -203,4 +209,4 @@ def show_verdict(verdict: Verdict) -> None:
         say(scrubbed(f"Rejected {reject.id}: {reject.reason}"))
     failed = sum(not result.passed for result in results)
     bar = f"pixel error <= {MAX_PIXEL_ERROR}" + (f" and cosine >= {results[0].min_cosine}" if cosines else "")
-    say(f"FAILED: {failed:,} of {len(results):,} miss {bar}" if failed else f"OK: every image has {bar}")
+    say(f"FAILED: {failed:,} of {len(results):,} miss {bar}" if failed else f"OK: every {one} has {bar}")

@@ -16,7 +16,7 @@ def window_of(image: object, info: VideoInfo) -> range:
 
 def random_window(frames: range, info: VideoInfo, seconds: float, seed: int, epoch: int, key: str) -> range:
     """A stretch of `seconds` within `frames`, which starts at any frame that leaves room for it with equal chance."""
-    starts = info.times[frames.start : frames.stop]
+    starts = info.times_of(slice(frames.start, frames.stop))
     end = starts[0] + _duration(frames, info)
     choices = max(int(np.count_nonzero(np.round(end - starts - seconds, 6) >= 0)), 1)
     high, low = draws.draw_numbers(seed, epoch, [key])[0, draws.WINDOW].tolist()
@@ -30,7 +30,7 @@ def sample_clip(window: range, info: VideoInfo, sampling: Sampling) -> Clip:
     duration = _duration(window, info)
     fps = info.fps if len(window) == info.num_frames else len(window) / duration
     frames = window.start + sampling(len(window), fps, duration)
-    return Clip(tuple(frames.tolist()), tuple(info.times[frames].tolist()), window, fps, duration)
+    return Clip(tuple(frames.tolist()), tuple(info.times_of(frames).tolist()), window, fps, duration)
 
 
 def _duration(window: range, info: VideoInfo) -> float:
@@ -40,5 +40,5 @@ def _duration(window: range, info: VideoInfo) -> float:
     if window.stop < info.num_frames:
         seconds = float(int(info.stamps[window.stop] - info.stamps[window.start]) * info.time_base)
     else:  # Rounding takes away the error of the subtraction, which could cost a whole second its frame.
-        seconds = round(info.duration - float(info.times[window.start]), 9)
+        seconds = round(info.duration - float(info.times_of(np.array(window.start))), 9)
     return seconds if seconds > 0 else len(window) / info.fps

@@ -47,7 +47,12 @@ class VideoInfo:
     @property
     def times(self) -> np.ndarray:
         """When each frame appears, in seconds after the first."""
-        return (self.stamps - self.stamps[0]).astype(np.float64) * self.time_base.numerator / self.time_base.denominator
+        return self.times_of(slice(None))
+
+    def times_of(self, frames: slice | np.ndarray) -> np.ndarray:
+        """When some of the frames appear, without the work of timing all."""
+        ticks = (self.stamps[frames] - self.stamps[0]).astype(np.float64)
+        return ticks * self.time_base.numerator / self.time_base.denominator
 
     def index_at(self, seconds: float) -> int:
         """The frame that is on screen `seconds` after the first appears. Outside the video, it is the nearest one."""

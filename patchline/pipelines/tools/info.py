@@ -9,7 +9,7 @@ import torch
 from patchline.configs.build import flatten
 from patchline.configs.job import DecodeConfig, Job
 from patchline.encoders.load import describe_route, feature_shape, with_model_defaults
-from patchline.errors import scrubbed
+from patchline.errors import PatchlineError, scrubbed
 from patchline.io.model_files import ModelFiles
 from patchline.loaders.sample import Reject
 from patchline.loaders.sources.counts import count_shards
@@ -24,6 +24,7 @@ from patchline.pipelines.store.reconcile import counts
 from patchline.processors.description import describe_plan
 from patchline.processors.load import resolve_processor
 from patchline.processors.plan import Processor
+from patchline.processors.video.load import with_video
 from patchline.text import is_url
 
 _OTHER_BYTES = 40  # a row's id, width and height
@@ -55,7 +56,19 @@ def _describe_named_model(files: ModelFiles, job: Job) -> dict[str, Any]:
 
 def _describe_processor(processor: Processor) -> dict[str, str]:
     route = "yes" if processor.is_native else "no: patchline decodes, and transformers does the rest on the CPU"
-    return processor.describe() | {"native": route}
+    try:
+        words = with_video(processor, "video").describe()
+    except PatchlineError as error:
+        words = {"video": f"not available: {error}"}
+    of_images = {name: text for name, text in processor.describe().items() if not name.startswith("video")}
+    of_clips = {name: text for name, text in words.items() if name.startswith("video")}
+    return _without_repeats(of_images | of_clips) | {"native": route}
+
+
+def _without_repeats(words: dict[str, str]) -> dict[str, str]:
+    """Leave out what the plan for video says just as the plan for images does."""
+    repeats = {(f"video {name}", text) for name, text in words.items()}
+    return {name: text for name, text in words.items() if (name, text) not in repeats}
 
 
 def _describe_own_model(model: PinnedModel) -> dict[str, Any]:
@@ -65,7 +78,7 @@ def _describe_own_model(model: PinnedModel) -> dict[str, Any]:
 
 def _describe_stored_model(model: Manifest) -> dict[str, Any]:
     origin = {key: model[key] for key in ("model", "revision", "dim")}
-    return origin | {"plan": describe_plan(model["plan"]), "config": model["config"]}
+    return origin | {"plan": _without_repeats(describe_plan(model["plan"])), "config": model["config"]}
 
 
 def _by_model(facts: dict[str | None, dict[str, Any]]) -> dict[str, Any]:

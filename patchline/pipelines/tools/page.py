@@ -9,22 +9,26 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from PIL import ImageOps
+from PIL import Image, ImageOps
 
-from patchline.configs.job import MAX_FILE_BYTES, MAX_IMAGE_PIXELS, SourceConfig
-from patchline.errors import PatchlineError, first_line
+from patchline.configs.job import MAX_FILE_BYTES, MAX_IMAGE_PIXELS, Media, SourceConfig
+from patchline.errors import BadImageError, PatchlineError, first_line
 from patchline.io.locations import within
 from patchline.loaders.decode.cpu.pillow import to_rgb
+from patchline.loaders.decode.video.decoder import VideoDecoder
 from patchline.loaders.probe.pillow_header import blame_the_file, open_image
 from patchline.loaders.sample import Sample, as_id, images_of, read_bytes
 from patchline.loaders.sources import open_configured
 from patchline.loaders.sources.base import Listed
+from patchline.loaders.sources.durations import is_video
 from patchline.loaders.window import video_id_of, window_of
 from patchline.pipelines.store.folder import Folder
 from patchline.pipelines.store.ledger import Ledger
 from patchline.pipelines.store.manifest import require_manifest, stored_models
 from patchline.pipelines.store.parts import part_numbers
-from patchline.pipelines.tools.search import Match, choose_model
+from patchline.pipelines.tools.query import query_sample
+from patchline.pipelines.tools.search import Match, choose_model, time_span
+from patchline.pipelines.tools.video_frame import middle_frame
 
 _SIDE = 320
 _START = """<!doctype html>
@@ -66,15 +70,17 @@ def write_page(
     """Write the matches as a page. Returns how many of their images could not be shown."""
     folder = Folder(output)
     manifest = require_manifest(folder)
-    originals = _originals(folder, SourceConfig(**manifest["config"]["source"]), matches)
-    pictures = {x.id: _thumbnail(Sample(x.id, first)) for x in originals for first in images_of(x)[:1]}
+    source = SourceConfig(**manifest["config"]["source"])
+    firsts = (Sample(x.id, first) for x in _originals(folder, source, matches) for first in images_of(x)[:1])
+    with contextlib.closing(VideoDecoder(1, MAX_IMAGE_PIXELS)) as decoder:
+        pictures = {sample.id: _thumbnail(sample, source.media, decoder) for sample in firsts}
+        query = _thumbnail(*query_sample(image), decoder) if image else ""
     items = [
         f"<li>{pictures.get(match.id) or '<div class=missing>not found</div>'}"
-        f"<b>{place}. {match.score:.4f}</b><bdi>{_text(match.id)}</bdi></li>\n"
+        f"<b>{place}. {match.score:.4f}</b> {time_span(match)}<bdi>{_text(match.id)}</bdi></li>\n"
         for place, match in enumerate(matches, 1)
     ]
     title = _text(text or f"Like {image}")
-    query = _thumbnail(Sample("", image)) if image else ""
     column = choose_model(folder, manifest, column)
     about = _text(
         f"The {len(matches)} nearest in {folder.name}, by cosine, with {stored_models(manifest)[column]['model']}"
@@ -117,15 +123,20 @@ def _originals(folder: Folder, options: SourceConfig, matches: Sequence[Match]) 
                 yield from (item for item in part.slice(start, stop) if item.id in wanted and isinstance(item, Sample))
 
 
-def _thumbnail(sample: Sample) -> str:
+def _upright_image(sample: Sample) -> Image.Image:
+    file = open_image(read_bytes(sample, MAX_FILE_BYTES))
+    if file.width * file.height > MAX_IMAGE_PIXELS:
+        raise BadImageError("too large: it has more pixels than a thumbnail is made from")
+    file.draft("RGB", (_SIDE, _SIDE))
+    with blame_the_file(file.format):
+        return ImageOps.exif_transpose(to_rgb(file))
+
+
+def _thumbnail(sample: Sample, media: Media, decoder: VideoDecoder) -> str:
     """Return an `img` element with the picture inlined, or an empty string if it cannot be decoded."""
     try:
-        file = open_image(read_bytes(sample, MAX_FILE_BYTES))
-        if file.width * file.height > MAX_IMAGE_PIXELS:
-            return ""
-        file.draft("RGB", (_SIDE, _SIDE))
-        with blame_the_file(file.format):
-            picture = ImageOps.exif_transpose(to_rgb(file))
+        is_clip = media != "images" and is_video(sample, media)
+        picture = middle_frame(sample, decoder) if is_clip else _upright_image(sample)
     except PatchlineError:
         return ""
     picture.thumbnail((_SIDE, _SIDE))

@@ -7,18 +7,21 @@ import numpy as np
 import torch
 
 from patchline.configs.build import build_job
-from patchline.configs.job import Job
+from patchline.configs.job import Job, Media
 from patchline.devices import resolve_device
 from patchline.encoders.base import Encoder
 from patchline.encoders.custom import OwnModel
 from patchline.encoders.load import build_encoder
-from patchline.errors import PatchlineError
+from patchline.errors import BadImageError, PatchlineError
 from patchline.io.model_files import ModelFiles
 from patchline.loaders.loader import Loader
 from patchline.loaders.sample import Sample
+from patchline.loaders.sources.durations import is_video
+from patchline.loaders.window import video_id_of, window_of
 from patchline.pipelines.extract.models import PinnedModel, pin_model
 from patchline.pipelines.store.manifest import Manifest
 from patchline.processors.plan import Processor
+from patchline.processors.video.load import with_video
 
 Name = str | os.PathLike[str]
 
@@ -30,7 +33,7 @@ def encode_query(
     model: Name | OwnModel | None,
     device: str | torch.device,
 ) -> np.ndarray:
-    """Encode a text or an image. `stored` is what the manifest says of the model whose features are searched."""
+    """Encode a text, an image or a video. `stored` is what the manifest says of the model that is searched by."""
     if isinstance(model, Encoder) and str(device) == "auto":
         device = model.device
     resolved = resolve_device(device)
@@ -45,7 +48,7 @@ def encode_query(
             f"model {pinned.identity['model']} is {pinned.identity['revision']}, but the output was made with "
             f"{stored['revision']}: name that one with --model"
         )
-    if image is not None and pinned.processor.to_dict() != stored["plan"]:
+    if image is not None and with_video(pinned.processor, _media(stored)).to_dict() != stored["plan"]:
         raise PatchlineError(
             f"the processor of {pinned.identity['model']} is not the one that the output was made with: restore it"
         )
@@ -58,7 +61,12 @@ def encode_query(
 def _job(stored: Manifest, **settings: object) -> Job:
     """Rebuild the job of the stored model, with other settings for its section `model`."""
     config = {key: stored["config"][key] for key in ("model", "processor", "features")}
-    return build_job(config, {"model": {"dtype": "auto", "compile": False} | settings})
+    return build_job(config, {"model": {"dtype": "auto", "compile": False} | settings, "source.media": _media(stored)})
+
+
+def _media(stored: Manifest) -> Media:
+    """`all` stores the plan that `video` does."""
+    return "video" if "video" in stored["plan"] else "images"
 
 
 def _named_model(stored: Manifest, name: Name | None) -> PinnedModel:
@@ -116,13 +124,29 @@ def _check_features(stored: Manifest, encoder: Encoder) -> None:
             )
 
 
+def query_sample(image: Name | bytes) -> tuple[Sample, Media]:
+    """Make a sample of a query, and tell whether it is a video. A name such as `a.mp4#t=10,20` gives a window."""
+    if isinstance(image, bytes):
+        sample = Sample("the query", image)
+    else:
+        name = os.fspath(image)
+        file = name if os.path.exists(name) else video_id_of(name)
+        sample = window_of(Sample(file, file), name)
+    try:
+        return sample, "video" if is_video(sample, "all") else "images"
+    except BadImageError:  # Loading it says what is wrong.
+        return sample, "images"
+
+
 def _encode_image(encoder: Encoder, image: Name | bytes) -> torch.Tensor:
-    name = "the query" if isinstance(image, bytes) else os.fspath(image)
+    sample, media = query_sample(image)
     # For one image, Pillow is done before DALI has started.
-    options = {"device": encoder.device, "backend": "pillow", "rank": 0, "world_size": 1}
-    with Loader([Sample(name, image)], encoder.processor, **options) as loader:  # type: ignore[arg-type]
+    options = {"device": encoder.device, "backend": "pillow", "media": media, "rank": 0, "world_size": 1}
+    with Loader([sample], encoder.processor, **options) as loader:  # type: ignore[arg-type]
         try:
             (batch,) = loader
         except PatchlineError:
-            raise PatchlineError(f"{name}: {loader.rejects[0].reason}. Give another image") from None
+            if not loader.rejects:
+                raise
+            raise PatchlineError(f"{sample.id}: {loader.rejects[0].reason}. Give another file") from None
     return encoder(batch)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from patchline.batch import Batch
 from patchline.configs.job import Job
-from patchline.encoders.adapter import LibraryEncoder
+from patchline.encoders.adapter import Adapter, LibraryEncoder
 from patchline.encoders.base import Encoder, PatchTokens
 from patchline.encoders.load import encoder_spec
 from patchline.encoders.models.embedding_gemma import EmbeddingGemma2
@@ -24,6 +24,7 @@ from patchline.io.model_files import ModelFiles
 from patchline.loaders.decode.cpu.pillow import to_rgb
 from patchline.loaders.probe.pillow_header import is_deep_grey, open_image
 from patchline.ops import InputNorm
+from patchline.pipelines.tools.reference_video import gemma_clip_inputs, qwen_clip_inputs
 from patchline.processors.fallback import mapped
 from patchline.processors.families.tiles import PAN_AND_SCAN
 from patchline.processors.kinds import KINDS
@@ -31,7 +32,7 @@ from patchline.processors.read import merged_settings, read_origin
 from patchline.processors.timm_transforms import transform_settings
 from patchline.processors.transformers_classes import image_processor_of
 
-_PIXEL_KEYS = ("pixel_values", "image_pixel_values")
+_PIXEL_KEYS = ("pixel_values", "image_pixel_values", "pixel_values_videos")
 
 
 def reference_image(data: bytes) -> Image.Image:
@@ -91,11 +92,15 @@ def pixel_error(batch: Batch, theirs: Mapping[str, Tensor]) -> tuple[float, floa
     ours = {key: value.cpu() if isinstance(value, Tensor) else value for key, value in batch.to_hf().items()}
     if ours.keys() != theirs.keys() or not all(_agrees(key, value, theirs[key]) for key, value in ours.items()):
         return float("inf"), float("inf")
-    plan = batch.processor
+    video = batch.processor.video if any(batch.clips) else None
+    plan = video.frames if video else batch.processor
     to_levels = InputNorm([1 / weight for weight in plan.affine.weight], [0, 0, 0], KINDS[plan.kind].layout)
     key = next(key for key in _PIXEL_KEYS if key in ours)
-    errors = to_levels(ours[key] - theirs[key]).abs()
+    difference = ours[key] - theirs[key]
+    errors = to_levels(difference.flatten(0, 1) if video and difference.ndim == 5 else difference).abs()
     unpadded = batch.pixels.numel() * (plan.patches.frames if plan.patches else 1)
+    if video and video.family and plan.kind == "qwen":  # The frames of a temporal patch are no copies of one.
+        unpadded = errors.numel()
     return float(errors.sum(dtype=torch.float64)) / unpadded, float(errors.max())
 
 
@@ -177,22 +182,35 @@ def last_token_features(model: Any, inputs: Mapping[str, Tensor], dim: int | Non
 
 
 def reference_encoder(files: ModelFiles, job: Job, ours: Encoder) -> Callable[[Mapping[str, Tensor], Batch], Tensor]:
-    """Return a function from the reference processor's output to one image's embedding or logits, in float32."""
+    """Return a function from the reference processor's output to one image's or clip's features, in float32."""
     if isinstance(ours, EmbeddingGemma2):
         model = reference_model(files, ours.device)
-        return lambda processed, batch: reference_features(model, reference_inputs(model, processed), ours.dim)
+
+        def through_gemma(processed: Mapping[str, Tensor], batch: Batch) -> Tensor:
+            inputs = gemma_clip_inputs(model, processed) if any(batch.clips) else reference_inputs(model, processed)
+            return reference_features(model, inputs, ours.dim)
+
+        return through_gemma
     if isinstance(ours, Qwen3VlEmbedding):
         from transformers import AutoModel
 
         qwen = AutoModel.from_pretrained(**files.origin(), dtype=torch.float32).to(ours.device).eval()
-        return lambda processed, batch: last_token_features(
-            qwen, last_token_inputs(qwen, ours.prompt, processed), ours.dim
-        )
+
+        def through_qwen(processed: Mapping[str, Tensor], batch: Batch) -> Tensor:
+            if any(batch.clips):
+                return last_token_features(qwen, qwen_clip_inputs(qwen, ours.prompt, processed, batch), ours.dim)
+            return last_token_features(qwen, last_token_inputs(qwen, ours.prompt, processed), ours.dim)
+
+        return through_qwen
     spec = dataclasses.replace(encoder_spec(files, ours.device, job), dtype=torch.float32)
     adapter = cast(LibraryEncoder, library_adapter(files).build(spec))
 
     def encode(processed: Mapping[str, Tensor], batch: Batch) -> Tensor:
+        plan = batch.processor.video
+        if any(batch.clips) and plan and isinstance(adapter, Adapter) and adapter.reads_clips(plan):
+            return adapter.clip_features(processed)
         result = adapter.outputs(processed, batch.grids)[ours.pooling]
-        return result.values.mean(0, keepdim=True) if isinstance(result, PatchTokens) else result
+        # This is the mean over an image's tokens, or over a clip's frames, which all have one size.
+        return (result.values if isinstance(result, PatchTokens) else result).mean(0, keepdim=True)
 
     return encode

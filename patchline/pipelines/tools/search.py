@@ -1,8 +1,8 @@
-"""The stored images nearest to a text or to an image, streaming over the parts."""
+"""The stored images or clips nearest to a text, an image or a video, streaming over the parts."""
 
 import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ import torch
 
 from patchline.encoders.custom import OwnModel
 from patchline.errors import PatchlineError
+from patchline.loaders.sample import Sample
+from patchline.loaders.window import Window, video_id_of, window_of
 from patchline.pipelines.store.damage import missing_parts
 from patchline.pipelines.store.folder import Folder
 from patchline.pipelines.store.ledger import missing_error
@@ -28,6 +30,8 @@ class Match:
     id: str
     score: float  # the cosine
     part: str  # the name of the file that holds its row
+    start: float | None = None  # For a window of a video, these two are its times in seconds.
+    end: float | None = None
 
 
 def search(
@@ -40,12 +44,12 @@ def search(
     column: str | None = None,
     device: str | torch.device = "auto",
 ) -> list[Match]:
-    """Find the images of an output that are nearest to a text or to an image, by cosine.
+    """Find the images or clips of an output that are nearest to a text, an image or a video, by cosine.
 
     Args:
         output: The output of `embed` or `run`.
         text: What to look for. The output's model must have a text side.
-        image: An image's path or bytes, in place of `text`.
+        image: An image's or a video's path or bytes, in place of `text`. `a.mp4#t=10,20` is a window of a video.
         top: How many matches to return.
         model: The output's model: a loaded encoder, which saves loading it for each query; its folder, if it has been
             moved; or a model of your own, as `embed` took it.
@@ -53,7 +57,7 @@ def search(
         device: Where the query is encoded. `auto` leaves a loaded model where it is.
 
     Returns:
-        The matches, the best first, each with its `id`, `score` and `part`.
+        The matches, the best first, each with its `id`, `score` and `part`. A window has `start` and `end` too.
 
     Example:
         >>> for match in patchline.search("features/", "a rocket on its launch pad", top=3):
@@ -69,7 +73,24 @@ def search(
     stored = stored_models(manifest)[key]
     if stored["config"]["features"]["pooling"] == "tokens":
         raise PatchlineError(f"{folder.name} holds patch tokens: search needs one vector for each image")
-    return nearest(folder, encode_query(stored, text, image, model, device), top, column_name(key))
+    matches = nearest(folder, encode_query(stored, text, image, model, device), top, column_name(key))
+    return [*map(_with_times, matches)] if manifest["config"]["source"].get("clip_seconds") else matches
+
+
+def _with_times(match: Match) -> Match:
+    window = window_of(Sample(video_id_of(match.id), b""), match.id).image
+    return replace(match, start=window.start, end=window.end) if isinstance(window, Window) else match
+
+
+def time_span(match: Match) -> str:
+    """Give a window's times as a player shows them, such as `1:05 - 1:07.5`. Any other match has none."""
+    return "" if match.start is None or match.end is None else f"{_on_a_clock(match.start)} - {_on_a_clock(match.end)}"
+
+
+def _on_a_clock(seconds: float) -> str:
+    minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
+    whole = f"{minutes // 60}:{minutes % 60:02d}" if minutes >= 60 else str(minutes)
+    return f"{whole}:{milliseconds / 1000:06.3f}".rstrip("0").rstrip(".")
 
 
 def choose_model(folder: Folder, manifest: Manifest, column: str | None) -> str | None:

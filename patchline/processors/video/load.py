@@ -88,7 +88,9 @@ def video_settings(origin: Origin) -> Settings | None:
             f"These video processors are: {', '.join(VIDEO_FAMILIES)}"
         )
     row = VIDEO_FAMILIES[name]
-    changes = _checked({key: value for key, value in overrides.items() if key != _CLASS_KEY}, row.frames.defaults)
+    changes = checked_overrides(
+        {key: value for key, value in overrides.items() if key != _CLASS_KEY}, row.frames.defaults
+    )
     values = _merged(row, stored, changes)
     settings = Settings(label + (" with overrides" if overrides else ""), f"{name}VideoProcessor", row.frames, values)
     if name == "VJEPA2":  # Its class derives the resize from the crop, whatever the JSON says.
@@ -104,7 +106,7 @@ def _merged(row: VideoFamily, stored: Mapping[str, Any], overrides: Mapping[str,
     return apply_overrides(family, values, overrides) if apply_overrides else overridden(values, overrides)
 
 
-def _checked(overrides: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+def checked_overrides(overrides: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Refuse an unknown key. Overriding `fps` or `num_frames` switches sampling on, and the other of the two off."""
     valid = sorted({*defaults, "num_frames", "fps"})
     for key in overrides.keys() - valid:
@@ -147,7 +149,7 @@ def _plan_for_image_model(processor: Processor) -> VideoPlan:
             f"this model has no video processor, and {processor.family}ImageProcessor cannot stand in for one, "
             "as only a native processor without tiles can: choose another model for video"
         )
-    values = IMAGE_MODEL_SAMPLING | _checked(processor.origin.video_overrides, IMAGE_MODEL_SAMPLING)
+    values = IMAGE_MODEL_SAMPLING | checked_overrides(processor.origin.video_overrides, IMAGE_MODEL_SAMPLING)
     settings = Settings("video", None, None, values)
     return VideoPlan(None, read_fixed_rate(settings) if settings.flag("do_sample_frames") else EqualSteps(), processor)
 
