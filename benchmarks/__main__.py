@@ -17,6 +17,7 @@ _WITH_PHOTOS = (
     "bad_files",
     "training",
     "views",
+    "video",
     "endurance",
 )
 _WITHOUT = ("encoders", "kernels", "qk_fusion", "scale")

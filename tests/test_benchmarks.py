@@ -16,6 +16,7 @@ from tests.helpers import SAMPLES
         *((f"{name} PHOTOS", "ratios") for name in ("siglip", "loader", "hardware_decoder", "training", "views")),
         ("sources PHOTOS --rows tar parquet web_mix --cores 1", "ratios"),
         ("urls PHOTOS", "ratio_to_target"),
+        ("video PHOTOS", "ratios"),
         ("bad_files PHOTOS", "cpu_decoded"),
         ("endurance PHOTOS", "seconds_to_first_embedding"),
         ("encoders", "ratios"),

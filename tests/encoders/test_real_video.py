@@ -1,0 +1,42 @@
+"""The real EmbeddingGemma 2 on clips that pan over photos, against transformers. `-s` shows the figures."""
+
+import statistics
+
+import pytest
+
+from benchmarks.video_files import panning_clip
+from patchline.configs.build import build_job
+from patchline.pipelines.tools.verify import verify
+from tests.helpers import PHOTOS, write_files
+
+pytestmark = pytest.mark.hub
+
+
+def write_clips(folder, photos, seconds):
+    return write_files(folder, {f"{x.stem}.mp4": panning_clip(x, 360, 640, seconds, fps=5) for x in photos})
+
+
+def compare(folder, device, least_mean):
+    settings = {"source": str(folder), "source.media": "video", "run.device": device}
+    results = verify(build_job(settings, {"processor.video.max_soft_tokens": 70}), 64, lambda *done: None).comparisons
+    cosines = [result.cosine for result in results]
+    print(f"\n{len(results)} clips: mean cosine {statistics.fmean(cosines):.8f}, worst {min(cosines):.8f}")
+    print(f"largest pixel error {max(result.max_error for result in results):.6f} levels")
+    assert len(results) == len(list(folder.iterdir()))
+    assert all(result.passed for result in results)
+    assert statistics.fmean(cosines) >= least_mean
+
+
+def test_a_clip_of_two_frames(tmp_path):
+    compare(write_clips(tmp_path, PHOTOS[:1], 2), "cpu", 0.9999)
+
+
+@pytest.mark.parametrize(
+    ("device", "least_mean"),
+    [pytest.param("cpu", 0.9999, marks=pytest.mark.slow), pytest.param("cuda", 0.9995, marks=pytest.mark.gpu)],
+)
+def test_longer_clips_are_found_by_text(run, tmp_path, device, least_mean):
+    compare(write_clips(tmp_path / "clips", PHOTOS, 6), device, least_mean)
+    assert run("embed", "clips", "-o", "out", "--media", "video", "--device", device)[0] == 0
+    for photo in PHOTOS:
+        assert run("search", "out", photo.stem, "--top", 1, "--device", device)[1].split()[1] == f"{photo.stem}.mp4"
