@@ -13,6 +13,7 @@ _WITH_PHOTOS = (
     "sources",
     "urls",
     "loader",
+    "processors",
     "hardware_decoder",
     "bad_files",
     "training",

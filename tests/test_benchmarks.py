@@ -14,6 +14,7 @@ from tests.helpers import SAMPLES
     [
         ("embed PHOTOS --no-compile", "ratios"),
         *((f"{name} PHOTOS", "ratios") for name in ("siglip", "loader", "hardware_decoder", "training", "views")),
+        ("processors PHOTOS", "ratios"),
         ("sources PHOTOS --rows tar parquet web_mix --cores 1", "ratios"),
         ("urls PHOTOS", "ratio_to_target"),
         ("video PHOTOS", "ratios"),

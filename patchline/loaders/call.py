@@ -221,7 +221,7 @@ def _through_transformers(
     images = [next(decoded) if _is_file(named.image) else named.image for named in flat]
     grouped = fallback.by_sample(images, [*map(len, samples)]) if is_nested else images
     try:
-        return dict(image_processor(grouped, return_tensors=return_tensors, **overrides))
+        return fallback.as_inputs(image_processor(grouped, return_tensors=return_tensors, **overrides))
     except Exception as error:
         if fallback.is_machine_fault(error):
             raise

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +32,7 @@ class ClassSettings:
 
     class_name: str
     settings_json: str
+    code: object = None  # the model or the user's class that has the code, since those may share a class's name
 
     def to_dict(self) -> dict[str, Any]:
         return {"processor": self.class_name, "native": False, "settings": json.loads(self.settings_json)}
@@ -47,7 +48,7 @@ def fallback_processor(origin: Origin) -> Processor:
     return dataclasses.replace(
         whole_images(bool(getattr(image_processor_of(origin), "do_convert_rgb", False))),
         family=re.sub(r"ImageProcessor(Fast|Pil)?$", "", class_name),
-        options=ClassSettings(class_name, stored),
+        options=ClassSettings(class_name, stored, origin.model if origin.is_remote_code else origin.own_class),
         origin=origin,
     )
 
@@ -126,11 +127,16 @@ def _attempt(image_processor: Any, samples: list[list[Image.Image]]) -> tuple[di
     is_flat = not takes_lists and all(len(images) <= 1 for images in samples)
     images = [*itertools.chain(*samples)] if is_flat else samples
     try:
-        return dict(image_processor(images, return_tensors="pt")), None
+        return as_inputs(image_processor(images, return_tensors="pt")), None
     except Exception as error:
         if is_machine_fault(error):
             raise
         return None, first_line(error)
+
+
+def as_inputs(result: Any) -> dict[str, Any]:
+    """Return a class's result as a dict. The first Idefics returns its pixels bare."""
+    return dict(result) if isinstance(result, Mapping) else {"pixel_values": result}
 
 
 def is_machine_fault(error: BaseException) -> bool:

@@ -119,8 +119,7 @@ def resolve_native(origin: Origin) -> Processor:
     """Resolve the settings into a native plan, or raise NoNativePlanError."""
     if origin.library != "transformers":
         return transform_processor(origin)
-    is_own_class = origin.given_class is not None and not origin.given_class.__module__.startswith("transformers.")
-    if origin.is_remote_code or is_own_class:
+    if origin.is_remote_code or origin.own_class is not None:
         raise NoNativePlanError(f"{origin.name}: {origin.class_name} is no class of transformers")
     settings = native_settings(origin)
     family = _supported_family(settings)

@@ -51,6 +51,11 @@ class Origin:
         is_named = "AutoImageProcessor" in auto_classes or "AutoFeatureExtractor" in auto_classes
         return is_named and self.given_class is None and "image_processor_type" not in self.overrides
 
+    @property
+    def own_class(self) -> type | None:
+        """The class of the given image processor, unless that is one of transformers' own."""
+        return None if getattr(self.given_class, "__module__", "").startswith("transformers.") else self.given_class
+
     def files(self) -> ModelFiles | None:
         return None if self.model is None else ModelFiles(self.model, self.revision)
 

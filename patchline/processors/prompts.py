@@ -37,7 +37,8 @@ class StandIn:
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         from transformers import BatchFeature
 
-        return BatchFeature(dict(self._call(*arguments, **options)))
+        result = self._call(*arguments, **options)
+        return BatchFeature(result) if isinstance(result, dict) else result
 
 
 def with_text(
@@ -82,7 +83,8 @@ def with_text(
         raise mismatch or PatchlineError(f"{type(full).__name__} refuses the text: {first_line(error)}") from error
     if mismatch and not (result["input_ids"] == full.tokenizer.convert_tokens_to_ids(str(full.image_token))).any():
         raise mismatch
-    return fallback.on_device(result, batch.pixels.device, dtype)
+    added = {key: value for key, value in result.items() if value is not inputs.get(key)}
+    return result | fallback.on_device(added, batch.pixels.device, dtype)
 
 
 def _video_processor_of(full: Any, origin: Origin) -> Any:

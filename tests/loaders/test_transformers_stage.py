@@ -75,6 +75,13 @@ def test_batches_are_those_of_transformers(tmp_path, monkeypatch, device, in_pro
             assert pixel_error(batch, expected) == (0, 0)
 
 
+def test_a_class_that_returns_bare_pixels():
+    theirs = transformers.IdeficsImageProcessor(image_size=16)
+    with patchline.Loader([picture()], theirs, **OPTIONS) as loader:
+        [batch] = loader
+    assert torch.equal(batch.to_hf()["pixel_values"], theirs(picture(), return_tensors="pt"))
+
+
 def test_remote_code_needs_trust(picky):
     with pytest.raises(PatchlineError, match=r"is remote code.*trust_remote_code=True"):
         patchline.load_processor(picky)

@@ -64,7 +64,11 @@ def batch_of(processor, images, device="cpu"):
 
 def assert_same(ours, theirs, device="cpu"):
     assert {value.device.type for value in ours.values()} == {device}
-    torch.testing.assert_close({key: value.cpu() for key, value in ours.items()}, dict(theirs), atol=0.02, rtol=0)
+    ours, theirs = {key: value.cpu() for key, value in ours.items()}, dict(theirs)
+    if "pixel_values" in theirs:  # On average within a twentieth of an 8-bit level, as in the tests of the plans.
+        assert ours["pixel_values"].shape == theirs["pixel_values"].shape
+        assert (ours.pop("pixel_values") - theirs.pop("pixel_values")).abs().mean() <= 0.05 / 255
+    torch.testing.assert_close(ours, theirs)
 
 
 @pytest.mark.parametrize("counts", [(2, 0, 1), (0, 0)])

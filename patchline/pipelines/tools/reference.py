@@ -25,7 +25,7 @@ from patchline.loaders.decode.cpu.pillow import to_rgb
 from patchline.loaders.probe.pillow_header import is_deep_grey, open_image
 from patchline.ops import InputNorm
 from patchline.pipelines.tools.reference_video import gemma_clip_inputs, qwen_clip_inputs
-from patchline.processors.fallback import mapped
+from patchline.processors.fallback import as_inputs, mapped
 from patchline.processors.families.tiles import PAN_AND_SCAN
 from patchline.processors.kinds import KINDS
 from patchline.processors.read import merged_settings, read_origin
@@ -109,7 +109,7 @@ def _fallback_error(batch: Batch, theirs: Mapping[str, Any]) -> tuple[float, flo
     tensors: tuple[list[Tensor], list[Tensor]] = [], []
     ours_without, theirs_without = (
         mapped(found.append, dict(sorted(inputs.items())))
-        for found, inputs in zip(tensors, (batch.to_hf(), theirs), strict=True)
+        for found, inputs in zip(tensors, (batch.to_hf(), as_inputs(theirs)), strict=True)
     )
     pairs = [(one.cpu(), other) for one, other in zip(*tensors, strict=False)]
     if ours_without != theirs_without or not all(
