@@ -36,9 +36,10 @@ class Work(NamedTuple):
 _LLAVA_NEXT = {"size": {"shortest_edge": 336}, "crop_size": {"height": 336, "width": 336}}
 _SMOLVLM = {"size": {"longest_edge": 2048}, "max_image_size": {"longest_edge": 512}}
 _SMALL_TILES = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
+_SMALL_GRID = {"size": {"shortest_edge": 32}, "crop_size": 32, "image_grid_pinpoints": [[64, 64]]}
 _SMALL_PAGE = {"size": {"height": 64, "width": 48}}
 _WORK = {
-    "LLaVA-NeXT": Work("LlavaNext", _LLAVA_NEXT, {}, 128, (4, 16)),
+    "LLaVA-NeXT": Work("LlavaNext", _LLAVA_NEXT, _SMALL_GRID, 128, (4, 16)),
     "SmolVLM": Work("SmolVLM", _SMOLVLM, _SMALL_TILES, 32, (1, 4)),
     "DETR": Work("Detr", {}, {"size": {"shortest_edge": 48, "longest_edge": 96}}, 64, (2, 8)),
     # Its worker processes start after five seconds, and then import transformers.
