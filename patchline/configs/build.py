@@ -105,8 +105,8 @@ def build_job(*layers: Mapping[str, Any], places: Mapping[str, str] | None = Non
         job = Job.model_validate(tree)
     except pydantic.ValidationError as error:
         raise PatchlineError("; ".join(_explain(problem, origins) for problem in error.errors())) from None
-    for key, alone in job.per_model().items():
-        _check_processor_keys(alone, "" if key is None else f"models.{key}.", origins)
+    for name, alone in job.per_model().items():
+        _check_processor_keys(alone, "" if name is None else f"models.{name}.", origins)
     return job
 
 

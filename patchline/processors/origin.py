@@ -75,7 +75,7 @@ class Origin:
         if not isinstance(video, Mapping):
             raise PatchlineError(f"the processor's video is {video!r:.80}, but must hold settings such as fps")
         class_name = own.get("image_processor_type")
-        named = {"class_name": class_name, "given_class": None} if class_name else {}
+        named: dict[str, Any] = {"class_name": class_name, "given_class": None} if class_name else {}
         return dataclasses.replace(
             self,
             overrides_json=as_json(self.overrides | own),

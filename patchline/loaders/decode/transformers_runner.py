@@ -19,6 +19,8 @@ from patchline.processors.transformers_classes import image_processor_of
 
 _FEWEST_PROCESSES = 3  # With fewer cores, the cores set the pace and not the interpreter lock.
 _SECONDS_BEFORE_PROCESSES = 5.0  # for each thread. A worker takes about so long to import torch and transformers.
+# loky replaces a worker that has grown by 300 MB, as one does just by importing torch.
+_ENVIRONMENT = {"LOKY_MAX_MEMORY_LEAK_SIZE": str(2**33)}
 
 
 class _Stored(NamedTuple):
@@ -35,7 +37,7 @@ class TransformersRunner:
     def __init__(self, stream: SideStream, threads: int) -> None:
         self._stream = stream
         self._threads = threads
-        self._processes = WorkerProcesses(threads)
+        self._processes = WorkerProcesses(threads, _ENVIRONMENT)
         self._seconds = 0.0  # that all threads together have spent
 
     def process(self, batch: Batch) -> Outcome:

@@ -8,7 +8,7 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Future
 from typing import Any, TypeVar
 
@@ -54,8 +54,9 @@ class SharedBlock:
 class WorkerProcesses:
     """A pool that starts on request, and again after a worker has died. Any thread may use it."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, environment: Mapping[str, str] | None = None) -> None:
         self._count = count
+        self._environment = environment
         self._can_start = sys.platform == "linux" and not getattr(sys, "frozen", False)
         self._pool: Any = None
         self._lock = threading.Lock()
@@ -66,7 +67,7 @@ class WorkerProcesses:
         with self._lock:
             if self._pool is None and self._can_start:
                 try:
-                    self._pool = _started_pool(self._count)
+                    self._pool = _started_pool(self._count, self._environment)
                 except Exception:  # Threads give the same pixels.
                     self._can_start = False
             return self._can_start
@@ -120,11 +121,15 @@ class WorkerProcesses:
         self._spare_blocks.clear()
 
 
-def _started_pool(count: int) -> Any:
+def _started_pool(count: int, environment: Mapping[str, str] | None = None) -> Any:
     """A pool whose workers have shown that they can run, and can open our shared memory."""
     context = LokyContext()  # By name, it would be joblib's copy of loky in any program that imports scikit-learn.
     pool = loky.ProcessPoolExecutor(
-        count, context=context, initializer=worker.start_worker, initargs=[os.getpid()], env=_ENVIRONMENT
+        count,
+        context=context,
+        initializer=worker.start_worker,
+        initargs=[os.getpid()],
+        env={**_ENVIRONMENT, **(environment or {})},
     )
     block = SharedBlock(1)
     # The first task starts the workers. They inherit this mask, so that Ctrl-C does not reach them as they import.
