@@ -69,7 +69,7 @@ class Chunk:
     """
 
     samples: list[Sample | Reject]
-    contents: list[Content]  # emptied once decoded
+    contents: list[Any]  # each a `Content`, or a video's `StoredVideo`. It is emptied once decoded.
     headers: np.ndarray  # of `HEADER`
     labels: list[Any]  # empty without labels
     steps: list[StepPart]  # which steps the rows belong to

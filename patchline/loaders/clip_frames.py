@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from patchline.errors import BadImageError
 from patchline.loaders import draws
 from patchline.loaders.probe.video_info import VideoInfo
 from patchline.loaders.window import Window
@@ -9,9 +10,16 @@ from patchline.processors.video.plan import Clip
 from patchline.processors.video.sampling import Sampling
 
 
-def window_of(image: object, info: VideoInfo) -> range:
-    """The frames of a sample whose image is a whole video or a `Window`."""
-    return info.frames_between(image.start, image.end) if isinstance(image, Window) else range(info.num_frames)
+def frames_of(image: object, info: VideoInfo) -> range:
+    """The frames of a sample whose image is a whole video or a `Window`. Raises BadImageError."""
+    if not isinstance(image, Window):
+        return range(info.num_frames)
+    if image.start > info.duration + 1 / info.fps:
+        raise BadImageError(
+            f"empty: the window starts at {image.start:g} s, but the video ends at {info.duration:g} s. "
+            "If the file has changed, open the source again"
+        )
+    return info.frames_between(image.start, image.end)
 
 
 def random_window(frames: range, info: VideoInfo, seconds: float, seed: int, epoch: int, key: str) -> range:

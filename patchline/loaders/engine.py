@@ -18,7 +18,7 @@ from patchline.loaders.chunk import Chunk, FinishedChunk, Times
 from patchline.loaders.collate import Collated, Collator, Load
 from patchline.loaders.decode.backend import Backend
 from patchline.loaders.decode.decoders import DaliOps
-from patchline.loaders.decode.video.clips import ClipDecoder
+from patchline.loaders.decode.video.clips import ClipDecoder, run_pixels
 from patchline.loaders.geometry_table import GeometryTable
 from patchline.loaders.labels import Labels
 from patchline.loaders.probe.prober import Prober
@@ -52,6 +52,7 @@ class StageFunctions:
     collator: Callable[[Load], Collator]
     remote_threads: DaemonThreads
     thread_pool: ThreadPoolExecutor
+    video_threads: DaemonThreads
     targets: TargetReader | None  # only with masks or boxes
 
     def new_collator(self) -> Collator:
@@ -125,7 +126,7 @@ class Engine:
         length = self._chunk_samples if join_steps else self._batch_size
         read_threads = max(_READ_THREADS, math.ceil((config.url_concurrency or _MIN_READS) / length))
         stages = [
-            Stage("read", functions.read, read_threads, may_stall=True, executor=functions.remote_threads),
+            Stage("read", functions.read, read_threads, may_stall=True, executors=[functions.remote_threads]),
             Stage("probe", functions.probe, _PROBE_THREADS),
             *([Stage("targets", functions.targets, read_threads, may_stall=True)] if functions.targets else []),
             Stage(
@@ -134,7 +135,7 @@ class Engine:
                 max(_DECODE_THREADS, math.ceil(self._threads / (length if self._media == "images" else 1))),
                 cost=lambda chunk: chunk.device_pixels,
                 budget=_DECODING_BATCHES * config.max_batch_pixels,
-                executor=functions.thread_pool,
+                executors=[functions.thread_pool, functions.video_threads],
             ),
             Stage("collate", functions.new_collator()),
         ]
@@ -172,7 +173,8 @@ class Engine:
         follower = functools.partial(TargetFollower, device=stream.device) if targets else None
         decode = functools.partial(decoders.finish, planners=planners, thread_pool=thread_pool, follower=follower)
         collator = functools.partial(Collator, self._processors, stream, config.max_batch_pixels)
-        functions = StageFunctions(read, probe, decode, collator, remote_threads, thread_pool, targets)
+        video_threads = DaemonThreads(self._threads, "patchline-video")
+        functions = StageFunctions(read, probe, decode, collator, remote_threads, thread_pool, video_threads, targets)
         return functions if self._media == "images" else self._with_video(functions, epoch)
 
     def _with_video(self, functions: StageFunctions, epoch: int) -> StageFunctions:
@@ -180,8 +182,9 @@ class Engine:
         config, decoders = self._config, self._backend.decoders()
         plans = [processor.video for processor in self._processors if processor.video is not None]
         video, augment = decoders.video(config.max_image_pixels), decoders.augmenters.get(config.augment)
-        decode = ClipDecoder(plans, config, self._media, epoch, video, augment, self._backend.stream, functions.decode)
-        return replace(functions, probe=VideoProber(self._media, functions.probe), decode=decode)
+        threads, stream = functions.video_threads, self._backend.stream
+        decode = ClipDecoder(plans, config, epoch, video, threads, augment, stream, functions.decode)
+        return replace(functions, probe=VideoProber(functions.probe, run_pixels(config)), decode=decode)
 
     def release(self) -> None:
         """Free the decoders. The next pass starts new ones."""

@@ -18,18 +18,20 @@ from patchline.loaders.chunk import HEADER, POSITION, Chunk, Content, Route, Ste
 from patchline.loaders.labels import Labels
 from patchline.loaders.pixels import Pixels
 from patchline.loaders.probe import compiled
-from patchline.loaders.probe.video_rows import video_in_place
 from patchline.loaders.recent import RecentResults
 from patchline.loaders.sample import Reject, Sample, read_bytes, with_field
 from patchline.loaders.schedule.steps import Step
 from patchline.loaders.sources.members import Member
-from patchline.loaders.window import Window
+from patchline.loaders.sources.videos import StoredVideo, fetch_video, is_video, may_be_video
 
 REMOTE_READS = 192  # at a time, unless the user sets it. At 100 ms each, 1,000 images a second take over 100.
-REMOTE_VIDEO_READS = 16  # Each is held in memory whole.
+REMOTE_VIDEO_READS = 16  # Each may take a large temporary file.
 _REMEMBERED_VIDEOS = 4
+_DECODED_IMAGE = "not a video: it is a decoded image. Set media to all to take both"
 _BLOCK_BYTES_PER_SAMPLE, _SMALLEST_BLOCK, _LARGEST_BLOCK = 2**20, 2**23, 2**26
 _FILLED_SHARE = 0.85  # of a block, which leaves room for files that are larger than the latest ones
+
+_Outcome = Content | StoredVideo | Reject  # of reading one row
 
 
 class BlockPool:
@@ -64,7 +66,7 @@ class Reader:
         media: Media = "images",
     ) -> None:
         self._media = media
-        self._videos: RecentResults[bytes] = RecentResults(_REMEMBERED_VIDEOS)
+        self._videos: RecentResults[StoredVideo] = RecentResults(_REMEMBERED_VIDEOS)
         self._remote_reads = remote_reads
         self._timeout = timeout
         self._max_samples = max_samples
@@ -115,7 +117,7 @@ class Reader:
         if self._labels is not None:
             chunk.samples, chunk.labels = self._labels.look_up(chunk.samples)
         while chunk.steps:
-            chunk.contents, unread = self._read_without_gil(self._without_local_videos(chunk.samples))
+            chunk.contents, unread = self._read_without_gil(chunk.samples)
             done, chunk = chunk.split(self._read_rest_of_sample(chunk, self._read_in_python(chunk, unread)))
             if done_bytes := sum(map(len, done.contents)):
                 fitting = int(_FILLED_SHARE * self._blocks.block_bytes * len(done.samples) / done_bytes)
@@ -123,16 +125,12 @@ class Reader:
             yield done
             del done  # Its block is free again as soon as it is decoded.
 
-    def _without_local_videos(self, samples: list[Sample | Reject]) -> list[Sample | Reject]:
-        """The samples, with nothing to read in place of each video that the decoder can open itself."""
-        if self._media == "images":
-            return samples
-        places = (isinstance(sample, Sample) and video_in_place(sample.image, self._media) for sample in samples)
-        return [Sample(sample.id, b"") if place else sample for sample, place in zip(samples, places, strict=True)]
-
     def _read_without_gil(self, samples: list[Sample | Reject]) -> tuple[list[Any], list[int]]:
         """The contents of as many samples as fit a block, and the rows among them that are still to be read."""
         contents: list[Any] = [getattr(sample, "image", None) for sample in samples]
+        if self._media != "images":  # Whatever may be a video is left to `_read_one`.
+            is_left = (isinstance(sample, Sample) and may_be_video(sample, self._media) for sample in samples)
+            contents = [None if left else x for x, left in zip(contents, is_left, strict=True)]
         locations = [
             None if type(x) is bytes else x.range if isinstance(x, Member) else local_path(x) for x in contents
         ]
@@ -159,8 +157,8 @@ class Reader:
     def _read_concurrently(self, chunk: Chunk, rows: list[int]) -> int:
         """Start another read whenever one ends, so that a slow server holds up no other row of the chunk."""
         waiting = deque(rows)
-        running: dict[Future[Content | Reject], int] = {}
-        ended: SimpleQueue[Future[Content | Reject]] = SimpleQueue()
+        running: dict[Future[_Outcome], int] = {}
+        ended: SimpleQueue[Future[_Outcome]] = SimpleQueue()
         read_so_far = 0
         while True:
             while waiting and len(running) < self._remote_reads and read_so_far <= self._blocks.block_bytes:
@@ -182,12 +180,12 @@ class Reader:
                 _fill(chunk, row, self._read_one(chunk.samples[row]))
         return end
 
-    def _read_one(self, sample: Sample | Reject) -> Content | Reject:
+    def _read_one(self, sample: Sample | Reject) -> _Outcome:
         if isinstance(sample, Sample) and isinstance(sample.image, Pixels):
-            return b""
+            return Reject(sample.id, _DECODED_IMAGE) if self._media == "video" else b""
         try:
-            if isinstance(sample, Sample) and isinstance(window := sample.image, Window):
-                return self._videos.get(window.video, lambda: window.read(self._max_file_bytes))
+            if isinstance(sample, Sample) and is_video(sample, self._media):
+                return self._videos.get(sample.image, lambda: fetch_video(sample.image, self._max_file_bytes))
             return read_bytes(sample, self._max_file_bytes) if isinstance(sample, Sample) else sample
         except BadImageError as error:
             return Reject(sample.id, str(error))
@@ -215,11 +213,13 @@ def _chunk_of(steps: list[Step]) -> Chunk:
     return Chunk(rows, [], np.zeros(len(rows), HEADER), [], parts, np.array(positions, POSITION))
 
 
-def _fill(chunk: Chunk, row: int, content: Content | Reject) -> int:
+def _fill(chunk: Chunk, row: int, content: _Outcome) -> int:
     """Put what reading gave into its row. Returns its length."""
     if isinstance(content, Reject):
         chunk.samples[row] = content
         chunk.headers["route"][row] = Route.REJECTED
         content = b""
+    elif isinstance(content, StoredVideo):
+        chunk.headers["route"][row] = Route.VIDEO
     chunk.contents[row] = content
     return len(content)

@@ -22,7 +22,7 @@ class Stage:
 
     A thread keeps each result until the next stage has taken it, so a stage holds at most one result per thread. With
     `cost`, an input also waits until those in the stage cost no more than `budget` together with it. A stage that
-    `may_stall` waits for the outside world, so closing does not wait long for it. `executor` is one that it uses.
+    `may_stall` waits for the outside world, so closing does not wait long for it. It uses `executors`.
     """
 
     name: str
@@ -31,7 +31,7 @@ class Stage:
     cost: Callable[[Any], int] = lambda item: 0
     budget: int = 0
     may_stall: bool = False
-    executor: Executor | None = None
+    executors: Sequence[Executor] = ()
 
 
 class _Mailbox:
@@ -74,15 +74,15 @@ class _RunningStage:
         for mailbox in self._mailboxes:
             mailbox.results.put(_END)
             mailbox.receipts.put(None)
-        if self.stage.executor is not None:
-            self.stage.executor.shutdown(wait=False, cancel_futures=True)
+        for executor in self.stage.executors:
+            executor.shutdown(wait=False, cancel_futures=True)
 
     def join(self) -> None:
         for thread in self.threads:
             if thread.is_alive():
                 thread.join()
-        if self.stage.executor is not None:
-            self.stage.executor.shutdown()
+        for executor in self.stage.executors:
+            executor.shutdown()
 
     def _work(self, mailbox: _Mailbox) -> None:
         while not self._stop.is_set():

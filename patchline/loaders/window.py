@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from patchline.io.files import Blob, is_remote
@@ -18,6 +18,8 @@ class Window(Blob):
     video: bytes | str | os.PathLike[str] | Blob  # what the sample's image would be without `clip_seconds`
     start: float
     end: float
+    # The windows of one video share this. What is remembered under it does not keep the video's bytes or shard alive.
+    key: object = field(default_factory=object, compare=False, repr=False)
 
     @property
     def remote(self) -> bool:  # type: ignore[override]

@@ -100,7 +100,7 @@ def test_closing_ends_the_threads_the_generators_and_the_executors():
             closed.append(item)
 
     executor = ThreadPoolExecutor(1)
-    stages = [Stage("endless", endless, 4, cost=lambda item: 1, budget=2), Stage("pass", once, 2, executor=executor)]
+    stages = [Stage("endless", endless, 4, cost=lambda item: 1, budget=2), Stage("pass", once, 2, executors=[executor])]
     pipeline = StagePipeline(endless("source"), stages, stop := threading.Event())
     results = iter(pipeline)
     assert next(results) == executor.submit(str, "source").result()
@@ -136,7 +136,7 @@ def test_closing_does_not_wait_for_a_read_that_is_stuck(monkeypatch):
     def read(item):
         yield executor.submit(request).result() if item else item
 
-    with running([0, 1], Stage("read", read, may_stall=True, executor=executor)) as results:
+    with running([0, 1], Stage("read", read, may_stall=True, executors=[executor])) as results:
         assert next(iter(results)) == 0
         assert is_stuck.wait(PATIENCE)
     assert was_released == []

@@ -78,5 +78,7 @@ def _open_rare_format(data: bytes) -> ImageFile.ImageFile:
     with blame_the_file("image"), contextlib.suppress(Image.UnidentifiedImageError):
         return Image.open(io.BytesIO(data), formats=[name for name in names if name not in _NEVER_OPENED])
     if is_video(data):
-        raise BadImageError(f"not an image: it is a video. {HOW_TO_INCLUDE_VIDEOS}")
+        raise BadImageError(
+            f"not an image: it is a video. {HOW_TO_INCLUDE_VIDEOS}. Under all, a video must not have an image's name"
+        )
     raise BadImageError(why_not_an_image(data))

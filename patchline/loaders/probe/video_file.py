@@ -85,7 +85,7 @@ class _Window:
 def _blame_the_read() -> Iterator[None]:
     try:
         yield
-    except OSError as error:
+    except (OSError, ValueError) as error:  # A path with a null character gives the latter.
         raise BadImageError(unreadable(error)) from error
 
 

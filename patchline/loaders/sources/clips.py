@@ -83,18 +83,19 @@ def _windows(items: Sequence[Sample | Reject], durations: Sequence[Duration], se
             reason = f"too large: its {duration:,.0f} s give over {MAX_WINDOWS:,} windows. Raise source.clip_seconds"
             cut.append(Reject(item.id, reason))
         else:
-            cut += (_window(item, start, end) for start, end in window_times(duration, seconds))
+            key = object()
+            cut += (_sample_of(item, Window(item.image, *times, key)) for times in window_times(duration, seconds))
     return cut
 
 
-def _window(video: Sample, start: float, end: float) -> Sample:
-    times: dict[str, Any] = {"start": start, "end": end}
+def _sample_of(video: Sample, window: Window) -> Sample:
+    times: dict[str, Any] = {"start": window.start, "end": window.end}
     # A table's row may leave its heavy columns unread, and a copy would read them.
     metadata: Any = video.metadata
     metadata = times | metadata if isinstance(metadata, dict) else ChainMap(metadata, times)
-    window = with_field(video, "id", window_id(video.id, start, end))
-    window = with_field(window, "image", Window(video.image, start, end))
-    return with_field(window, "metadata", metadata)
+    sample = with_field(video, "id", window_id(video.id, window.start, window.end))
+    sample = with_field(sample, "image", window)
+    return with_field(sample, "metadata", metadata)
 
 
 def _with_times_renamed(columns: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,23 +4,20 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from patchline.configs.job import MAX_FILE_BYTES, Media
 from patchline.devices import usable_cores
 from patchline.errors import BadImageError
-from patchline.io.files import File, local_path
+from patchline.io.files import File
 from patchline.io.locations import content_of
 from patchline.io.remote_files import HttpFile, RemoteFile
 from patchline.io.waiting import raise_if_stopped
 from patchline.loaders.decode.video.decoder import VideoDecoder
-from patchline.loaders.pixels import Pixels
-from patchline.loaders.probe.video_file import Location
 from patchline.loaders.probe.video_info import VideoInfo
 from patchline.loaders.sample import Reject, Sample
 from patchline.loaders.sources.listing import look_at_many
-from patchline.loaders.sources.media import KINDS
-from patchline.loaders.sources.members import Member, MemoryRange, head_of
+from patchline.loaders.sources.videos import StoredVideo, fetch_video, is_video, may_be_video
 from patchline.loaders.sources.zip_member import ZipMember
 from patchline.loaders.window import Window
 
@@ -46,7 +43,7 @@ class Prober:
 
     def durations(self, items: Sequence[Sample | Reject], media: Media) -> list[Duration]:
         """The seconds of each video among the items, or its reject. Many are probed at once."""
-        due = {row: item for row, item in enumerate(items) if isinstance(item, Sample) and _may_be_video(item, media)}
+        due = {row: item for row, item in enumerate(items) if _may_be_whole_video(item, media)}
         each: Any = look_at_many if len(due) > 1 else map
         found: list[Duration] = [None] * len(items)
         for row, duration in zip(due, each(lambda sample: self._duration(sample, media), due.values()), strict=True):
@@ -54,10 +51,11 @@ class Prober:
             found[row] = duration
         return found
 
-    def index(self, video: Any) -> VideoInfo:
+    def index(self, image: Any, limit: int) -> VideoInfo:
         """A video's size and the times of all its frames. Raises BadImageError."""
         with self._turns:
-            return self._decoder.probe(_location(video))
+            video = fetch_video(image, limit)
+            return self._decoder.probe(video.location)
 
     def _duration(self, sample: Sample, media: Media) -> Duration:
         try:
@@ -65,50 +63,31 @@ class Prober:
                 return None
             with self._turns:
                 raise_if_stopped()
-                return self._decoder.duration(_location(sample.image))
+                if (remote := _in_ranges(sample.image)) is not None:
+                    return self._decoder.duration(remote)
+                video = _fetch(sample.image)
+                return self._decoder.duration(video.location)
         except BadImageError as error:
             return Reject(sample.id, str(error))
 
 
-def _may_be_video(sample: Sample, media: Media) -> bool:
-    if isinstance(sample.image, tuple | Pixels | Window):
-        return False
-    return media == "video" or not KINDS["images"].has_extension(_file_name(sample))
+def _may_be_whole_video(item: Sample | Reject, media: Media) -> TypeGuard[Sample]:
+    return isinstance(item, Sample) and not isinstance(item.image, Window) and may_be_video(item, media)
 
 
-def is_video(sample: Sample, media: Media) -> bool:
-    """Among images, a file's first bytes decide, or its name if they are unknown. Raises BadImageError."""
-    if isinstance(sample.image, Window):
-        return True
-    if media == "video" or not _may_be_video(sample, media):
-        return _may_be_video(sample, media)
-    found = KINDS["all"].sniff(head_of(sample.image, KINDS["all"].head_bytes))
-    return KINDS["video"].has_extension(_file_name(sample)) if found is None else found == "video"
+def _in_ranges(video: Any) -> File | None:
+    """A remote file of which a worker process can fetch ranges. Others, as in `memory://`, may exist only here."""
+    file = content_of(video)
+    if isinstance(file, HttpFile) or (isinstance(file, RemoteFile) and file.filesystem.async_impl):
+        return file.anew()
+    return None
 
 
-def _file_name(sample: Sample) -> str:
-    """The name of a sample's file. A member's is in its id, and bytes in memory have none."""
-    image = sample.image
-    if isinstance(image, File):
-        return image.location
-    if isinstance(image, str | os.PathLike):
-        return os.fspath(image)
-    return sample.id if isinstance(image, Member) and not isinstance(image, MemoryRange) else ""
-
-
-def _location(video: Any) -> Location:
-    """How a worker process gets at a video. It is read whole only where a worker cannot read ranges of it."""
-    content = content_of(video)
-    if isinstance(content, bytes):
-        return content
-    if (place := local_path(content) or content.place()) is not None:
-        return place
-    # fsspec's other file systems, such as `memory://`, may exist only in this process.
-    if isinstance(content, HttpFile) or (isinstance(content, RemoteFile) and content.filesystem.async_impl):
-        return content.anew()
-    if isinstance(content, ZipMember) and content.range[2] > MAX_FILE_BYTES:
+def _fetch(video: Any) -> StoredVideo:
+    """No `max_file_bytes` is known while a source is opened, so a member that must be read whole has the default."""
+    if isinstance(video, ZipMember) and video.range[2] > MAX_FILE_BYTES and video.place() is None:
         raise BadImageError(
             f"too large: a video of over {MAX_FILE_BYTES:,} bytes must be readable in ranges. "
             "Unpack the zip file, or keep it on a local disk and store its members with `zip -0`"
         )
-    return content.read(MAX_FILE_BYTES)
+    return fetch_video(video, MAX_FILE_BYTES)

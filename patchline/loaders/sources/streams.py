@@ -15,10 +15,12 @@ from patchline.errors import BadImageError, PatchlineError
 from patchline.io.files import Blob
 from patchline.io.locations import within
 from patchline.loaders.pixels import Pixels
+from patchline.loaders.probe.video_formats import is_video
 from patchline.loaders.sample import Reject, Sample, as_id, images_of, with_field
 from patchline.loaders.sources.base import Source
 from patchline.loaders.sources.in_memory import from_memory, is_in_memory
 from patchline.loaders.sources.snapshot import snapshot_sample
+from patchline.loaders.window import files_of
 from patchline.text import is_url
 
 Entry = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | np.ndarray | torch.Tensor | Sample | Reject
@@ -61,10 +63,11 @@ class UserStream(Source):
 
 
 def add_to_head(head: list[Sample | Reject], item: Sample | Reject) -> None:
-    """Keep an item if it is among a stream's first. Fewer are kept of large images that are already decoded."""
+    """Keep an item if it is among a stream's first. Fewer are kept of large decoded images or videos in memory."""
     if len(head) < _HEAD_ENTRIES:
         pixels = sum(math.prod(image.size) for image in images_of(item) if isinstance(image, Pixels))
-        if len(head) * pixels <= _HEAD_PIXELS:
+        video_bytes = sum(len(file) for file in files_of(item) if isinstance(file, bytes) and is_video(file))
+        if len(head) * (pixels + video_bytes) <= _HEAD_PIXELS:
             head.append(item)
 
 

@@ -75,7 +75,7 @@ class Archive:
             descriptor, self._path = tempfile.mkstemp(".tar", "patchline-")
             weakref.finalize(self, Path(self._path).unlink, missing_ok=True)
             self.stream = open(descriptor, "w+b")  # noqa: SIM115
-        weakref.finalize(self, _discard, self.stream)
+        weakref.finalize(self, discard, self.stream)
         while True:
             raise_if_stopped()
             try:
@@ -113,7 +113,7 @@ class Archive:
             return stream.read(size)
 
 
-def _discard(copy: IO[bytes]) -> None:
+def discard(copy: IO[bytes]) -> None:
     """Close a temporary file. Closing repeats a write that has failed, and that failure is already reported."""
     with contextlib.suppress(OSError):
         copy.close()

@@ -20,7 +20,7 @@ from patchline.loaders.probe.pillow_header import blame_the_file, open_image
 from patchline.loaders.sample import Sample, as_id, images_of, read_bytes
 from patchline.loaders.sources import open_configured
 from patchline.loaders.sources.base import Listed
-from patchline.loaders.sources.durations import is_video
+from patchline.loaders.sources.videos import is_video
 from patchline.loaders.window import video_id_of, window_of
 from patchline.pipelines.store.folder import Folder
 from patchline.pipelines.store.ledger import Ledger
@@ -135,7 +135,7 @@ def _upright_image(sample: Sample) -> Image.Image:
 def _thumbnail(sample: Sample, media: Media, decoder: VideoDecoder) -> str:
     """Return an `img` element with the picture inlined, or an empty string if it cannot be decoded."""
     try:
-        is_clip = media != "images" and is_video(sample, media)
+        is_clip = is_video(sample, media)
         picture = middle_frame(sample, decoder) if is_clip else _upright_image(sample)
     except PatchlineError:
         return ""

@@ -16,7 +16,7 @@ from patchline.errors import BadImageError, PatchlineError
 from patchline.io.model_files import ModelFiles
 from patchline.loaders.loader import Loader
 from patchline.loaders.sample import Sample
-from patchline.loaders.sources.durations import is_video
+from patchline.loaders.sources.videos import is_video
 from patchline.loaders.window import video_id_of, window_of
 from patchline.pipelines.extract.models import PinnedModel, pin_model
 from patchline.pipelines.store.manifest import Manifest

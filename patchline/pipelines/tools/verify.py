@@ -14,11 +14,10 @@ from patchline.encoders.load import build_encoder, model_config, with_model_defa
 from patchline.errors import BadImageError, first_line
 from patchline.io.model_files import ModelFiles
 from patchline.loaders.loader import Loader
-from patchline.loaders.probe.video_rows import video_in_place
 from patchline.loaders.sample import Reject, Sample, read_bytes
 from patchline.loaders.sources import open_configured
 from patchline.loaders.sources.base import Listed
-from patchline.loaders.sources.durations import is_video
+from patchline.loaders.sources.videos import fetch_video, is_video
 from patchline.loaders.window import Window
 from patchline.pipelines.extract.media import check_media, check_model_media
 from patchline.pipelines.tools import reference
@@ -124,8 +123,8 @@ class _ReferenceProcessors:
             assert self._images is not None
             return self._images(reference.reference_image(read_bytes(sample, self._limit)), return_tensors="pt")
         assert self._clips is not None
-        location = video_in_place(sample.image, "video") or read_bytes(sample, self._limit)
-        return self._clips(location, sample.image if isinstance(sample.image, Window) else None, clip)
+        video = fetch_video(sample.image, self._limit)
+        return self._clips(video.location, sample.image if isinstance(sample.image, Window) else None, clip)
 
 
 def _choose(items: Iterable[Sample | Reject], count: int) -> list[Sample | Reject]:
@@ -155,7 +154,7 @@ def _one_by_one(items: Iterable[Sample | Reject]) -> Iterator[Sample | Reject]:
 def _in_memory(item: Sample | Reject, job: Job) -> Sample | Reject:
     """Read a sample's bytes once, so that both sides of the comparison see the same. A video is left where it is."""
     try:
-        if isinstance(item, Reject) or (job.source.media != "images" and is_video(item, job.source.media)):
+        if isinstance(item, Reject) or is_video(item, job.source.media):
             return item
         return Sample(item.id, read_bytes(item, job.loader.max_file_bytes))
     except BadImageError as error:

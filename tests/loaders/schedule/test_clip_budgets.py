@@ -1,6 +1,5 @@
 """`max_patches` over ranks, with windows of videos whose frames have uneven times."""
 
-
 import pytest
 
 import patchline

@@ -3,31 +3,34 @@
 import dataclasses
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from patchline.configs.job import LoaderConfig, Media
+from patchline.configs.job import LoaderConfig
 from patchline.errors import BadImageError
 from patchline.loaders.chunk import POSITION, Chunk, FinishedChunk, Resized, Route, Times
-from patchline.loaders.clip_frames import random_window, sample_clip, window_of
+from patchline.loaders.clip_frames import frames_of, random_window, sample_clip
 from patchline.loaders.decode.decoded import Decoded
 from patchline.loaders.decode.render import Augment, render
 from patchline.loaders.decode.video.decoder import VideoDecoder
 from patchline.loaders.geometry_table import GeometryTable
 from patchline.loaders.probe.video_file import Location
 from patchline.loaders.probe.video_info import VideoInfo
-from patchline.loaders.probe.video_rows import video_in_place
-from patchline.loaders.recent import RecentResults
+from patchline.loaders.recent import REMEMBERED_INDEXES, RecentResults
 from patchline.loaders.side_stream import SideStream
 from patchline.loaders.views import ViewPlanner, Views, draw_keys
-from patchline.loaders.window import Window
 from patchline.ops._views import upright_sizes
 from patchline.processors.video.plan import Clip, VideoPlan
 
-_RUN_PIXELS = 2**25  # So many are decoded at a time, which is 16 frames of 1080p.
-_REMEMBERED_INDEXES = 256
+_RUN_PIXELS = 2**25  # 16 frames of 1080p
+
+
+def run_pixels(config: LoaderConfig) -> int:
+    """How many pixels of one video are decoded at a time."""
+    return min(_RUN_PIXELS, config.max_batch_pixels)
 
 
 class _Planned(NamedTuple):
@@ -43,9 +46,9 @@ class ClipDecoder:
 
     plans: Sequence[VideoPlan]
     config: LoaderConfig
-    media: Media
     epoch: int
     decoder: VideoDecoder
+    threads: Executor  # They wait for the decoder, so that closing a pass need not.
     augment: Augment | None
     stream: SideStream
     decode_images: Callable[[Chunk], Iterator[FinishedChunk]]
@@ -54,7 +57,7 @@ class ClipDecoder:
         config = self.config
         self._tables = [GeometryTable(plan.frames, None) for plan in self.plans]
         self._planners = [ViewPlanner(table, config.augment, config.seed, self.epoch) for table in self._tables]
-        self._indexes: RecentResults[VideoInfo] = RecentResults(_REMEMBERED_INDEXES)
+        self._indexes: RecentResults[VideoInfo] = RecentResults(REMEMBERED_INDEXES)
 
     def __call__(self, chunk: Chunk) -> Iterator[FinishedChunk]:
         if not len(chunk.rows_on(Route.VIDEO)):
@@ -72,13 +75,10 @@ class ClipDecoder:
 
     def _finish(self, chunk: Chunk) -> list[Resized]:
         image = getattr(chunk.samples[0], "image", None)
-        location = chunk.contents[0] if len(chunk.contents[0]) else video_in_place(image, self.media) or b""
-        if isinstance(image, Window) and not isinstance(location, bytes | np.ndarray):
-            info = self._indexes.get(image.video, lambda: self.decoder.probe(location))
-        else:
-            info = self.decoder.probe(location)
+        location = chunk.contents[0].location
+        info = self._indexes.get(image, lambda: self.threads.submit(self.decoder.probe, location).result())
         chunk.headers["size"], chunk.headers["orientation"] = (info.height, info.width), info.orientation
-        window = window_of(image, info)
+        window = frames_of(image, info)
         if seconds := self.config.augment.window_seconds:
             [key] = draw_keys(chunk, np.arange(1))
             window = random_window(window, info, seconds, self.config.seed, self.epoch, key)
@@ -124,9 +124,10 @@ class ClipDecoder:
         """Decode each frame that any processor wants once, and yield each processor's bytes for a run of them."""
         wanted = np.unique(np.concatenate([clip.frames for clip, _ in planned]))
         frame_pixels = info.height * info.width
-        length = max(min(_RUN_PIXELS, self.config.max_batch_pixels) // frame_pixels, 1)
+        length = max(run_pixels(self.config) // frame_pixels, 1)
         for run in np.split(wanted, range(length, len(wanted), length)):
-            pixels = torch.from_numpy(self.decoder.decode(location, info, run).reshape(-1)).to(self.stream.device)
+            frames = self.threads.submit(self.decoder.decode, location, info, run).result()
+            pixels = torch.from_numpy(frames.reshape(-1)).to(self.stream.device)
             rendered = []
             for plan, (clip, views) in zip(self.plans, planned, strict=True):
                 rows = np.flatnonzero(np.isin(clip.frames, run))
@@ -135,4 +136,5 @@ class ClipDecoder:
                 numbers = None if views.numbers is None else views.numbers[is_in_run]
                 part = Views(views.table[is_in_run], views.rows[is_in_run], numbers)
                 rendered.append(render(plan.frames, [decoded], part, self.augment, self.stream.device))
+            del frames, pixels, decoded  # They would stay while the next run is decoded.
             yield rendered

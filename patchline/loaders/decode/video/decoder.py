@@ -1,16 +1,19 @@
 """Probing and decoding videos in worker processes, so that a crash or a hang of FFmpeg costs only one file."""
 
 import contextlib
+import functools
 import os
 import queue
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from typing import Any, TypeVar
 
+import fsspec
 import numpy as np
 
 from patchline.errors import BadImageError
 from patchline.io.files import File
+from patchline.io.remote_files import HttpFile
 from patchline.io.waiting import current_timeout
 from patchline.loaders.decode.cpu.processes import SharedBlock, WorkerProcesses
 from patchline.loaders.decode.video import worker
@@ -73,7 +76,11 @@ class VideoDecoder:
         with self._idle_worker() as process:
             if process is None:
                 return read_duration(location, current_timeout())
-            return self._run(process, read_duration, location, current_timeout())
+            task: Callable[..., float] = read_duration
+            if isinstance(location, HttpFile):
+                settings = {scheme: fsspec.config.conf.get(scheme, {}) for scheme in ("http", "https")}
+                task = functools.partial(worker.with_web_settings, settings, read_duration)
+            return self._run(process, task, location, current_timeout())
 
     def decode(self, location: Location, info: VideoInfo, indices: Sequence[int] | np.ndarray) -> np.ndarray:
         """Decode some frames to RGB, as they are stored: `info.orientation` is not applied.

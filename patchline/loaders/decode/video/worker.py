@@ -1,7 +1,7 @@
 """What a worker process does with one video. This imports no torch, so workers start fast."""
 
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from patchline.loaders.decode.video.frames import read_frames
@@ -26,6 +26,14 @@ def watched(task: Callable[..., _T], seconds: float, *args: Any) -> _T:
         return task(*args, on_packet=restart_timer)
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def with_web_settings(settings: Mapping[str, Any], task: Callable[..., _T], *args: Any, **options: Any) -> _T:
+    """Run `task` with fsspec's settings for HTTP as the parent has them, since its program may have set headers."""
+    import fsspec
+
+    fsspec.config.conf.update(settings)
+    return task(*args, **options)
 
 
 def decode_shared(

@@ -77,7 +77,7 @@ def test_a_local_video_is_not_read_whole(tmp_path, model, video):
 def test_the_windows_of_a_url_share_one_download(site, model, video):
     site.files["a.mp4"] = video
     url = f"{site.url}/a.mp4"
-    found, _ = load([Sample(str(at), Window(url, at, at + 2)) for at in (0, 2)], model)
+    found, _ = load([Sample(str(at), Window(url, at, at + 2, key=url)) for at in (0, 2)], model)
     assert [shown(batch) for batch in found.values()] == [[0, 10], [20, 30]]
     assert len(site.gets()) == 1
 
