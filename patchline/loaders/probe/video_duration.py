@@ -8,7 +8,7 @@ from patchline.io.waiting import url_timeout
 from patchline.loaders.probe.video import probe
 from patchline.loaders.probe.video_file import Location, VideoFile, blame_the_video, open_video, stamp_of
 
-# The time of these containers never jumps back, and their index leads to the last key frame.
+# The index of these containers leads to the last key frame, and their time jumps back only where files were joined.
 _INDEXED = ("mov", "matroska", "avi")
 _REORDERED_PACKETS = 32  # The frame that is shown first is among so many of the first that are stored.
 _PAST_ANY_END = 2**52
@@ -29,18 +29,22 @@ def read_duration(location: Location, timeout: float, on_packet: Callable[[], ob
 
 
 def _from_both_ends(file: VideoFile) -> float | None:
-    """None if either end shows no frame, as where an edit list hides them."""
+    """None if either end shows no frame, as where an edit list hides them, or if time jumps back."""
+    key_stamps: list[int] = []
 
     def spans() -> Iterator[tuple[int, int]]:
         for packet in file.packets():
             if not packet.is_discard and (stamp := stamp_of(packet)) is not None:
+                if packet.is_keyframe:
+                    key_stamps.append(stamp)
                 yield stamp, stamp + (packet.duration or 1)
 
     first = list(itertools.islice(spans(), _REORDERED_PACKETS))
     last = first
-    if len(first) == _REORDERED_PACKETS:
+    if len(first) == _REORDERED_PACKETS and key_stamps == sorted(key_stamps):
+        key_stamps.clear()
         file.seek(_PAST_ANY_END)
         last = heapq.nlargest(1, spans(), key=lambda span: span[1])
-    if not (first and last):
+    if not (first and last) or key_stamps != sorted(key_stamps):
         return None
     return float((max(end for _, end in first + last) - min(first)[0]) * file.stream.time_base)
