@@ -204,7 +204,8 @@ class Batch:
         clip_inputs = {} if plan is None or clips is None else _clip_converter(plan)(clips, dtype)
         if text is None:
             return inputs | clip_inputs
-        return with_text(stills, inputs, text, text_options, dtype, clips and Videos(clips, clip_inputs))
+        videos = None if clips is None else Videos(clips, clip_inputs)
+        return with_text(stills, inputs, text, text_options, dtype, videos)
 
 
 def _image_tensors(batch: Batch, dtype: torch.dtype) -> dict[str, Any]:

@@ -74,7 +74,8 @@ class ViewPlanner:
         table, lengths = self._geometries.look_up(sizes, counts)
         views = Views(table, rows.repeat(lengths), None)
         refused = np.flatnonzero((lengths == 0) & (counts > 0)).tolist()
-        reasons = {int(rows[at]): self._geometries.refusal(*sizes[at].tolist(), int(counts[at])) for at in refused}
+        keys = np.column_stack([sizes, counts])[refused].tolist() if refused else []
+        reasons = {int(rows[at]): self._geometries.refusal(*key) for at, key in zip(refused, keys, strict=True)}
         if reasons := reasons or self._over_budget(chunk, views):
             for row, reason in reasons.items():
                 chunk.reject(row, reason or "")

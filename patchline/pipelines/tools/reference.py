@@ -94,6 +94,7 @@ def pixel_error(batch: Batch, theirs: Mapping[str, Tensor]) -> tuple[float, floa
         return float("inf"), float("inf")
     video = batch.processor.video if any(batch.clips) else None
     plan = video.frames if video else batch.processor
+    assert plan.kind != "transformers"
     to_levels = InputNorm([1 / weight for weight in plan.affine.weight], [0, 0, 0], KINDS[plan.kind].layout)
     key = next(key for key in _PIXEL_KEYS if key in ours)
     difference = ours[key] - theirs[key]

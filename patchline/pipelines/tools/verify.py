@@ -116,7 +116,7 @@ class _ReferenceProcessors:
         if job.source.media != "video" or not (plan and plan.family):
             overrides = {key: value for key, value in job.processor.items() if key != "video"}
             self._images = reference.reference_processor(files, overrides, job.model.trust_remote_code)
-        self._clips = plan and ReferenceClips(plan, self._images)
+        self._clips = None if plan is None else ReferenceClips(plan, self._images)
 
     def __call__(self, sample: Sample, clip: Clip | None) -> Mapping[str, Any]:
         if clip is None:

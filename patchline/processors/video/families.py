@@ -1,7 +1,7 @@
 """The video processor classes that patchline implements, with the defaults that transformers gives them."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from patchline.processors.families.family import (
     BILINEAR,
@@ -64,7 +64,7 @@ _SAMPLED = _EVERY_FRAME | {"do_sample_frames": True}
 _ONE_A_SECOND = {"do_sample_frames": True, "fps": 1, "max_frames": 32, "overflow_strategy": "uniform"}
 _GEMMA = COMMON | {"image_mean": [0.0] * 3, "image_std": [1.0] * 3}
 _GEMMA |= {"patch_size": 16, "pooling_kernel_size": 3, "max_soft_tokens": 70}
-_QWEN = COMMON | {"merge_size": 2, "temporal_patch_size": 2, "min_frames": 4, "max_frames": 768}
+_QWEN: dict[str, Any] = COMMON | {"merge_size": 2, "temporal_patch_size": 2, "min_frames": 4, "max_frames": 768}
 _QWEN |= {"min_pixels": None, "max_pixels": None, "cap_pixels_per_frame": None}
 _QWEN2 = _QWEN | _EVERY_FRAME | OPENAI_NORM | {"patch_size": 14, "max_video_tokens": 128_000}
 _QWEN2 |= {"size": {"shortest_edge": 128 * 28**2, "longest_edge": 768 * 28**2}}

@@ -54,7 +54,7 @@ def video_only_processor(files: ModelFiles, overrides: Mapping[str, Any]) -> Pro
     loose = {key: value for key, value in overrides.items() if key != "video"}
     origin = Origin(f"{files.name}/{_OWN_FILE}", None, "{}").in_model(files)
     plan = _resolve_video(origin.overridden({"video": loose}).overridden({"video": overrides.get("video")}))
-    return plan and dataclasses.replace(plan.frames, video=plan)
+    return None if plan is None else dataclasses.replace(plan.frames, video=plan)
 
 
 def _resolve_video(origin: Origin) -> VideoPlan | None:

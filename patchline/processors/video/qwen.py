@@ -25,8 +25,9 @@ class ClipPixelRange(ViewRule):
 
     def views(self, height: int, width: int, count: int) -> tuple[View, ...]:
         padded = math.ceil(count / self.frames_per_patch) * self.frames_per_patch
-        limits = {"max_pixels": self._max_pixels(count), "frames": padded if self.counts_frames else 1}
-        return (View(Geometry.whole(*dataclasses.replace(self.pixel_range, **limits)(height, width))),)
+        frames = padded if self.counts_frames else 1
+        pixel_range = dataclasses.replace(self.pixel_range, max_pixels=self._max_pixels(count), frames=frames)
+        return (View(Geometry.whole(*pixel_range(height, width))),)
 
     def _max_pixels(self, count: int) -> int:
         limits = self.pixel_range
