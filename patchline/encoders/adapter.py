@@ -8,9 +8,11 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from patchline.batch import Batch, blank_batch, split_batch
+from patchline.batch import Batch
+from patchline.batch_ops import split_batch
 from patchline.configs.job import Pooling
 from patchline.encoders.base import Encoder, PatchTokens, TextTower, check_features
+from patchline.encoders.blank import blank_batch
 from patchline.encoders.heads import stored_labels, warn_of_classifier
 from patchline.encoders.shapes import PATCH_KINDS, is_encoded_singly
 from patchline.encoders.spec import EncoderSpec, FeatureSize

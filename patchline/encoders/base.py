@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from patchline.batch import Batch, by_image, frames_as_images, of_medium, replaced
+from patchline.batch import Batch
+from patchline.batch_ops import by_image, frames_as_images, of_medium, replaced
 from patchline.configs.job import FeaturesConfig, Pooling
 from patchline.devices import upload
 from patchline.encoders.layers import segment_mean

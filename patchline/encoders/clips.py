@@ -6,7 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from patchline.batch import Batch, replaced, split_batch
+from patchline.batch import Batch
+from patchline.batch_ops import replaced, split_batch
 from patchline.processors.video.plan import Clip, VideoPlan
 
 _STILL = (16, 16.0, 1.0)  # the frames, the rate and the seconds of the video that a still image stands for

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from patchline.batch import Batch, blank_batch
+from patchline.batch import Batch
 from patchline.configs.job import FeaturesConfig
 from patchline.encoders.base import Encoder, check_features
+from patchline.encoders.blank import blank_batch
 from patchline.errors import PatchlineError, first_line
 from patchline.processors.plan import Processor
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from patchline.batch import Batch, as_column, replaced, shaped
+from patchline.batch import Batch
+from patchline.batch_ops import as_column, replaced, shaped
 from patchline.devices import upload
 from patchline.errors import PatchlineError
 from patchline.loaders.chunk import FinishedChunk, Route, StepPart, Times, pick

@@ -14,7 +14,8 @@ from typing import Any, Self
 
 import torch
 
-from patchline.batch import Batch, replaced, tensors_of
+from patchline.batch import Batch
+from patchline.batch_ops import replaced
 from patchline.configs.build import build_job
 from patchline.configs.job import (
     MAX_BATCH_PIXELS,
@@ -375,7 +376,7 @@ class Loader:
         """Count the first batch, give it its views, and tie its memory to the consumer's stream. Returns the time."""
         batch = batches[0]
         self._counts.update(batches=1, images=len(batch), repeats=batch.repeats)
-        for tensor in (tensor for view in batches for tensor in tensors_of(view)):
+        for tensor in (tensor for view in batches for tensor in _tensors_of(view)):
             if tensor.is_cuda:
                 tensor.record_stream(torch.cuda.current_stream(self.device))
         if self._labels is not None and batch.labels is not None:
@@ -408,6 +409,12 @@ class Loader:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _tensors_of(batch: Batch) -> list[torch.Tensor]:
+    """List a loader's batch's tensors. The boxes of its images share their memory, so the first stand for all."""
+    fields = batch.pixels, batch.labels, batch.masks, *(batch.boxes or [])[:1], *(batch.box_indices or [])[:1]
+    return [field for field in fields if isinstance(field, torch.Tensor)]
 
 
 def _check_fit(config: LoaderConfig, processor: Processor, media: Media) -> None:

@@ -5,7 +5,7 @@ import torch
 
 import patchline
 from patchline import PatchlineError, Sample
-from patchline.batch import split_batch
+from patchline.batch_ops import split_batch
 from tests.helpers import jpeg, picture, processor_folder, reasons, write_files
 
 COUNTS = [2, 0, 1, 5, 0, 0, 3, 1, 4]

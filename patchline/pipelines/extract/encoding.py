@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from patchline.batch import Batch, split_batch
+from patchline.batch import Batch
+from patchline.batch_ops import split_batch
 from patchline.errors import PatchlineError, first_line
 from patchline.loaders.sample import Reject
 from patchline.memory import is_out_of_memory

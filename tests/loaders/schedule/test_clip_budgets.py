@@ -3,7 +3,7 @@
 import pytest
 
 import patchline
-from patchline.batch import split_batch
+from patchline.batch_ops import split_batch
 from patchline.loaders.decode.video.decoder import VideoDecoder
 from tests.clips import clip
 from tests.helpers import jpeg, processor_folder, write_files

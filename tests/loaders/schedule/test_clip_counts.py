@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 import patchline
-from patchline.batch import split_batch
+from patchline.batch_ops import split_batch
 from tests.clips import clip
 from tests.helpers import jpeg, processor_folder, write_files
 

@@ -10,7 +10,7 @@ import torch
 
 import patchline
 from patchline import PatchlineError, Sample
-from patchline.batch import split_batch
+from patchline.batch_ops import split_batch
 from patchline.loaders.decode.video.decoder import VideoDecoder
 from patchline.loaders.window import Window
 from tests.clips import audio_only, clip, number_of, numbers_of
