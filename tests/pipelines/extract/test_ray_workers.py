@@ -28,7 +28,11 @@ ON_RAY = {"run.ray": "auto", "run.workers": 2}
 def cluster():
     import ray
 
-    start_local_ray(num_cpus=2, num_gpus=0, object_store_memory=2**27)
+    # The workers inherit the environment now, before any test has set this. Without it they would run Triton's
+    # interpreter, which fails when two threads use it at once, as the threads that decode videos do.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATCHLINE_FORCE_REFERENCE", "1")
+        start_local_ray(num_cpus=2, num_gpus=0, object_store_memory=2**27)
     yield ray
     ray.shutdown()
 
@@ -97,7 +101,7 @@ def test_workers_cut_a_shards_videos_and_get_a_folders_windows(cluster, tmp_path
     video = clip(10, fps=5)
     write_files(tmp_path, {"x.tar": tar_of({"a.mp4": video}), "loose/a.mp4": video})
     settings = ON_RAY | {"source.media": "video", "source.clip_seconds": 1, "run.workers": 1}
-    embed([tmp_path / "x.tar", tmp_path / "loose"], tmp_path / "out", tiny_vit, settings)
+    assert embed([tmp_path / "x.tar", tmp_path / "loose"], tmp_path / "out", tiny_vit, settings).failed == []
     rows, _ = stored(tmp_path / "out")
     assert list(rows["start"]) == [0, 1, 0, 1]
     assert rows["embedding"].iloc[1] == pytest.approx(rows["embedding"].iloc[3], abs=1e-5)
@@ -169,6 +173,7 @@ def test_the_windows_of_videos(tmp_path, tiny_vit):
     source = write_files(tmp_path / "in", {"a.mp4": clip(60, fps=10), "b.tar": tar_of({"b.mp4": clip(30, fps=10)})})
     settings = {"source.media": "video", "source.clip_seconds": 1.0, "processor.video.fps": 2}
     paths = [source / "a.mp4", source / "b.tar"]
-    assert embed(paths, tmp_path / "ray", tiny_vit, settings | ON_RAY | {"run.workers": 1}).embedded == 9
+    report = embed(paths, tmp_path / "ray", tiny_vit, settings | ON_RAY | {"run.workers": 1})
+    assert (report.failed, report.embedded) == ([], 9)
     embed(paths, tmp_path / "alone", tiny_vit, settings)
     assert_same(tmp_path / "ray", tmp_path / "alone")
