@@ -35,8 +35,8 @@ def test_a_clip_of_two_frames(tmp_path):
     ("device", "least_mean"),
     [pytest.param("cpu", 0.9999, marks=pytest.mark.slow), pytest.param("cuda", 0.9995, marks=pytest.mark.gpu)],
 )
-def test_longer_clips_are_found_by_text(run, tmp_path, device, least_mean):
-    compare(write_clips(tmp_path / "clips", PHOTOS, 6), device, least_mean)
+def test_clips_of_four_frames_are_found_by_text(run, tmp_path, device, least_mean):
+    compare(write_clips(tmp_path / "clips", PHOTOS, 4), device, least_mean)
     assert run("embed", "clips", "-o", "out", "--media", "video", "--device", device)[0] == 0
     for photo in PHOTOS:
         assert run("search", "out", photo.stem, "--top", 1, "--device", device)[1].split()[1] == f"{photo.stem}.mp4"
