@@ -14,9 +14,9 @@ def frames_of(image: object, info: VideoInfo) -> range:
     """The frames of a sample whose image is a whole video or a `Window`. Raises BadImageError."""
     if not isinstance(image, Window):
         return range(info.num_frames)
-    if image.start > info.duration + 1 / info.fps:
+    if image.start > info.end + 1 / info.fps:
         raise BadImageError(
-            f"empty: the window starts at {image.start:g} s, but the video ends at {info.duration:g} s. "
+            f"empty: the window starts at {image.start:g} s, but the video ends at {info.end:g} s. "
             "If the file has changed, open the source again"
         )
     return info.frames_between(image.start, image.end)
@@ -25,7 +25,7 @@ def frames_of(image: object, info: VideoInfo) -> range:
 def random_window(frames: range, info: VideoInfo, seconds: float, seed: int, epoch: int, key: str) -> range:
     """A stretch of `seconds` within `frames`, which starts at any frame that leaves room for it with equal chance."""
     starts = info.times_of(slice(frames.start, frames.stop))
-    end = starts[0] + _duration(frames, info)
+    end = min(starts[0] + _duration(frames, info), info.end)
     choices = max(int(np.count_nonzero(np.round(end - starts - seconds, 6) >= 0)), 1)
     high, low = draws.draw_numbers(seed, epoch, [key])[0, draws.WINDOW].tolist()
     first = (high * draws.ONE + low) * choices // draws.ONE**2
@@ -48,5 +48,5 @@ def _duration(window: range, info: VideoInfo) -> float:
     if window.stop < info.num_frames:
         seconds = float(int(info.stamps[window.stop] - info.stamps[window.start]) * info.time_base)
     else:  # Rounding takes away the error of the subtraction, which could cost a whole second its frame.
-        seconds = round(info.duration - float(info.times_of(np.array(window.start))), 9)
+        seconds = round(info.end - float(info.times_of(np.array(window.start))), 9)
     return seconds if seconds > 0 else len(window) / info.fps

@@ -74,12 +74,13 @@ class _Scan:
         self._file = file
         self.stamps = array("q")  # in decoding order
         self.keys = array("q")  # for each key frame: the frames before it, its timestamp and its size
-        self.end = -(2**63)
+        self.end = -(2**63)  # the latest that any packet ends
+        self.last_shown = (self.end, self.end)  # the start and the end of the frame that is shown last
         self.last_stamp: int | None = None
         self.lacks_pts = False
         self.restarts = False  # whether time jumps back, as in recordings that were joined byte for byte
         self.changes_parameters = False
-        self._latest = -(2**63)
+        self._latest_dts = -(2**63)
 
     def run(self) -> Any:
         """Read every packet, and return the first frame."""
@@ -111,12 +112,14 @@ class _Scan:
             stamp = self.end if self.stamps else 0
         if packet.is_keyframe:
             self.changes_parameters |= bool(self.keys) and packet.has_sidedata("new_extradata")
-            self.restarts |= stamp < self._latest and not packet.is_discard
+            self.restarts |= stamp < self._latest_dts and not packet.is_discard
             self.keys.extend((len(self.stamps), stamp, packet.size))
         if not packet.is_discard:
             self.stamps.append(stamp)
-            self.end = max(self.end, stamp + (packet.duration or 0))
-            self._latest = max(self._latest, stamp if packet.dts is None else packet.dts)
+            end = stamp + (packet.duration or 0)
+            self.end = max(self.end, end)
+            self.last_shown = max(self.last_shown, (stamp, end))
+            self._latest_dts = max(self._latest_dts, stamp if packet.dts is None else packet.dts)
 
     def _decode(self, packet: Any) -> list[Any]:
         with contextlib.suppress(import_av().InvalidDataError):
@@ -130,8 +133,10 @@ def _describe(file: VideoFile, scan: _Scan, frame: Any) -> VideoInfo:
     in_file_order = np.frombuffer(scan.stamps, np.int64)
     stamps = np.sort(in_file_order)
     end = scan.end
+    overhang = end - scan.last_shown[1]
     if scan.restarts:
         time_base = 1 / stated_fps
+        overhang = 0
         end = len(stamps)
         stamps = np.arange(end)
 
@@ -146,12 +151,15 @@ def _describe(file: VideoFile, scan: _Scan, frame: Any) -> VideoInfo:
 
     # The order of these operations is TorchCodec's. A last bit of the rate can change how many frames are sampled.
     duration = _seconds(end, time_base) - _seconds(int(stamps[0]), time_base)
+    fps = len(stamps) / duration if duration else float(stated_fps)
+    duration = duration or float(len(stamps) / stated_fps)
     return VideoInfo(
         height=frame.height,
         width=frame.width,
         orientation=_orientation_of(frame),
-        fps=len(stamps) / duration if duration else float(stated_fps),
-        duration=duration or float(len(stamps) / stated_fps),
+        fps=fps,
+        duration=duration,
+        end=duration - _seconds(overhang, time_base),
         time_base=time_base,
         stamps=stamps,
         key_frames=keys,

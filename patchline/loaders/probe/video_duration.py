@@ -25,14 +25,15 @@ def read_duration(location: Location, timeout: float, on_packet: Callable[[], ob
         if seconds is not None:
             return seconds
         info = probe(location, None, on_packet)
-    return max(info.duration, float(info.times[-1] + info.time_base))
+    return max(info.end, float(info.times[-1] + info.time_base))
 
 
 def _from_both_ends(file: VideoFile) -> float | None:
-    """None if either end shows no frame, as where an edit list hides them, or if time jumps back."""
+    """Return the duration, or None if it takes a full scan: an edit list hides either end, or time jumps back."""
     key_stamps: list[int] = []
 
     def spans() -> Iterator[tuple[int, int]]:
+        """Yield the start and the end of each further frame, and note the key frames."""
         for packet in file.packets():
             if not packet.is_discard and (stamp := stamp_of(packet)) is not None:
                 if packet.is_keyframe:
@@ -44,7 +45,9 @@ def _from_both_ends(file: VideoFile) -> float | None:
     if len(first) == _REORDERED_PACKETS and key_stamps == sorted(key_stamps):
         key_stamps.clear()
         file.seek(_PAST_ANY_END)
-        last = heapq.nlargest(1, spans(), key=lambda span: span[1])
+        last = heapq.nlargest(1, spans())
     if not (first and last) or key_stamps != sorted(key_stamps):
         return None
-    return float((max(end for _, end in first + last) - min(first)[0]) * file.stream.time_base)
+    start, _ = min(first)
+    _, end = max(first + last)
+    return float((end - start) * file.stream.time_base)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 
+from patchline.errors import BadImageError
 from patchline.loaders.probe.formats import sniff, why_not_an_image
 
 HOW_TO_INCLUDE_VIDEOS = "To include videos, set media (--media) to video or all"
@@ -57,7 +58,11 @@ def why_not_a_video(head: bytes) -> str:
 
 
 def is_cut_short(demuxer: str, read_at: ReadAt, length: int) -> bool:
-    """Whether a file of `length` bytes ends before its container does. FFmpeg would take it for a shorter video."""
+    """Whether a file of `length` bytes ends before its container does. FFmpeg would take it for a shorter video.
+
+    Raises:
+        BadImageError: If it is several MP4 files in a row, of which FFmpeg would drop frames without an error.
+    """
     check = _LENGTH_CHECKS.get(demuxer)
     return check is not None and check(read_at, length)
 
@@ -72,6 +77,8 @@ def _mp4_is_cut_short(read_at: ReadAt, length: int) -> bool:
             size = int.from_bytes(header[8:])
         if size < 8:
             break
+        if at and header[4:8] == b"ftyp":
+            raise BadImageError("unsupported: it is several MP4 files joined byte for byte. Give them one by one")
         at += size
         if at >= length:
             return at > length and header[4:8] in _MP4_BOXES

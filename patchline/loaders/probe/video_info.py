@@ -18,7 +18,9 @@ class VideoInfo:
         width: Its width as stored.
         orientation: How to turn the frames upright, as one of EXIF's codes from 1 to 8.
         fps: The number of frames over the duration, as transformers reports it with TorchCodec.
-        duration: The seconds from the start of the first frame to the end of the last, likewise.
+        duration: The seconds from the start of the first frame to the latest end of any packet, likewise.
+        end: When the last frame ends, in seconds after the first appears. It is less than `duration` only where a
+            packet's length belongs to another frame, as after a pause in an MP4 file with B-frames.
         time_base: The seconds in one tick of a timestamp.
         stamps: Each frame's timestamp, in ascending order.
         key_frames: Where decoding can start: each such frame's index, and its packet's timestamp and size.
@@ -32,6 +34,7 @@ class VideoInfo:
     orientation: int
     fps: float
     duration: float
+    end: float
     time_base: Fraction
     stamps: np.ndarray
     key_frames: np.ndarray

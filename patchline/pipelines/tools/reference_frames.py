@@ -24,21 +24,22 @@ def find_stretch(location: Location, start: float = 0.0, end: float | None = Non
     first = Fraction(str(start))
     last = None if end is None else Fraction(str(end))
     times: list[Fraction] = []
-    closing = Fraction(0)
+    ends: list[Fraction] = []
     with contextlib.closing(_decoded(location)) as frames:
         for time, length, _ in frames:
-            closing = max(closing, time + length) if times else time + length
             times.append(time)
+            ends.append(time + length)
             if last is not None and len(times) > _REORDERED_FRAMES and times[-_REORDERED_FRAMES] - times[0] > last:
                 break
+    _, last_frames_end = max(zip(times, ends, strict=True))
     times.sort()
     inside = [at for at, time in enumerate(times) if time - times[0] >= first]
     inside = [at for at in inside if last is None or times[at] - times[0] < last]
     inside = inside or [sum(time - times[0] <= first for time in times) - 1]
     stop = inside[-1] + 1
-    opens, closes = times[inside[0]], [*times, closing][stop]
+    opens, closes = times[inside[0]], [*times, last_frames_end][stop]
     # TorchCodec subtracts two rounded times. A file of only a window's frames would start at zero.
-    duration = float(closes) - float(opens) if len(inside) == len(times) else float(closes - opens)
+    duration = float(max(ends)) - float(opens) if len(inside) == len(times) else float(closes - opens)
     return Stretch(range(inside[0], stop), duration)
 
 

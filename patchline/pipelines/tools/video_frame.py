@@ -15,7 +15,7 @@ def middle_frame(sample: Sample, decoder: VideoDecoder) -> Image.Image:
     image = sample.image
     video = fetch_video(image, MAX_FILE_BYTES)
     info = decoder.probe(video.location)
-    start, end = (image.start, min(image.end, info.duration)) if isinstance(image, Window) else (0, info.duration)
+    start, end = (image.start, min(image.end, info.end)) if isinstance(image, Window) else (0, info.end)
     index = max(info.index_at((start + end) / 2), frames_of(image, info).start)
     frame = Image.fromarray(decoder.decode(video.location, info, [index])[0])
     frame.getexif()[ExifTags.Base.Orientation] = info.orientation

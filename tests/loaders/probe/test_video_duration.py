@@ -16,6 +16,7 @@ CLIPS = {
     "edit list": {"times": range(-45, 55)},
     "fragments": {"muxer_options": {"movflags": "frag_keyframe+empty_moov"}},
     "uneven times": {"times": UNEVEN},
+    "a pause among B-frames": {"times": [*range(90), *range(130, 140)]},
     "matroska with sound": {"container": "matroska", "times": UNEVEN, "audio": True},
     "live webm": {"container": "webm", "muxer_options": {"live": "1"}},
     "avi": {"container": "avi"},
@@ -29,8 +30,25 @@ def test_it_is_what_a_full_scan_finds(options):
     data = clip(**{"frames": 100} | SMALL | options)
     info = probe(data)
     duration = read_duration(data, 1)
-    assert duration == pytest.approx(info.duration, abs=0.001)
+    assert duration == pytest.approx(info.end, abs=0.001)
     assert info.frames_between(0, duration) == range(info.num_frames)
+
+
+@pytest.mark.parametrize("lengths", [(60, 20), (20, 60)])
+@pytest.mark.parametrize("options", [{"container": "matroska"}, CLIPS["live webm"]], ids=["matroska", "live webm"])
+def test_joined_recordings_are_as_long_as_their_parts(options, lengths):
+    assert read_duration(b"".join(clip(n, **SMALL | options) for n in lengths), 1) == pytest.approx(sum(lengths) / 25)
+
+
+@pytest.mark.parametrize("options", [{}, CLIPS["fragments"]], ids=["plain", "fragments"])
+def test_joined_mp4_files_are_a_reject(options):
+    with pytest.raises(BadImageError, match=r"^unsupported: it is several MP4 files"):
+        read_duration(clip(30, **SMALL | options) * 2, 1)
+
+
+def test_a_pause_among_b_frames_does_not_outlast_the_video():
+    data = clip(20, fps=10, times=[*range(10), *range(50, 60)], **SMALL)
+    assert (read_duration(data, 1), probe(data).end) == pytest.approx((6, 6))
 
 
 @pytest.mark.parametrize("container", ["mp4", "matroska", "avi"])
