@@ -6,6 +6,8 @@ import itertools
 import threading
 from collections.abc import Iterable, Iterator
 
+from PIL import Image
+
 from patchline.configs.job import LoaderConfig, Media
 from patchline.errors import BadImageError
 from patchline.io.files import File, is_remote
@@ -13,11 +15,12 @@ from patchline.io.locations import content_of
 from patchline.io.waiting import url_timeout
 from patchline.loaders.pixels import Pixels
 from patchline.loaders.probe.formats import sniff
-from patchline.loaders.probe.pillow_header import open_image
+from patchline.loaders.probe.pillow_header import open_image, orientation_of
 from patchline.loaders.sample import Reject, Sample, images_of, read_bytes
 from patchline.loaders.schedule.clip_counts import ClipCounts
 from patchline.loaders.sources.mixture import MixedSample
 from patchline.loaders.stages import Stage, StagePipeline
+from patchline.ops._views import TRANSPOSED
 from patchline.processors.plan import Processor
 
 Counted = tuple[Sample | Reject, int]
@@ -26,10 +29,10 @@ _REMOTE_READS = 32
 
 
 class PatchCounts:
-    """An input that will be a reject counts 0. Turning an image does not change its count."""
+    """Counts the patches of each input for a token budget. An input that will be a reject counts 0."""
 
     def __init__(self, processor: Processor, config: LoaderConfig, media: Media, *, is_live: bool) -> None:
-        """A live stream may have other images under the same ids in each pass, and may pause between its entries."""
+        """Counts are remembered by id, unless `is_live`: a live stream may reuse its ids for other images."""
         self._processor = processor
         self._config = config
         self._media = media
@@ -72,21 +75,37 @@ class PatchCounts:
 
     def _patches(self, sample: Sample) -> int:
         images = images_of(sample)
-        sizes = (self._size(Sample(sample.id, image)) for image in images)
+        sizes = (self._upright_size(Sample(sample.id, image)) for image in images)
         views = (view for size in sizes for view in self._processor.views(*size, len(images)))
         return sum(self._processor.patch_count(view.geometry) for view in views)
 
-    def _size(self, sample: Sample) -> tuple[int, int]:
-        """The stored height and width. The start of a JPEG or PNG file usually has them."""
+    def _upright_size(self, sample: Sample) -> tuple[int, int]:
+        """An image's height and width after its EXIF turn, which can change the number of its tiles."""
         blob = content_of(sample.image)
         if isinstance(blob, Pixels):
-            return blob.size
+            size, orientation = blob.size, blob.orientation
+        else:
+            file = self._open_header(sample)
+            size, orientation = file.size[::-1], _orientation(file)
+        return size[::-1] if TRANSPOSED[orientation] else size
+
+    def _open_header(self, sample: Sample) -> Image.Image:
+        """Open an image without decoding it. The start of a JPEG or PNG file is usually enough for that."""
+        blob = content_of(sample.image)
         if isinstance(blob, File):
             with contextlib.suppress(Exception):  # Reading all of the file then decides.
                 head = blob.head(_HEAD_BYTES)
                 if sniff(head) in ("JPEG", "PNG"):
-                    return open_image(head).size[::-1]
-        return open_image(read_bytes(sample, self._config.max_file_bytes)).size[::-1]
+                    return open_image(head)
+        return open_image(read_bytes(sample, self._config.max_file_bytes))
+
+
+def _orientation(file: Image.Image) -> int:
+    """The turn that an opened file's size does not include yet. Pillow states a TIFF's size as it is upright."""
+    with contextlib.suppress(Exception):  # Whether damaged tags make the file a reject is for its decoder to say.
+        # PNG's own `getexif` would decode the file.
+        return 1 if file.format == "TIFF" else orientation_of(Image.Image.getexif(file))
+    return 1
 
 
 def _key(sample: Sample) -> str:
