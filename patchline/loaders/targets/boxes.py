@@ -24,6 +24,10 @@ def parse_boxes(value: Any, box_format: BoxFormat) -> np.ndarray:
     is_shaped = numbers.shape in ((0,), (4,)) or numbers.shape[1:] == (4,)
     if not (is_shaped and numbers.dtype.kind in "uif" and np.isfinite(numbers).all()):
         raise BadImageError(f"each must be four numbers, but they are {value!r:.80}")
+    if numbers.max(initial=0) <= 1 and (numbers % 1).any():  # All of them would lie within the image's first pixel.
+        raise BadImageError(
+            f"they must be in pixels, but {value!r:.80} are shares of the image: multiply them by its width and height"
+        )
     first, second = numbers.astype(np.float64).reshape(-1, 2, 2)[..., ::-1].swapaxes(0, 1)
     if box_format == "cxcywh":
         first = first - second / 2

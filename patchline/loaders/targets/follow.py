@@ -41,9 +41,11 @@ class MovedTargets(NamedTuple):
 
 
 class TargetFollower:
-    """Make it once a chunk's images are decoded, and before their views are planned: it rejects masks that misfit.
+    """Moves a chunk's masks and boxes as its images are moved.
 
-    A mask or a list of boxes has a stored size and an orientation, as an image has, and takes its place in the table.
+    A mask or a list of boxes has a stored size and an orientation, as an image has, and takes its image's place in the
+    table of views. Make the follower after the images are decoded, when their orientations are final, and before their
+    views are planned, since it rejects a sample whose mask has another size.
     """
 
     def __init__(self, chunk: Chunk, device: torch.device) -> None:
@@ -52,32 +54,31 @@ class TargetFollower:
         self._chunk = chunk
         self._device = device
         self._boxes = targets.boxes
-        self._stored = chunk.headers["size"].copy()
-        self._orientations = chunk.headers["orientation"].copy()
-        if targets.are_upright:
-            self._stored = upright_sizes(self._stored, self._orientations)
-            self._orientations[:] = 1
-        elif targets.are_upright is None and (self._orientations[chunk.live_rows()] != 1).any():
+        self._image_sizes = upright_sizes(chunk.headers["size"], chunk.headers["orientation"])
+        turns = np.where(targets.turns_in_decoder == 1, chunk.headers["orientation"], targets.turns_in_decoder)
+        self._is_image_turned = turns != 1
+        if targets.are_upright is None and self._is_image_turned[chunk.live_rows()].any():
             warnings.warn(
                 "some images have an EXIF orientation, and their masks and boxes are turned with them. If those were "
                 "drawn on the upright images, set upright_targets=True. Otherwise set it to False",
                 stacklevel=1,
             )
+        self._orientations = np.ones_like(turns) if targets.are_upright else turns
+        self._stored = upright_sizes(self._image_sizes, self._orientations)  # Swapping the sides twice undoes it.
         self._mask_sizes = self._stored.copy()
         self._mask_orientations = self._orientations.copy()
         self._masks = None if targets.masks is None else self._upload(targets.masks)
 
     def _upload(self, masks: dict[int, Mask]) -> Decoded:
+        """Reject the samples whose mask does not fit, and put the other masks on the device."""
         chunk = self._chunk
         for row in chunk.live_rows().tolist():
             self._mask_sizes[row] = masks[row].pixels.shape[:2]
-            if masks[row].orientation != 1:
-                self._mask_orientations[row] = masks[row].orientation
+            self._mask_orientations[row] = masks[row].orientation or self._orientations[row]
         sizes = upright_sizes(self._mask_sizes, self._mask_orientations)
-        image_sizes = upright_sizes(chunk.headers["size"], chunk.headers["orientation"])
-        for row in np.intersect1d(np.flatnonzero((sizes != image_sizes).any(1)), chunk.live_rows()).tolist():
-            hint = " once both are upright. Check upright_targets" if chunk.headers["orientation"][row] != 1 else ""
-            chunk.reject(row, f"bad mask: {misfit_reason(sizes[row], image_sizes[row])}{hint}")
+        for row in np.intersect1d(np.flatnonzero((sizes != self._image_sizes).any(1)), chunk.live_rows()).tolist():
+            hint = " once both are upright. Check upright_targets" if self._is_image_turned[row] else ""
+            chunk.reject(row, f"bad mask: {misfit_reason(sizes[row], self._image_sizes[row])}{hint}")
         rows = chunk.live_rows()
         pixels = np.concatenate([np.empty(0, np.uint8), *(masks[row].pixels.reshape(-1) for row in rows.tolist())])
         return Decoded(rows, starts_of(3 * sizes[rows].prod(1)), torch.from_numpy(pixels).to(self._device))
@@ -88,7 +89,10 @@ class TargetFollower:
         return MovedTargets(masks, None if self._boxes is None else self._moved_boxes(self._boxes, views))
 
     def _table(self, views: Views, stored: np.ndarray, orientations: np.ndarray) -> np.ndarray:
-        """The table with something else in each image's place. A flip may be part of the planned orientation."""
+        """A copy of the table of `views`, in which each image has this stored size and orientation instead of its own.
+
+        The planner flips a tiled or padded image by changing its orientation, so that change is carried over.
+        """
         table = views.table.copy()
         shows_image = table["source"] == 0
         rows = views.rows[shows_image]

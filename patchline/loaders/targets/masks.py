@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from patchline.devices import upload
 from patchline.errors import BadImageError
 from patchline.io.files import Blob
 from patchline.loaders.decode.cpu import png
@@ -22,10 +23,10 @@ _PNG_BIT_DEPTH_AT = 24
 
 
 class Mask(NamedTuple):
-    """A mask as it is stored."""
+    """A decoded mask, which has not been turned with its image."""
 
     pixels: np.ndarray  # uint8 `[height, width, 3]`: each class id, with its lowest byte first
-    orientation: int  # that of the mask's own EXIF tag
+    orientation: int | None  # the turn that makes it upright, or None if it has no EXIF turn and takes its image's
 
 
 def content_of_mask(value: Any) -> Any:
@@ -40,7 +41,9 @@ def load_mask(content: Any, image_size: tuple[int, int], max_file_bytes: int) ->
     if isinstance(content, bytes | str | os.PathLike | Blob):
         data = read_bytes(Sample("", content), max_file_bytes)
         with contextlib.closing(open_image(data)) as file:
-            return _decode(file, image_size, data if file.format == "PNG" else None)
+            is_turned_by_pillow = turn_in_decoder(file) != 1
+            mask = _decode(file, image_size, data if file.format == "PNG" else None)
+        return Mask(mask.pixels, 1) if is_turned_by_pillow else mask
     if isinstance(content, Image.Image):
         return _decode(content, image_size)
     try:
@@ -54,7 +57,13 @@ def load_mask(content: Any, image_size: tuple[int, int], max_file_bytes: int) ->
             f"it must be an image file, a PIL image or an array [height, width], not {type(content).__name__}"
         )
     _check_sides(values.shape[:2], image_size)
-    return Mask(_packed(values), 1)
+    return Mask(_packed(values), None)
+
+
+def turn_in_decoder(file: Image.Image) -> int:
+    """The EXIF orientation that Pillow applies by itself when it decodes an opened file. It does so only for TIFF."""
+    with blame_the_file(file.format):
+        return orientation_of(file.getexif()) if file.format == "TIFF" else 1
 
 
 def _decode(image: Image.Image, image_size: tuple[int, int], png_data: bytes | None = None) -> Mask:
@@ -67,7 +76,7 @@ def _decode(image: Image.Image, image_size: tuple[int, int], png_data: bytes | N
         values = np.asarray(image)
         orientation = orientation_of(image.getexif())
     has_unused_alpha = image.mode in ("LA", "PA", "RGBA") and (values[..., -1] == values[0, 0, -1]).all()
-    return Mask(_packed(values[..., :-1] if has_unused_alpha else values), orientation)
+    return Mask(_packed(values[..., :-1] if has_unused_alpha else values), None if orientation == 1 else orientation)
 
 
 def _check_sides(size: tuple[int, ...], image_size: tuple[int, int]) -> None:
@@ -77,10 +86,12 @@ def _check_sides(size: tuple[int, ...], image_size: tuple[int, int]) -> None:
 
 
 def misfit_reason(size: tuple[int, ...], image_size: tuple[int, ...]) -> str:
+    """Word that a mask's height and width are not its image's."""
     return f"it is {size[1]} x {size[0]}, but its image is {image_size[1]} x {image_size[0]}"
 
 
 def _packed(values: np.ndarray) -> np.ndarray:
+    """Check a mask's class ids, and spread each over the three bytes of a pixel."""
     if values.ndim == 3:
         if not values.shape[2] or (values != values[..., :1]).any():
             raise BadImageError("it has colours, not class ids. Convert it to a palette or greyscale PNG")
@@ -105,6 +116,6 @@ def class_ids(pixels: Tensor, canvases: np.ndarray, places: np.ndarray, size: tu
     if (canvases == size).all():
         return ids.view(len(canvases), *size)
     steps = np.arange(max(size)) - places[..., None]
-    is_inside = torch.from_numpy((steps >= 0) & (steps < canvases[..., None])).to(ids.device)
+    is_inside = upload(torch.from_numpy((steps >= 0) & (steps < canvases[..., None])), ids.device)
     padded = ids.new_full((len(canvases), *size), PADDING)
     return padded.masked_scatter_(is_inside[:, 0, : size[0], None] & is_inside[:, 1, None, : size[1]], ids)

@@ -1,5 +1,6 @@
 """The targets stage: each sample's mask and boxes, from its metadata. A sample with a bad one is a reject."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from typing import Any, NamedTuple
@@ -10,14 +11,17 @@ from patchline.configs.job import LoaderConfig
 from patchline.errors import BadImageError, PatchlineError
 from patchline.io.files import is_remote
 from patchline.io.waiting import url_timeout
-from patchline.loaders.chunk import Chunk, pick
+from patchline.loaders.chunk import Chunk, Route, pick
 from patchline.loaders.labels import nested_value
+from patchline.loaders.probe.formats import sniff
+from patchline.loaders.probe.pillow_header import open_image
 from patchline.loaders.targets.boxes import parse_boxes
-from patchline.loaders.targets.masks import Mask, content_of_mask, load_mask
+from patchline.loaders.targets.masks import Mask, content_of_mask, load_mask, turn_in_decoder
 from patchline.processors.geometry import ViewRule
 from patchline.processors.plan import Processor
 
 _KINDS_OF_WHOLE_IMAGES = ("images", "padded")
+_SIGNATURE_BYTES = 64
 
 
 class Targets(NamedTuple):
@@ -26,6 +30,7 @@ class Targets(NamedTuple):
     masks: dict[int, Mask] | None
     boxes: dict[int, np.ndarray] | None
     are_upright: bool | None  # `LoaderConfig.upright_targets`
+    turns_in_decoder: np.ndarray  # for each row, the orientation that its decoder applies, which no header then shows
 
 
 def check_targets(processors: Sequence[Processor], config: LoaderConfig) -> None:
@@ -48,7 +53,7 @@ def check_targets(processors: Sequence[Processor], config: LoaderConfig) -> None
 
 
 class TargetReader:
-    """Call it with a probed chunk, from any thread. It fills in the chunk's `targets`."""
+    """Fills in the `targets` of a probed chunk. Any thread may call it."""
 
     def __init__(self, config: LoaderConfig, thread_pool: Executor, remote_threads: Executor) -> None:
         self._config = config
@@ -62,7 +67,7 @@ class TargetReader:
             chunk.reject(row, f"unsupported: masks and boxes need a sample of one image, and it has {counts[row]}")
         boxes = None if config.boxes is None else self._boxes(chunk, config.boxes)
         masks = None if config.masks is None else self._masks(chunk, config.masks)
-        chunk.targets = Targets(masks, boxes, config.upright_targets)
+        chunk.targets = Targets(masks, boxes, config.upright_targets, _turns_in_decoder(chunk))
         yield chunk
 
     def _boxes(self, chunk: Chunk, name: str) -> dict[int, np.ndarray]:
@@ -91,6 +96,15 @@ class TargetReader:
     def _load_mask(self, content: Any, image_size: tuple[int, int]) -> Mask:
         with url_timeout(self._config.url_timeout):
             return load_mask(content, image_size, self._config.max_file_bytes)
+
+
+def _turns_in_decoder(chunk: Chunk) -> np.ndarray:
+    turns = np.ones(len(chunk.samples), np.int64)
+    for row in chunk.rows_on(Route.PILLOW).tolist():
+        if sniff(bytes(chunk.contents[row][:_SIGNATURE_BYTES])) == "TIFF":
+            with contextlib.suppress(BadImageError):  # The decode stage rejects such a file.
+                turns[row] = turn_in_decoder(open_image(bytes(chunk.contents[row])))
+    return turns
 
 
 def _values(chunk: Chunk, name: str, noun: str) -> dict[int, Any]:

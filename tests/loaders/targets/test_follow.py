@@ -211,3 +211,20 @@ def test_what_targets_cannot_follow_is_refused(tmp_path, family, settings, optio
         list(
             patchline.Loader(self_portraits()[:1], processor_folder(tmp_path, family, **settings), **TARGETS | options)
         )
+
+
+@pytest.mark.parametrize(("image_format", "mask_format"), [("TIFF", None), ("PNG", "TIFF"), ("TIFF", "PNG")])
+def test_a_tiff_which_pillow_turns_by_itself_is_like_any_other_file(tmp_path, image_format, mask_format):
+    source = []
+    for orientation in range(1, 9):
+        image = Image.fromarray(drawn() + 100)
+        image.getexif()[0x0112] = orientation
+        mask = encode(Image.fromarray(drawn()), mask_format, exif=image.getexif()) if mask_format else drawn()
+        source.append(
+            Sample(str(orientation), encode(image, image_format, exif=image.getexif()), {"mask": mask, "bbox": BOXES})
+        )
+    model = processor_folder(tmp_path, "ViT", size=96, resample=0)
+    with pytest.warns(UserWarning, match="set upright_targets=True"):
+        [batch] = patchline.Loader(source, model, augment={"flip": True}, **TARGETS)
+    assert len(batch) == 8
+    assert_lined_up(batch, batch.pixels[:, 0].cpu())

@@ -120,6 +120,13 @@ def test_a_box_that_is_not_four_numbers_is_a_reject(same_size):
     assert rejects[len(bad) + 1].startswith("no boxes")
 
 
+def test_boxes_in_shares_of_the_image_are_a_reject(same_size):
+    values = [[[0.5, 0.5, 0.2, 1.0]], [[0.5, 0.5, 0.2, 0.2], [9, 9, 4, 4]], [1, 1, 1, 1]]
+    _, rejects = load(values, same_size, boxes="column", box_format="cxcywh")
+    assert list(rejects) == [0]
+    assert rejects[0].startswith("bad boxes: they must be in pixels")
+
+
 def test_errors_name_the_sample(same_size):
     for image, columns, cause in [
         (IMAGE, {"bbox": [1]}, "bad boxes"),
