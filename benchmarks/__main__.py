@@ -10,6 +10,7 @@ from benchmarks.chart import RESULTS, draw
 _WITH_PHOTOS = (
     "embed",
     "siglip",
+    "float8",
     "sources",
     "urls",
     "loader",

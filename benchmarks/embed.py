@@ -1,6 +1,6 @@
 """EmbeddingGemma 2 at 280 tokens in bf16: patchline from tar shards of the web mix to Parquet, against transformers'
 model alone, as it is and with every layer under torch.compile. Our features are also compared with its float32 ones.
-On a GPU that has FP8, ours is run in float8 too.
+On a GPU that has FP8, ours is timed in float8 too; `benchmarks.float8` has that dtype's accuracy.
 
 The peer gets its inputs ready on the GPU and keeps its outputs there. Loading the weights and compiling the kernels
 are timed on neither side. Planning and starting DALI are timed on ours, and listing the source only in `whole_call`.
@@ -87,10 +87,10 @@ def our_rates(shards: Path, model: str | Path, repeats: int, dtype: str = "auto"
     return {name: spread([run[name] for run in runs]) for name in runs[0]}
 
 
-def cosines_to_float32(shard: Path, model: str, count: int, dtype: str = "auto") -> dict[str, float]:
+def cosines_to_float32(shard: Path, model: str, count: int) -> dict[str, float]:
     """The stored features of a shard's first images, against transformers in float32 on `load_image`'s pixels."""
     with tempfile.TemporaryDirectory() as output:
-        patchline.embed(shard, output, model=model, device=DEVICE, settings={"model.dtype": dtype})
+        patchline.embed(shard, output, model=model, device=DEVICE)
         rows = pq.read_table(output).slice(0, count).to_pydict()
     files = ModelFiles(model)
     peer, processor = reference.reference_model(files, torch.device(DEVICE)), reference.reference_processor(files, {})
@@ -124,22 +124,21 @@ def main() -> None:
             results["patchline_peak_torch_gb"] = round(torch.cuda.max_memory_allocated() / 1e9, 2)
 
         results["cosine_to_float32"] = cosines_to_float32(min(shards.iterdir()), model, _COMPARED_IMAGES)
+        speeds = {"EmbeddingGemma 2": ours["files_to_parquet"]["median"]}
+        ratios = {}
         if runs_float8():
             results["float8"] = our_rates(shards, model, options.repeats, "float8")
-            first_shard = min(shards.iterdir())
-            results["float8_cosine_to_float32"] = cosines_to_float32(first_shard, model, _COMPARED_IMAGES, "float8")
-        peer, ratios = reference.reference_model(ModelFiles(model), torch.device(DEVICE), DTYPE), {}
+            speeds["EmbeddingGemma 2 in float8"] = results["float8"]["files_to_parquet"]["median"]
+            speedup = speeds["EmbeddingGemma 2 in float8"] / speeds["EmbeddingGemma 2"]
+            ratios["EmbeddingGemma 2, tar shards to Parquet, float8 / our bf16"] = speedup
+        peer = reference.reference_model(ModelFiles(model), torch.device(DEVICE), DTYPE)
         for name, label in list(_PEERS.items())[: 1 if options.no_compile else 2]:
             if name == "compiled":
                 compile_layers(peer)
             rates = {size: peer_rate(peer, paths, model, size) for size in sizes}
             results[f"{name}_images_per_s_by_batch_size"] = rates
-            ratios[f"EmbeddingGemma 2, tar shards to Parquet / {label}"] = ours["files_to_parquet"]["median"] / best(
-                rates
-            )
-            if "float8" in results:
-                speedup = results["float8"]["files_to_parquet"]["median"] / best(rates)
-                ratios[f"EmbeddingGemma 2 in float8, tar shards to Parquet / {label}"] = speedup
+            for subject, speed in speeds.items():
+                ratios[f"{subject}, tar shards to Parquet / {label}"] = speed / best(rates)
     record(results, options, ratios)
 
 

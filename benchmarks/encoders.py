@@ -22,7 +22,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 import patchline
 from benchmarks.common import DEVICE, DTYPE, arguments, for_gpu, milliseconds, record, runs_float8, spread
 from benchmarks.seeded import TINY_VIT, save_qwen3_vl_embedding, save_vit
-from patchline.ops.kernels.gemm import GEMM
+from patchline.ops.kernels.gemm import CHOICES, GEMM
 from patchline.pipelines.tools.reference import last_token_features, last_token_inputs
 
 
@@ -53,6 +53,13 @@ _IMAGE_SIZE = (640, 480)
 _ROUNDS = 5
 _CALLS_IN_A_ROUND = 5
 _MIN_COSINE = 0.99  # Both sides round to bf16, so this shows only that they compute the same model.
+_MIN_FLOAT8_COSINE = 0.9
+
+
+def save_seeded(model: Model, folder: Path, *, tiny: bool) -> Path:
+    if model.class_name == _QWEN:
+        return save_qwen3_vl_embedding(folder, tiny=tiny)
+    return save_vit(folder, model.class_name, model.processor, **model.config | (TINY_VIT if tiny else {}))
 
 
 def load_peer(model: Model, folder: Path, *, compile: bool) -> Any:
@@ -87,28 +94,27 @@ def peer_call(model: Model, peer: Any, encoder: Any, batch: patchline.Batch) -> 
 
 @torch.no_grad()
 def measure(model: Model, folder: Path, smoke: bool) -> dict[str, Any]:
-    if model.class_name == _QWEN:
-        save_qwen3_vl_embedding(folder, tiny=smoke)
-    else:
-        save_vit(folder, model.class_name, model.processor, **model.config | (TINY_VIT if smoke else {}))
+    save_seeded(model, folder, tiny=smoke)
     encoder = patchline.load_encoder(folder, device=DEVICE, dtype=DTYPE)
     batch = gradient_batch(encoder, 2 if smoke else model.batch_size)
     theirs = peer_call(model, load_peer(model, folder, compile=not smoke), encoder, batch)
-    cosine = float(torch.cosine_similarity(encoder(batch), theirs().float()).mean())
-    if not cosine >= _MIN_COSINE:
-        raise SystemExit(f"{model.label}: the mean cosine between the two sides is {cosine:.4f}")
     ours = functools.partial(encoder, batch)
-    sides = {"patchline": ours, "compiled": theirs}
-    if DEVICE == "cuda":
-        sides |= {choice: mock.patch.dict(os.environ, {GEMM: choice})(ours) for choice in ("cublas", "tma", "no-tma")}
+    sides = {"patchline": ours}
+    sides |= {choice: mock.patch.dict(os.environ, {GEMM: choice})(ours) for choice in CHOICES if choice != "auto"}
     if runs_float8():
         sides["float8"] = functools.partial(patchline.load_encoder(folder, device=DEVICE, dtype="float8"), batch)
+    expected = theirs().float()
+    cosines = {name: round(float(torch.cosine_similarity(work(), expected).mean()), 6) for name, work in sides.items()}
+    for name, cosine in cosines.items():
+        if not cosine >= (_MIN_FLOAT8_COSINE if name == "float8" else _MIN_COSINE):
+            raise SystemExit(f"{model.label}: the mean cosine between {name} and the peer is {cosine:.4f}")
+    sides["compiled"] = theirs
     rates: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(2 if smoke else 1 + _ROUNDS):
         for name, work in sides.items():
             rates[name].append(len(batch) * 1000 / milliseconds(work, 1 if smoke else _CALLS_IN_A_ROUND))
     images_per_s = {name: spread(values[1:]) for name, values in rates.items()}  # The first round warms up.
-    return {"batch_size": len(batch), "mean_cosine": round(cosine, 6), "images_per_s": images_per_s}
+    return {"batch_size": len(batch), "mean_cosines_to_the_peer": cosines, "images_per_s": images_per_s}
 
 
 def main() -> None:

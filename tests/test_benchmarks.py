@@ -3,8 +3,10 @@ import json
 import sys
 
 import pytest
+import torch
 
 from benchmarks.chart import RESULTS, draw
+from benchmarks.float8 import agreement
 from tests.helpers import SAMPLES
 
 
@@ -14,6 +16,7 @@ from tests.helpers import SAMPLES
     [
         ("embed PHOTOS --no-compile", "ratios"),
         *((f"{name} PHOTOS", "ratios") for name in ("siglip", "loader", "hardware_decoder", "training", "views")),
+        ("float8 PHOTOS --speed-of clip_large --repeats 1", "ratios"),
         ("processors PHOTOS", "ratios"),
         ("sources PHOTOS --rows tar parquet web_mix --cores 1", "ratios"),
         ("urls PHOTOS", "ratio_to_target"),
@@ -34,6 +37,14 @@ def test_a_benchmark_runs_at_a_tiny_size(tmp_path, monkeypatch, command, key):
     result = json.loads((tmp_path / "result.json").read_text())
     assert (result["smoke"], bool(result[key]), "torch" in result["versions"]) == (True, True, True)
     assert ("mean nothing" in draw(tmp_path).read_text()) == (key == "ratios")
+
+
+def test_cosines_and_neighbours_kept():
+    """The third point moves from 30 to 60 degrees, so its nearest neighbour becomes the fourth."""
+    angles = torch.tensor([[0, 10, 60, 90], [0, 10, 30, 90]], dtype=torch.float64).deg2rad()
+    moved, exact = torch.stack([angles.cos(), angles.sin()], 2)
+    expected = {"mean_cosine": 0.966506, "worst_cosine": 0.866025, "neighbours_kept": 0.75}
+    assert agreement(moved, exact, neighbours=1) == expected
 
 
 def test_the_chart_shows_the_stored_ratios():
