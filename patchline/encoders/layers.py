@@ -151,7 +151,7 @@ class PreNormBlock(nn.Module):
         self.float8 = False
 
     def to_float8(self) -> None:
-        """Run the large layers in FP8. The attention's output would need a pass of its own, so `out` stays as it is."""
+        """Run the large layers in FP8. `out` stays as it is, because rounding its input would take one more kernel."""
         for layer in (self.qkv, self.mlp.up, self.mlp.down):
             Float8Weight.replace(layer, "weight")
         self.float8 = True

@@ -19,6 +19,7 @@ from patchline.encoders.shapes import PATCH_KINDS, is_encoded_singly
 from patchline.encoders.spec import Architecture, EncoderSpec
 from patchline.encoders.video_adapter import with_clip_length
 from patchline.io.model_files import DEFAULT_MODEL, OPEN_CLIP_CONFIG, ModelFiles
+from patchline.ops._triton import is_ampere_or_later
 from patchline.processors.load import resolve_processor
 from patchline.processors.plan import Processor
 
@@ -78,11 +79,9 @@ def with_model_defaults(files: ModelFiles, job: Job, stored_pooling: str | None 
 
 def build_encoder(files: ModelFiles, device: torch.device, job: Job) -> Encoder:
     spec = encoder_spec(files, device, job)
-    architecture = _architecture(files, job.features.pooling, spec.processor)
+    architecture = _checked_architecture(spec, job)
     wants_float8 = job.model.dtype == "float8"
     if wants_float8:
-        if not architecture.is_packed:
-            raise float8.no_float8(files.name, f"runs through {architecture.route}")
         float8.check_device(device)
     encoder = architecture.build(spec)
     if wants_float8:
@@ -96,7 +95,7 @@ def build_encoder(files: ModelFiles, device: torch.device, job: Job) -> Encoder:
 def feature_shape(files: ModelFiles, job: Job) -> tuple[int, int]:
     """Return the features' width, and how many vectors a typical photo gives. Only the adapter loads weights for it."""
     spec = encoder_spec(files, torch.device("cpu"), job)
-    dim, patch_size = _architecture(files, job.features.pooling, spec.processor).feature_size(spec)
+    dim, patch_size = _checked_architecture(spec, job).feature_size(spec)
     if job.features.pooling != "tokens":
         return dim, 1
     patches = spec.processor.patches if spec.processor.kind in PATCH_KINDS else None
@@ -104,8 +103,16 @@ def feature_shape(files: ModelFiles, job: Job) -> tuple[int, int]:
     return dim, spec.processor.area(*_TYPICAL_SIZE) // token_side**2
 
 
+def _checked_architecture(spec: EncoderSpec, job: Job) -> Architecture:
+    """Return the architecture that runs a job's model, or refuse a dtype that it does not have."""
+    architecture = _architecture(spec.files, job.features.pooling, spec.processor)
+    if job.model.dtype == "float8" and not architecture.is_packed:
+        raise float8.no_float8(spec.files.name, f"runs through {architecture.route}")
+    return architecture
+
+
 def _architecture(files: ModelFiles, pooling: Pooling, processor: Processor | None) -> Architecture:
-    """The packed vision transformers need images of one size from a native plan. Their adapter takes any."""
+    """Choose a model's encoder. A vision transformer is packed only if a native plan gives it images of one size."""
     is_unfit = processor is not None and (not processor.is_native or is_encoded_singly(processor))
     if is_unfit and (model_config(files) or {}).get("model_type") in VARIANTS:
         return library_adapter(files)
@@ -131,8 +138,8 @@ def encoder_spec(files: ModelFiles, device: torch.device, job: Job) -> EncoderSp
     config = model_config(files)
     if config is None:
         raise files.missing("config.json")
-    has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    automatic = torch.bfloat16 if has_bfloat16 else torch.float32  # float8 has it too, outside its own layers.
+    # With float8, this is the dtype of the layers that are not in FP8.
+    automatic = torch.bfloat16 if is_ampere_or_later(device) else torch.float32
     return EncoderSpec(
         files=files,
         config=config,

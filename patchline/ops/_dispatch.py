@@ -43,8 +43,12 @@ class Op(Generic[P, R]):
         return function(*args, **kwargs)
 
 
+def is_reference_forced() -> bool:
+    return os.environ.get(FORCE_REFERENCE, "0") not in ("", "0")
+
+
 def _may_run(backend: str) -> bool:
-    if os.environ.get(FORCE_REFERENCE, "0") not in ("", "0"):
+    if is_reference_forced():
         return False
     # torch.compile cannot trace the check, and needs a working Triton itself.
     return backend != "triton" or torch.compiler.is_compiling() or _triton.can_launch()

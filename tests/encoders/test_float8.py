@@ -12,9 +12,13 @@ from patchline import PatchlineError, ops
 from patchline.configs.build import build_job
 from patchline.encoders.load import build_encoder
 from patchline.io.model_files import ModelFiles
+from patchline.loaders.decode.video.decoder import VideoDecoder
 from patchline.ops import _triton
 from patchline.pipelines.tools.reference import reference_features, reference_inputs, reference_model
-from tests.helpers import PHOTOS, SAMPLES, jpeg, relative_error
+from patchline.pipelines.tools.reference_video import gemma_clip_inputs
+from tests.clips import clip, decode_all
+from tests.helpers import PHOTOS, SAMPLES, jpeg, relative_error, write_files
+from tests.outputs import stored
 from tests.seeded_models import SMALL, saved, seeded
 
 pytestmark = pytest.mark.filterwarnings("ignore:the CPU only simulates")
@@ -22,8 +26,8 @@ SIGLIP = "google/siglip2-base-patch16-224"
 ROUNDED_LAYERS = ("q_proj", "k_proj", "v_proj", "fc1", "fc2", "gate_proj", "up_proj", "down_proj")
 
 
-def batch_of(source, encoder):
-    with patchline.Loader(source, encoder.processor, batch_size=64, device=encoder.device) as loader:
+def batch_of(source, encoder, media="images"):
+    with patchline.Loader(source, encoder.processor, batch_size=64, device=encoder.device, media=media) as loader:
         (batch,) = loader
     return batch
 
@@ -82,6 +86,46 @@ def test_qwen_rounds_its_images_and_not_its_queries(tmp_path):
     assert torch.equal(rounded.encode_text("a cat"), exact.encode_text("a cat"))
 
 
+@pytest.fixture
+def video(monkeypatch):
+    """Two seconds of video, which this process decodes: starting the workers would take most of a test's time."""
+    monkeypatch.setattr(VideoDecoder, "_start", lambda self, process: False)
+    return clip(20, fps=10, height=64, width=96)
+
+
+def test_embedding_gemma_rounds_a_clip_as_transformers_would(tiny_model, video):
+    encoder = patchline.load_encoder(tiny_model, device="cpu", dtype="float8")
+    batch = batch_of([video], encoder, "video")
+    model = reference_model(ModelFiles(tiny_model), torch.device("cpu"))
+    inputs = gemma_clip_inputs(model, batch.to_hf())
+    exact = reference_features(model, inputs)
+    round_layers(model.vision_tower)
+    rounded = reference_features(model, inputs)
+    assert relative_error(encoder(batch), rounded) < relative_error(rounded, exact) / 10
+
+
+def test_qwen_rounds_a_clip_alike_in_any_batch(tmp_path, video):
+    folder = save_qwen3_vl_embedding(tmp_path, tiny=True)
+    processor = {"video": {"video_processor_type": "Qwen3VLVideoProcessor", "num_frames": 4}}
+    exact, rounded = (
+        patchline.load_encoder(folder, device="cpu", dtype=dtype, processor=processor)
+        for dtype in ("float32", "float8")
+    )
+    alone = batch_of([video], exact, "video")
+    assert 1e-3 < relative_error(rounded(alone), exact(alone)) < 0.1
+    torch.testing.assert_close(rounded(batch_of([jpeg(0), video], exact, "all"))[1:], rounded(alone), rtol=0, atol=1e-6)
+
+
+def test_a_video_job_stores_the_mean_of_the_rounded_frames(tmp_path, tiny_vit, video):
+    source = write_files(tmp_path / "videos", {"a.mp4": video})
+    settings = {"source.media": "video", "model.dtype": "float8"}
+    patchline.embed(source, tmp_path / "out", model=tiny_vit, device="cpu", settings=settings)
+    encoder = patchline.load_encoder(tiny_vit, device="cpu", dtype="float8", normalize=False)
+    mean = encoder(list(decode_all(video)[::10])).mean(0)
+    features = torch.tensor(stored(tmp_path / "out")[0].loc["a.mp4", "embedding"])
+    torch.testing.assert_close(features, mean / mean.norm(), rtol=0, atol=1e-6)
+
+
 def test_features_do_not_depend_on_the_batch(tiny_vit):
     encoder = patchline.load_encoder(tiny_vit, device="cpu", dtype="float8")
     alone = torch.cat([encoder(batch_of([photo], encoder)) for photo in PHOTOS])
@@ -125,17 +169,33 @@ def test_verify_allows_for_the_rounding(run, tiny_vit):
     assert "cosine >= 0.995" in output
 
 
-def test_a_gpu_without_fp8_is_refused_before_the_weights_load(tiny_vit, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
-    _triton.capability.cache_clear()
-    try:
-        with pytest.raises(PatchlineError, match=r"8\.9 or later.*cuda:0 has 8\.6"):
-            build_encoder(ModelFiles(tiny_vit), torch.device("cuda", 0), build_job({"model.dtype": "float8"}))
-    finally:
+@pytest.fixture
+def stub_gpu(monkeypatch):
+    """Return a function that makes `cuda:0` claim a compute capability."""
+
+    def with_capability(*capability):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
         _triton.capability.cache_clear()
+        return torch.device("cuda", 0)
+
+    yield with_capability
+    _triton.capability.cache_clear()
 
 
-def test_models_without_fp8_are_refused_before_any_output(tmp_path, tiny_vit):
+def test_a_gpu_without_fp8_is_refused_before_the_weights_load(tiny_vit, stub_gpu):
+    with pytest.raises(PatchlineError, match=r"8\.9 or later.*cuda:0 has 8\.6"):
+        build_encoder(ModelFiles(tiny_vit), stub_gpu(8, 6), build_job({"model.dtype": "float8"}))
+
+
+@pytest.mark.parametrize(("capability", "message"), [((8, 0), "has 8.0"), ((9, 0), "they are in torch.float32")])
+def test_an_encoder_that_is_moved_to_a_gpu_is_checked(tiny_vit, stub_gpu, monkeypatch, capability, message):
+    encoder = patchline.load_encoder(tiny_vit, device="cpu", dtype="float8")
+    monkeypatch.setattr(type(encoder), "device", stub_gpu(*capability))
+    with pytest.raises(PatchlineError, match=message):
+        encoder(PHOTOS[0])
+
+
+def test_models_without_fp8_are_refused_before_any_output(run, tmp_path, tiny_vit):
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])
     resnet = saved(tmp_path / "resnet", transformers.ResNetModel(config), "ViT", size=32)
     narrow = saved(tmp_path / "narrow", seeded("ViTModel", **SMALL | {"intermediate_size": 40}), "ViT")
@@ -144,7 +204,7 @@ def test_models_without_fp8_are_refused_before_any_output(tmp_path, tiny_vit):
         (resnet, {}, "runs through the transformers adapter"),
         (narrow, {}, r"multiples of 16.*\[40, 32\]"),
         (own, {}, "a module of your own"),
-        (tiny_vit, {"features.layer": 0}, "runs none of them"),
+        (tiny_vit, {"features.layer": 0}, "runs no block with this features.layer"),
     ]
     for model, settings, message in cases:
         with pytest.raises(PatchlineError, match=message):
@@ -152,6 +212,8 @@ def test_models_without_fp8_are_refused_before_any_output(tmp_path, tiny_vit):
                 SAMPLES, tmp_path / "out", model=model, device="cpu", settings=settings | {"model.dtype": "float8"}
             )
         assert not list(tmp_path.glob("out/*"))
+    status, _, errors = run("embed", SAMPLES, "-o", "out", "--model", resnet, "--dtype", "float8", "--dry-run")
+    assert (status, "runs through the transformers adapter" in errors) == (2, True)
 
 
 def cosines_to_float32(name, paths, device, **options):
@@ -169,6 +231,7 @@ def cosines_to_float32(name, paths, device, **options):
     [
         (SIGLIP, 4, {}, True),
         ("facebook/dinov2-small", 4, {}, False),
+        ("google/embeddinggemma-2", 12, {}, True),
         ("google/embeddinggemma-2", 24, {"max_soft_tokens": 70}, True),
     ],
 )

@@ -36,6 +36,7 @@ from patchline.ops.kernels.residual_norm import residual_norm_
 
 META = torch.device("meta")
 TOKENS = 300
+FP8_ROUNDING_CONSTANT = "49C00000"  # 1.5 * 2**20 as PTX writes it, which only `to_float8` uses
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -207,6 +208,8 @@ def main(requests):
                 facts["has_product"] = "tt.dot" in binary.asm["ttir"]
                 facts["tensor_cores"] = "mma" in binary.asm["ptx"]
                 facts["tma"] = "cp.async.bulk" in binary.asm["ptx"]
+                facts["truncates_to_float16"] = "cvt.rz.f16.f32" in binary.asm["ptx"]
+                facts["rounds_to_fp8_first"] = FP8_ROUNDING_CONSTANT in binary.asm["ptx"]
                 print(json.dumps(facts), flush=True)
 
 

@@ -40,6 +40,7 @@ def check(launches):
         assert launch["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, launch
         assert launch["fp_fusion"], launch
         assert launch["tensor_cores"] == launch["has_product"], launch
+        assert launch["rounds_to_fp8_first"] or not launch["truncates_to_float16"], launch
         if launch["case"].endswith("/no-tma") or launch["capability"] not in (90, 100):
             assert not launch["tma"], launch
         # A GEMM whose speed is not known takes the place of cuBLAS only on request.

@@ -66,7 +66,7 @@ def _tanh_gelu(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
 
 @jit()
 def activated(x: tl.tensor, FUNCTION: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    """One of `FUNCTIONS`, of float32 values."""
+    """Apply one of `FUNCTIONS` to float32 values."""
     if FUNCTION == "gelu":
         x = 0.5 * x * (1 + tl.erf(0.7071067811865476 * x))
     elif FUNCTION == "tanh_gelu":
@@ -131,7 +131,8 @@ _op = Op("activation", reference, launch)
 def activate_into(out: Matrix, x: Tensor, function: str, run: int | None = None) -> None:
     """Write one of `FUNCTIONS` of `x`, `[tokens, width]`, to `out`, which may be FP8.
 
-    With `run`, the columns of `x` are that many gates, then the values that they multiply, and so on in turn.
+    With `run`, the activation is gated and `x` is twice as wide as `out`. Its columns alternate between `run` gates
+    and the `run` values that the gates' activations multiply.
     """
     rows, width = out.shape
     fits = x.shape == (rows, width if run is None else 2 * width) and width % (run or 1) == 0

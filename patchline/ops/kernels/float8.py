@@ -26,7 +26,7 @@ class Quantized:
 
     values: Tensor  # FP8 [rows, width]
     scales: Tensor  # float32 [rows, 1]
-    dtype: torch.dtype  # of a product with this matrix on the left
+    dtype: torch.dtype  # what it was rounded from, and what a linear layer returns for it
 
     @property
     def shape(self) -> torch.Size:
@@ -82,7 +82,7 @@ def linear(x: Matrix, weight: Matrix, bias: Tensor | None = None) -> Tensor:
 
 
 def scaled_linear(x: Quantized, weight: Quantized, bias: Tensor | None) -> Tensor:
-    """`linear` on FP8 tensor cores."""
+    """Compute `linear` on FP8 tensor cores. cuBLAS needs the values and the scales to be aligned to 16 bytes."""
     by_row = F.ScalingType.RowWise
     return F.scaled_mm(
         x.values, weight.values.T, x.scales, by_row, weight.scales.view(1, -1), by_row,
@@ -92,7 +92,10 @@ def scaled_linear(x: Quantized, weight: Quantized, bias: Tensor | None) -> Tenso
 
 @jit()
 def row_peaks(values: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """The bits of each row's largest size, as int32 `[rows, 1]`. Unlike a maximum of floats, theirs keeps a NaN."""
+    """Return each row's largest absolute value, as the int32 `[rows, 1]` that has its float32 bits.
+
+    The bits are ordered as the values are. A maximum of the floats themselves would lose a NaN.
+    """
     return tl.max(tl.where(inside, tl.abs(values).to(tl.int32, bitcast=True), 0), 1)[:, None]
 
 
@@ -106,9 +109,11 @@ def store_scales(scales: tl.tensor, peaks: tl.tensor, inside: tl.tensor) -> tl.t
 
 @jit()
 def to_float8(values: tl.tensor) -> tl.tensor:
-    if _KERNEL_INTERPRETED:
-        # The interpreter's cast loses the carry when it rounds up to a power of two. Adding and subtracting a large
-        # number rounds to FP8's three bits in float32, after which the cast is exact.
+    """Round float32 values to the nearest ones that FP8 has."""
+    if _KERNEL_INTERPRETED or not tl.target_info.cuda_capability_geq(9, 0):
+        # Triton's cast is wrong in two places. On Ada it truncates to float16 first, and in the interpreter it loses
+        # the carry when it rounds up to a power of two. Adding and subtracting a large number rounds to FP8's three
+        # bits in float32, after which the cast is exact.
         power = (values.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
         large = tl.maximum(power, 2.0**-6) * (1.5 * 2**20)
         values = (values + large) - large

@@ -19,7 +19,7 @@ Like = TypeVar("Like", bound=Matrix)
 _RUN = 8  # A thread's accumulators repeat every 8 columns, so it holds both factors of each of its products.
 # The unfused product is twice as wide as the result, so only about this many of its values exist at a time.
 _MAX_PRODUCT = 2**26
-_ROW_MULTIPLE = 128
+_ROW_MULTIPLE = 128  # Each run of rows then starts on a whole tile, and its FP8 scales stay aligned for cuBLAS.
 
 
 def interleave(gate: Tensor, up: Tensor) -> Tensor:

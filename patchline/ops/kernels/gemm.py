@@ -35,7 +35,8 @@ _WITHOUT_TMA = {False: Tiling(128, 128, 32, 4, 4, tma=False), True: Tiling(128, 
 def tiling_for(x: Matrix, *, by_default: bool = True) -> Tiling | None:
     """Return the tiles of a fused GEMM on `x`, or None where cuBLAS is to run.
 
-    A kernel that is known to beat cuBLAS runs `by_default` where there is TMA. The others wait for `PATCHLINE_GEMM`.
+    `by_default` marks a kernel that is known to beat cuBLAS on GPUs with TMA. The others run only when the environment
+    variable `PATCHLINE_GEMM` asks for them.
     """
     choice = os.environ.get(GEMM) or "auto"
     if choice not in CHOICES:
@@ -81,6 +82,7 @@ def tile_product(
 
 @jit()
 def rounded_for(out: tl.tensor, values: tl.tensor, TMA: tl.constexpr) -> tl.tensor:
+    """Cast `values` to the dtype that `out` stores."""
     if TMA:
         return values.to(out.dtype)
     else:
@@ -114,7 +116,7 @@ def launch_tiles(kernel: Any, tiling: Tiling, x: Matrix, weight: Matrix, width: 
         blocks = ([rows, step], [columns, step], [rows, columns * width // len(weight)])
         matrices = list(map(TensorDescriptor.from_tensor, matrices, blocks))
         programs = min(tiles, torch.cuda.get_device_properties(x.device).multi_processor_count if out.is_cuda else 2)
-    # A descriptor knows where its matrix ends.
+    # Only pointers and scales need the number of tokens, since a descriptor knows where its matrix ends.
     arguments.setdefault("tokens", None if tiling.tma and x_scales is None else len(x))
     kernel[(programs,)](
         *matrices, x_scales, weight_scales, tiles, len(weight), x.shape[1], rows, columns, step, tiling.tma,

@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import importlib.metadata
-import os
 import platform
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +13,7 @@ from patchline.devices import usable_cores
 from patchline.drivers import dali_problem, driver_cuda, torch_problem
 from patchline.loaders.decode.dali.driver import HARDWARE_SWITCH, NvjpegHandle, hardware_is_off
 from patchline.loaders.probe import compiled
-from patchline.ops._dispatch import FORCE_REFERENCE
+from patchline.ops._dispatch import FORCE_REFERENCE, is_reference_forced
 from patchline.ops._triton import is_before_ampere, why_triton_cannot_run
 
 _MISSING = "not installed"
@@ -80,12 +79,12 @@ def _gpu_problems(device: torch.device, jpeg_decoders: int) -> Iterator[str]:
         yield f"The hardware JPEG decoder is turned off: run `unset {HARDWARE_SWITCH}`"
     elif not jpeg_decoders and dali_problem(device) is None:
         yield "nvJPEG finds no hardware JPEG decoder on this GPU, so decoding is faster the more CPU cores it has"
-    if os.environ.get(FORCE_REFERENCE, "0") not in ("", "0"):
+    if is_reference_forced():
         yield f"PyTorch's slower ops run in place of patchline's kernels: run `unset {FORCE_REFERENCE}`"
     elif reason := why_triton_cannot_run():
         yield f"PyTorch's slower ops run in place of patchline's kernels: {reason}"
     if is_before_ampere(device):
-        yield "This GPU is older than Ampere, so models run in float32 by default. Ampere and newer are faster"
+        yield "This GPU is older than Ampere, so models run in float32 by default, and with PyTorch's slower attention"
 
 
 def _library_problems(device: torch.device) -> Iterator[str]:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from patchline import PatchlineError, ops
 from patchline.ops._triton import has_float8
 from patchline.ops.kernels.activation import activate, in_float8
-from patchline.ops.kernels.float8 import FLOAT8, linear, quantize, scaled_linear
+from patchline.ops.kernels.float8 import FLOAT8, empty_matrix, linear, quantize, scaled_linear
 from patchline.ops.kernels.geglu import geglu, interleave
 from patchline.ops.kernels.layer_norm import layer_norm
 from patchline.ops.kernels.qkv_norm_rope import Rope
@@ -87,13 +87,20 @@ def test_residual_norm(on, backend):
     assert relative_error(stream, total) < slack(on)
 
 
-@pytest.mark.parametrize("multiply", [linear, scaled_linear])
+def test_pytorch_accepts_the_shapes_and_strides_of_the_gpus_product():
+    x, weight = (
+        empty_matrix(torch.empty(rows, 1, dtype=torch.bfloat16, device="meta"), 144, True) for rows in (37, 48)
+    )
+    product = scaled_linear(x, weight, torch.empty(48, dtype=torch.bfloat16, device="meta"))
+    assert (product.shape, product.dtype) == ((37, 48), torch.bfloat16)
+
+
 @pytest.mark.parametrize("tokens", [1, 37])
-def test_linear(device, multiply, tokens):
+def test_linear(device, tokens):
     on = {"device": device, "dtype": torch.bfloat16}
     (x, weight), bias = operands(on, tokens, 144, 48), randn(48, seed=4, **on)
     expected = F.linear(x.dequantize().double(), weight.dequantize().double(), bias.double())
-    actual = multiply(x, weight, bias)
+    actual = linear(x, weight, bias)
     assert actual.dtype == torch.bfloat16
     assert relative_error(actual, expected) < torch.finfo(torch.bfloat16).eps
 
