@@ -4,7 +4,8 @@ import dataclasses
 import itertools
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections import UserDict
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from patchline.memory import is_out_of_memory
 from patchline.processors.affine import Affine
 from patchline.processors.kinds.images import Unchanged
 from patchline.processors.origin import Origin
-from patchline.processors.plan import Grids, Patches, Processor, Samples
+from patchline.processors.plan import Grids, Patches, Processor, Samples, by_sample
 from patchline.processors.read import merged_settings
 from patchline.processors.transformers_classes import check_overrides, image_processor_of
 
@@ -73,11 +74,6 @@ def pil_images(pixels: np.ndarray, grids: Grids) -> list[Image.Image]:
     ends = np.cumsum([3 * rows * columns for rows, columns in grids]).tolist()
     parts = np.split(pixels.reshape(-1), ends)
     return [Image.fromarray(part.reshape(*grid, 3)) for part, grid in zip(parts, grids, strict=False)]
-
-
-def by_sample(images: Sequence[Any], counts: Sequence[int]) -> list[list[Any]]:
-    remaining = iter(images)
-    return [list(itertools.islice(remaining, count)) for count in counts]
 
 
 def samples_of(batch: Samples) -> list[list[Image.Image]]:
@@ -146,19 +142,23 @@ def is_machine_fault(error: BaseException) -> bool:
 
 
 def mapped(function: Callable[[Any], Any], value: Any, kind: Any = Tensor) -> Any:
-    """Apply `function` to each `kind` within nested dicts, lists and tuples."""
+    """Apply `function` to each `kind` within nested dicts, lists and tuples. A `BatchFeature` is such a dict."""
     if isinstance(value, kind):
         return function(value)
-    if type(value) is dict:
-        return {key: mapped(function, item, kind) for key, item in value.items()}
+    if type(value) is dict or isinstance(value, UserDict):
+        return type(value)({key: mapped(function, item, kind) for key, item in value.items()})
     return type(value)(mapped(function, item, kind) for item in value) if type(value) in (list, tuple) else value
 
 
 def on_device(inputs: dict[str, Any], device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    """Move transformers' tensors to a device, and cast those that are float32."""
+    """Move transformers' tensors to a device, and cast those that are float32. The boxes in `labels` stay exact."""
 
     def moved(tensor: Tensor) -> Tensor:
-        there = upload(tensor, device) if tensor.is_cpu else tensor.to(device)
-        return there.to(dtype) if there.dtype == torch.float32 else there
+        if tensor.is_cpu and device.type != "cpu":
+            return upload(tensor.contiguous(), device)  # An expanded tensor cannot be pinned.
+        return tensor.to(device)
 
-    return dict(mapped(moved, inputs))
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.dtype == torch.float32 else tensor
+
+    return {key: value if key == "labels" else mapped(cast, value) for key, value in mapped(moved, inputs).items()}

@@ -40,10 +40,6 @@ class Span(NamedTuple):
         high = min(self.offset + shift + self.length, canvas)
         return Span(self.resized, self.start + low - self.offset - shift, high - low, low, canvas)
 
-    def in_source(self, size: int) -> tuple[float, float]:
-        """Return where the kept part starts and ends in an original that is `size` long."""
-        return self.start * size / self.resized, (self.start + self.length) * size / self.resized
-
 
 class Geometry(NamedTuple):
     """The resize and crop of one image, along both axes."""

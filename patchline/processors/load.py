@@ -37,7 +37,7 @@ def load_processor(
 
     Args:
         model: A Hugging Face model id, a local folder, a dict of processor JSON, timm's data config, or an image
-            processor or full processor of transformers.
+            processor or full processor of transformers. A `Processor` gives a copy with the further overrides.
         revision: A branch, tag or commit on the Hub.
         trust_remote_code: Whether a processor class from the model's repository may run.
         **overrides: Keys of the processor's JSON, such as `max_pixels`. One that the class does not have is an error.
@@ -47,7 +47,8 @@ def load_processor(
         The processor, which you can call on images or give to a `Loader`.
 
     Raises:
-        PatchlineError: If the model has no image settings, or neither patchline nor transformers can use them.
+        PatchlineError: If the model has no image settings, if neither patchline nor transformers can use them, or
+            if an override is no setting of the class.
 
     Example:
         >>> processor = patchline.load_processor("Qwen/Qwen2.5-VL-3B-Instruct", max_pixels=200_000)
@@ -75,13 +76,16 @@ def load_input_norm(
     Args:
         model: A Hugging Face model id, or a local folder. Its processor may be of any class.
         revision: A branch, tag or commit on the Hub.
-        layout: Where the channels are. The default is the layout of the processor's `pixel_values`, or `images` for
-            a class that patchline does not implement.
+        layout: Where the channels are: `images`, `channels_first` or `channels_last`. The default is the layout of
+            the processor's `pixel_values`, or `images` for a class that is not native.
         enabled: With False, the op takes normalised floats and only casts them.
         **overrides: Keys of the processor's JSON, such as `image_mean`.
 
     Returns:
-        A module that maps raw pixels to the model's input.
+        An `ops.InputNorm`, which is a module that maps raw pixels to the model's input.
+
+    Raises:
+        PatchlineError: If the model has no image settings, or if they or an override cannot be used.
 
     Example:
         >>> norm = patchline.load_input_norm("facebook/dinov2-small")
@@ -96,6 +100,7 @@ def load_input_norm(
 
 
 def resolve_processor(files: ModelFiles, overrides: Mapping[str, Any], trust_remote_code: bool = False) -> Processor:
+    """Resolve a model's image settings. A model that has only video settings gets its processor from those."""
     try:
         origin = read_origin(files, overrides, trust_remote_code)
     except PatchlineError:
@@ -106,6 +111,7 @@ def resolve_processor(files: ModelFiles, overrides: Mapping[str, Any], trust_rem
 
 
 def _resolve(origin: Origin) -> Processor:
+    """Resolve the settings into a native plan, or else into one that leaves the work to transformers."""
     processor = None
     with contextlib.suppress(NoNativePlanError):
         processor = resolve_native(origin)

@@ -1,9 +1,10 @@
 """The frozen plan that the decoders and the encoders all read."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 
 from patchline.errors import BadImageError
 from patchline.processors.affine import Affine
@@ -21,6 +22,7 @@ Layout = Literal["images", "channels_first", "channels_last"]
 Crops = tuple[tuple[int, int], ...]  # the height and width of each centre crop, in order
 Grids = list[tuple[int, int]]  # the rows and columns of patches in each view
 
+_Item = TypeVar("_Item")
 _REMEMBERED_SIZES = 65536
 
 
@@ -87,8 +89,14 @@ class Processor:
     """A Hugging Face image processor. Call it on images, or give it to a `Loader`.
 
     Get one from `load_processor` or `encoder.processor`. It cannot be changed, and can be pickled and shared by
-    threads. Two that give the same tensors by the same steps are equal. Only the call and `is_native` are public: the
-    other members are the plan that patchline's stages read, and may change.
+    threads. Two that give the same tensors by the same steps are equal.
+
+    It also has the settings and methods of transformers' class, such as `size`, `image_mean`, `save_pretrained` and
+    `post_process_object_detection`. Its remaining members, among them `resample` and `to_dict`, describe patchline's
+    own plan. They are not public, and may change.
+
+    Attributes:
+        is_native: Whether patchline resizes and normalises the images. If not, transformers does that.
 
     Example:
         >>> processor = patchline.load_processor("facebook/dinov2-small")
@@ -117,7 +125,7 @@ class Processor:
     def __call__(
         self,
         images: Any,
-        *,
+        *annotations: Any,
         return_tensors: str | None = None,
         device: "str | torch.device | None" = None,
         dtype: "torch.dtype | None" = None,
@@ -128,13 +136,14 @@ class Processor:
         Args:
             images: One image, a list of them, or a list for each sample. An image is a PIL image, an array, a tensor,
                 a path, a URL, encoded bytes or a binary file object.
-            return_tensors: `pt` for tensors and `np` for arrays. With None, whole images come as a list of tensors.
+            *annotations: What transformers' class takes after the images, such as segmentation maps.
+            return_tensors: `pt` for tensors and `np` for arrays. With None, most classes give a list of tensors.
             device: Where the images are decoded and resized. The default is the CPU, or the GPU that they are on.
             dtype: The dtype of `pixel_values`. The default is float32.
             **overrides: Settings for this call, such as `size`, or any other argument that transformers' class takes.
 
         Returns:
-            transformers' `BatchFeature`.
+            transformers' `BatchFeature`, with the keys, shapes and dtypes that transformers' class gives.
 
         Raises:
             PatchlineError: For an image that cannot be used, which it names, or for an unknown argument.
@@ -142,7 +151,17 @@ class Processor:
         Example:
             >>> inputs = processor(["samples/cat.jpg"], return_tensors="pt", device="auto", dtype=torch.bfloat16)
         """
-        return _calls().call(self, images, return_tensors, device, dtype, overrides)
+        return _calls().call(self, images, annotations, return_tensors, device, dtype, overrides)
+
+    if not TYPE_CHECKING:  # A type checker would otherwise accept every misspelt member.
+
+        def __getattr__(self, name: str) -> Any:
+            """Look a name that the plan lacks up in transformers' class."""
+            if name.startswith("_"):
+                raise AttributeError(name)
+            from patchline.processors.attributes import transformers_attribute
+
+            return self.__call__ if name == "preprocess" else transformers_attribute(self.origin, name)
 
     def _batch_of(self, images: Any, device: "torch.device") -> Any:
         """Load whatever the call takes as a `Batch`, with a sample for each entry of a list."""
@@ -220,6 +239,12 @@ class Processor:
     def describe(self) -> dict[str, str]:
         """Return the plan in words, as `patchline info` prints it."""
         return describe_plan(self.to_dict())
+
+
+def by_sample(values: Iterable[_Item], image_counts: Iterable[int]) -> list[list[_Item]]:
+    """Group a value for each image into a list for each sample."""
+    remaining = iter(values)
+    return [list(itertools.islice(remaining, count)) for count in image_counts]
 
 
 def _calls() -> Any:

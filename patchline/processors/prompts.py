@@ -15,7 +15,7 @@ from patchline.processors import fallback
 from patchline.processors.kinds import KINDS
 from patchline.processors.load import resolve_native
 from patchline.processors.origin import Origin
-from patchline.processors.plan import Samples
+from patchline.processors.plan import Samples, by_sample
 from patchline.processors.read import merged_settings
 from patchline.processors.transformers_classes import full_processor_of, image_processor_of
 from patchline.processors.video.prompts import Videos
@@ -102,7 +102,7 @@ def without_copying_pixels(run: Callable[[dict[str, Any]], dict[str, Any]], inpu
     """
     tables = {key: value.cpu() for key, value in inputs.items() if _is_table(value)}
     blanks = {
-        key: torch.zeros(()).expand(value.shape)
+        key: torch.zeros((), device="cpu").expand(value.shape)
         for key, value in inputs.items()
         if "pixel_values" in key and isinstance(value, Tensor)
     }
@@ -164,7 +164,7 @@ def _images(batch: Samples) -> list[list[Any]] | None:
     if not batch.processor.is_native:
         return fallback.samples_of(batch)
     blanks = [np.broadcast_to(np.uint8(0), (height, width, 3)) for width, height in batch.sizes]
-    return fallback.by_sample(blanks, batch.image_counts)
+    return by_sample(blanks, batch.image_counts)
 
 
 def _image_call(

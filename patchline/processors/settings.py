@@ -51,6 +51,22 @@ class Settings:
             raise self.error(key, "but must be a number, or a list with one for each channel")
         return self.number(key)
 
+    def rgb(self, key: str) -> tuple[float, ...]:
+        """Read a number for each of the three channels. A single one stands for all."""
+        value = self.per_channel(key)
+        values = value if isinstance(value, tuple) else (value,)
+        if len(values) not in (1, 3):
+            raise self.error(key, "but images are loaded as RGB: give it one value or three")
+        return values * (3 // len(values))
+
+    def mean_colour(self) -> tuple[int, int, int]:
+        """Read `image_mean` as the 8-bit colour with which some classes pad."""
+        mean = self.values["image_mean"] and self.per_channel("image_mean")
+        if not isinstance(mean, tuple) or len(mean) != 3 or not all(0 <= value <= 1 for value in mean):
+            raise self.not_native("image_mean", "but it is also the padding's colour: give three numbers from 0 to 1")
+        red, green, blue = (int(value * 255) for value in mean)
+        return red, green, blue
+
     def size(self, key: str, *, square: bool = True) -> dict[str, int]:
         """Read a size in any spelling, as a dict. A single number is a square, or else the shortest edge."""
         size = self.values.get(key)
@@ -68,11 +84,12 @@ class Settings:
             raise self.error(key, "but must have the keys height and width")
         return size["height"], size["width"]
 
-    def require_resize(self) -> None:
-        """Refuse `do_resize=False`, for the kinds whose resize is what makes the sides multiples of a patch."""
-        if not self.flag("do_resize"):
-            name = self.family.name if self.family else self.class_name
-            raise self.not_native("do_resize", f"which is not implemented for {name}: override it with true")
+    def require_flags(self, *keys: str) -> None:
+        """Raise NoNativePlanError if one of these steps is switched off, for the kinds that cannot leave it out."""
+        for key in keys:
+            if not self.flag(key):
+                name = self.family.name if self.family else self.class_name
+                raise self.not_native(key, f"which is not implemented for {name}: override it with true")
 
 
 def _is_number(value: Any) -> bool:

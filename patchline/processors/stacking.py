@@ -173,10 +173,10 @@ def _other_input(key: str, batch: Packed, sizes: Grids, values: "Tensor") -> Any
     """Make one of the keys beside `pixel_values`. `sizes` are the images' heights and widths without the padding."""
     import torch
 
-    from patchline.devices import upload
+    from patchline.processors.tensors import to_device_of
 
     def on_device(numbers: Any) -> "Tensor":
-        return upload(torch.from_numpy(np.array(numbers, np.int64)), values.device)
+        return to_device_of(values, np.array(numbers, np.int64))
 
     match key:
         case "pixel_mask":

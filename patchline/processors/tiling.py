@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +19,6 @@ from patchline.processors.settings import Settings
 Grid = tuple[int, int]  # rows and columns of tiles
 Region = tuple[int, int, int, int]  # top, left, height and width
 Pinpoints = tuple[tuple[int, int], ...]  # the heights and widths of the canvases that an image may be put on
-_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -63,13 +62,6 @@ def read_tile_range(settings: Settings, least_key: str, most_key: str) -> tuple[
     if least > most:
         raise settings.error(least_key, f"but must not be more than {most_key}, which is {most}")
     return least, most
-
-
-def require_flags(settings: Settings, *keys: str) -> None:
-    """Refuse settings in which one of these steps is switched off."""
-    for key in keys:
-        if not settings.flag(key):
-            raise settings.not_native(key, "which is not implemented for tiles: override it with true")
 
 
 @functools.cache
@@ -181,12 +173,6 @@ def grid_per_image(batch: Packed, *, last: bool = False) -> np.ndarray:
     """Return the rows and columns of each image's first view, or of its last, as int64 `[images, 2]`."""
     ends = np.cumsum(batch.grid_counts)
     return np.array(batch.grids, np.int64)[ends - 1 if last else ends - batch.grid_counts]
-
-
-def per_sample(values: Iterable[_Item], batch: Packed) -> list[list[_Item]]:
-    """Group a value for each image into a list for each sample."""
-    remaining = iter(values)
-    return [list(itertools.islice(remaining, count)) for count in batch.image_counts]
 
 
 def real_places(counts: np.ndarray, length: int | None = None) -> np.ndarray:

@@ -88,7 +88,7 @@ def transform_processor(origin: Origin) -> Processor:
     filters = ("bilinear", "bicubic", "nearest", "lanczos") if is_timm else ("bilinear", "bicubic")
     if settings.values["interpolation"] not in filters:
         raise settings.error("interpolation", f"but must be one of {', '.join(filters)}")
-    norm = {f"image_{key}": _three_values(settings, key) for key in ("mean", "std")}
+    norm = {f"image_{key}": settings.rgb(key) for key in ("mean", "std")}
     return Processor(
         family="Timm" if is_timm else "OpenClip",
         kind="images",
@@ -101,14 +101,6 @@ def transform_processor(origin: Origin) -> Processor:
         rounds_crops_to_even=True,
         origin=origin,
     )
-
-
-def _three_values(settings: Settings, key: str) -> tuple[float, ...]:
-    value = settings.per_channel(key)
-    values = value if isinstance(value, tuple) else (value,)
-    if len(values) not in (1, 3):
-        raise settings.error(key, "but images are loaded as RGB: give it one value or three")
-    return values * (3 // len(values))
 
 
 def _timm_sizing(settings: Settings) -> Sizing:

@@ -11,10 +11,7 @@ from patchline.processors.families import FAMILIES
 from tests.helpers import processor_folder
 
 WITHOUT_TORCH = """
-import pickle, sys, types
-sys.modules["patchline"] = package = types.ModuleType("patchline")  # Its `__init__` imports torch.
-package.__path__ = sys.argv[1:]
-import patchline.errors
+import pickle, sys
 print([processor.geometry(480, 640).canvas for processor in pickle.load(sys.stdin.buffer)], "torch" in sys.modules)
 """
 
@@ -44,8 +41,8 @@ def test_the_stored_form_survives_json_and_a_renamed_class(tmp_path, family):
     assert renamed.describe() == processor.describe()
 
 
-def test_a_worker_process_can_use_a_plan_without_importing_torch(tmp_path):
+def test_a_plan_can_be_used_without_importing_torch(tmp_path):
     processors = [patchline.load_processor(processor_folder(tmp_path, family)) for family in FAMILIES]
-    command = [sys.executable, "-c", WITHOUT_TORCH, *patchline.__path__]
+    command = [sys.executable, "-c", WITHOUT_TORCH]
     printed = subprocess.check_output(command, input=pickle.dumps(processors)).decode()
     assert printed == f"{[processor.geometry(480, 640).canvas for processor in processors]} False\n"

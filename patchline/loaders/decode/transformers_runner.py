@@ -14,7 +14,7 @@ from patchline.loaders.decode.cpu.processes import WorkerProcesses
 from patchline.loaders.side_stream import SideStream
 from patchline.processors import fallback
 from patchline.processors.fallback import Outcome
-from patchline.processors.plan import Grids
+from patchline.processors.plan import Grids, by_sample
 from patchline.processors.transformers_classes import image_processor_of
 
 _FEWEST_PROCESSES = 3  # With fewer cores, the cores set the pace and not the interpreter lock.
@@ -85,7 +85,7 @@ def _process_shared(image_processor: Any, path: str, size: int, grids: Grids, co
     torch.set_num_threads(1)
     with open(path, "r+b") as block:
         images = fallback.pil_images(np.fromfile(block, np.uint8, size), grids)
-        outcome = fallback.process(image_processor, fallback.by_sample(images, counts))
+        outcome = fallback.process(image_processor, by_sample(images, counts))
         block.seek(0)
         return outcome._replace(inputs=fallback.mapped(lambda tensor: _write(block, tensor), outcome.inputs))
 

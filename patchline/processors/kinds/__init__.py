@@ -1,7 +1,7 @@
 """The kinds of processor. Each has one file, with its size rules, its step from settings to plan and its `to_hf`.
 
-Unpickling a `Processor` imports these files, and a worker process that only resizes should not pay for torch. So they
-import torch inside `hf_converter`, which runs once for each processor.
+The command line imports these files to check a job's settings, and should not wait for torch to do that. So they import
+torch inside `hf_converter`, which runs once for each processor.
 """
 
 from collections.abc import Callable, Mapping

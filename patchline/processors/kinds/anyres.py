@@ -55,7 +55,7 @@ class AnyRes(ViewRule):
 
 
 def resolve_sizing(settings: Settings, family: Family) -> Sizing:
-    tiling.require_flags(settings, "do_resize", "do_pad")
+    settings.require_flags("do_resize", "do_pad")
     size = settings.size("size", square=False)
     keeps_ratio = size.keys() == {"shortest_edge"}
     tile = size["shortest_edge"] if keeps_ratio else tiling.square_side(settings, "size")
@@ -67,31 +67,24 @@ def resolve_sizing(settings: Settings, family: Family) -> Sizing:
     has_leftovers = any(side % tile for canvas in pinpoints for side in canvas)
     if has_leftovers and keeps_ratio and not crops:
         raise settings.error("image_grid_pinpoints", f"but without do_center_crop they must be multiples of {tile}")
-    fill = _mean_colour(settings) if family.name == _ONEVISION else None
+    fill = settings.mean_colour() if family.name == _ONEVISION else None
     return Sizing(AnyRes(tile, pinpoints, has_leftovers and keeps_ratio, fill), patches=tiling.tiles_of(tile))
-
-
-def _mean_colour(settings: Settings) -> tuple[int, int, int]:
-    mean = settings.per_channel("image_mean")
-    if not isinstance(mean, tuple) or len(mean) != 3 or not all(0 <= value <= 1 for value in mean):
-        raise settings.not_native("image_mean", "but it is also the padding's colour: give three numbers from 0 to 1")
-    red, green, blue = (int(value * 255) for value in mean)
-    return red, green, blue
 
 
 def hf_converter(processor: Processor) -> ToHf:
     """Build the `to_hf` that gives `pixel_values`, `image_sizes`, and OneVision's `batch_num_images`."""
     import torch
 
-    from patchline.processors.tensors import input_norm
-    from patchline.processors.tile_tensors import beside, pad_tiles
+    from patchline.processors.tensors import input_norm, pad_tiles, to_device_of
 
     norm = input_norm(processor)
 
     def to_hf(batch: Packed, dtype: torch.dtype) -> dict[str, torch.Tensor]:
         inputs = {
             "pixel_values": pad_tiles(batch.pixels, tiling.real_places(tiling.tiles_per_image(batch)), norm, dtype),
-            "image_sizes": beside(batch.pixels, np.array([(height, width) for width, height in batch.sizes], np.int64)),
+            "image_sizes": to_device_of(
+                batch.pixels, np.array([(height, width) for width, height in batch.sizes], np.int64)
+            ),
         }
         if processor.family == _ONEVISION:
             counts = np.array(batch.image_counts, np.int64)
@@ -100,7 +93,7 @@ def hf_converter(processor: Processor) -> ToHf:
                     "LLaVA-OneVision does not tile the images of a sample that has several, so its model cannot "
                     "take them apart from that sample: give each image a sample of its own"
                 )
-            inputs["batch_num_images"] = beside(batch.pixels, counts[counts > 0])
+            inputs["batch_num_images"] = to_device_of(batch.pixels, counts[counts > 0])
         return inputs
 
     return to_hf

@@ -58,8 +58,7 @@ def hf_converter(processor: Processor) -> ToHf:
     """Build the `to_hf` that gives all tiles in a row, `pixel_mask`, and the most tiles of an image as `num_crops`."""
     import torch
 
-    from patchline.processors.tensors import input_norm
-    from patchline.processors.tile_tensors import as_tiles, beside
+    from patchline.processors.tensors import as_tiles, input_norm, to_device_of
 
     norm = input_norm(processor)
 
@@ -70,7 +69,7 @@ def hf_converter(processor: Processor) -> ToHf:
     def to_hf(batch: Packed, dtype: torch.dtype) -> dict[str, torch.Tensor]:
         values = as_tiles(norm(batch.pixels, dtype))
         sizes = np.array([part for size in batch.sizes for part in filled(*size)])
-        rows, columns = beside(values, tiling.real_places(sizes.T, values.shape[-1]))
+        rows, columns = to_device_of(values, tiling.real_places(sizes.T, values.shape[-1]))
         return {
             "pixel_values": values,
             "pixel_mask": rows[:, :, None] & columns[:, None, :],

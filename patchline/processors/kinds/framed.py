@@ -166,16 +166,6 @@ def resolve_sizing(settings: Settings, family: Family) -> Sizing:
     return _RESIZES[family.resize](settings, family)
 
 
-def _mean_colour(settings: Settings) -> Colour:
-    mean = settings.values["image_mean"] and settings.per_channel("image_mean")
-    if not isinstance(mean, tuple) or len(mean) != 3:
-        raise settings.not_native("image_mean", "but it is the padding's colour: give it three values")
-    red, green, blue = (int(value * 255) for value in mean)
-    if not 0 <= min(red, green, blue) <= max(red, green, blue) <= 255:
-        raise settings.not_native("image_mean", "but it is the padding's colour: give it values from 0 to 1")
-    return red, green, blue
-
-
 def _standard(settings: Settings) -> SizeRule:
     return standard_rule(settings, read_size(settings)) if settings.flag("do_resize") else Unchanged()
 
@@ -187,15 +177,13 @@ def _llava(settings: Settings, family: Family) -> Sizing:
     size = images.fixed_size(rule, crops)
     if size is None and isinstance(rule, ShortestEdge) and rule.longest is None:
         size = rule.shortest, rule.shortest
-    framed = SquareThenResize(rule, crops[0] if crops else None, _mean_colour(settings))
+    framed = SquareThenResize(rule, crops[0] if crops else None, settings.mean_colour())
     return stacked(settings, framed, (), size, Stacking())
 
 
 def _owlv2(settings: Settings, family: Family) -> Sizing:
     """Only squares are native: where the two axes shrink unequally, the class takes each one's blur from both."""
-    settings.require_resize()
-    if not settings.flag("do_pad"):
-        raise settings.not_native("do_pad", "which is not implemented for Owlv2: override it with true")
+    settings.require_flags("do_resize", "do_pad")
     height, width = settings.height_and_width("size")
     if height != width:
         raise settings.not_native("size", "but only a square is implemented for Owlv2")
@@ -203,7 +191,7 @@ def _owlv2(settings: Settings, family: Family) -> Sizing:
 
 
 def _janus(settings: Settings, family: Family) -> Sizing:
-    fill = _mean_colour(settings) if settings.flag("do_pad") else None
+    fill = settings.mean_colour() if settings.flag("do_pad") else None
     if not settings.flag("do_resize"):
         return stacked(settings, ResizeThenSquare(None, 1, fill), (), None, Stacking())
     side, width = settings.height_and_width("size")

@@ -32,7 +32,7 @@ class TokenBudget:
 
 
 def resolve_sizing(settings: Settings, family: Family) -> Sizing:
-    settings.require_resize()
+    settings.require_flags("do_resize")
     patch = settings.count("patch_size")
     if settings.values["max_soft_tokens"] not in _TOKEN_BUDGETS:
         raise settings.error("max_soft_tokens", f"but must be one of {', '.join(map(str, _TOKEN_BUDGETS))}")

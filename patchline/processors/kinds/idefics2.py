@@ -51,7 +51,7 @@ class Quarters(ViewRule):
 
 
 def resolve_sizing(settings: Settings, family: Family) -> Sizing:
-    tiling.require_flags(settings, "do_pad")
+    settings.require_flags("do_pad")
     rule = _resize(settings) if settings.flag("do_resize") else Unchanged()
     return Sizing(Quarters(rule) if settings.flag("do_image_splitting") else rule, patches=Patches(1))
 
@@ -69,8 +69,7 @@ def hf_converter(processor: Processor) -> ToHf:
     """Build the `to_hf` that gives `pixel_values` and `pixel_attention_mask`, with the views of a sample in a row."""
     import torch
 
-    from patchline.processors.tensors import input_norm
-    from patchline.processors.tile_tensors import beside
+    from patchline.processors.tensors import input_norm, to_device_of
 
     norm = input_norm(processor)
 
@@ -78,7 +77,7 @@ def hf_converter(processor: Processor) -> ToHf:
         is_view = tiling.real_places(tiling.group_sums(np.array(batch.grid_counts), batch.image_counts))
         sizes = np.zeros((*is_view.shape, 2), np.int64)
         sizes[is_view] = batch.grids
-        rows, columns = (beside(batch.pixels, tiling.real_places(sizes[..., axis])) for axis in range(2))
+        rows, columns = (to_device_of(batch.pixels, tiling.real_places(sizes[..., axis])) for axis in range(2))
         mask = rows[..., None] & columns[..., None, :]
         values = mask.new_zeros(*is_view.shape, 3, *mask.shape[2:], dtype=dtype)
         values.movedim(2, -1).masked_scatter_(mask[..., None], norm(batch.pixels, dtype))

@@ -8,7 +8,7 @@ from patchline.processors import tiling
 from patchline.processors.families import Family
 from patchline.processors.geometry import SizeRule, View, ViewRule
 from patchline.processors.kinds.images import Exactly, Unchanged
-from patchline.processors.plan import Packed, Processor, Sizing, ToHf
+from patchline.processors.plan import Packed, Processor, Sizing, ToHf, by_sample
 from patchline.processors.settings import Settings
 
 _LARGEST_SIDE = 4096  # transformers shrinks the first resize to this, whatever the settings ask for.
@@ -63,7 +63,7 @@ class RoundedUpTiles(ViewRule):
 
 
 def resolve_sizing(settings: Settings, family: Family) -> Sizing:
-    tiling.require_flags(settings, "do_pad")
+    settings.require_flags("do_pad")
     tile = settings.size("max_image_size").get("longest_edge")
     if tile is None:
         raise settings.error("max_image_size", 'but must have longest_edge, such as {"longest_edge": 512}')
@@ -87,22 +87,21 @@ def row_col_info(processor: Processor, batch: Packed) -> dict[str, Any]:
     grids = tiling.grid_per_image(batch)
     grids[grids.prod(1) == 1] = 0
     rows, columns = grids.T.tolist()
-    return {"rows": tiling.per_sample(rows, batch), "cols": tiling.per_sample(columns, batch)}
+    return {"rows": by_sample(rows, batch.image_counts), "cols": by_sample(columns, batch.image_counts)}
 
 
 def hf_converter(processor: Processor) -> ToHf:
     """Build the `to_hf` that gives `pixel_values` and `pixel_attention_mask`, with the tiles of a sample in a row."""
     import torch
 
-    from patchline.processors.tensors import input_norm
-    from patchline.processors.tile_tensors import beside, pad_tiles
+    from patchline.processors.tensors import input_norm, pad_tiles, to_device_of
 
     norm = input_norm(processor)
 
     def to_hf(batch: Packed, dtype: torch.dtype) -> dict[str, Any]:
         is_real = tiling.real_places(tiling.group_sums(tiling.tiles_per_image(batch), batch.image_counts))
         values = pad_tiles(batch.pixels, is_real, norm, dtype)
-        mask = beside(values, is_real[..., None, None].astype("int64")).expand(-1, -1, *values.shape[-2:])
+        mask = to_device_of(values, is_real[..., None, None].astype("int64")).expand(-1, -1, *values.shape[-2:])
         requested = row_col_info(processor, batch) if processor.options else {}
         return {"pixel_values": values, "pixel_attention_mask": mask.contiguous(), **requested}
 

@@ -72,7 +72,7 @@ def _coverage(height: int, width: int, tile: int, grid: tiling.Grid) -> float:
 
 
 def resolve_sizing(settings: Settings, family: Family) -> Sizing:
-    tiling.require_flags(settings, "do_resize")
+    settings.require_flags("do_resize")
     tile = tiling.square_side(settings, "size")
     rule = StretchedTiles(tile, 1, 1, "closest_ratio")
     if settings.flag("crop_to_patches"):
@@ -100,25 +100,24 @@ def hf_converter(processor: Processor) -> ToHf:
     """
     import torch
 
-    from patchline.processors.tensors import input_norm
-    from patchline.processors.tile_tensors import as_tiles, beside, pad_tiles
+    from patchline.processors.tensors import as_tiles, input_norm, pad_tiles, to_device_of
 
     norm = input_norm(processor)
 
     def in_a_row(batch: Packed, dtype: torch.dtype) -> dict[str, Any]:
         values = as_tiles(norm(batch.pixels, dtype))
         if processor.family == _OVIS:
-            return {"pixel_values": values, "grids": beside(values, tiling.grid_per_image(batch, last=True))}
-        return {"pixel_values": values, "num_patches": beside(values, tiling.tiles_per_image(batch))}
+            return {"pixel_values": values, "grids": to_device_of(values, tiling.grid_per_image(batch, last=True))}
+        return {"pixel_values": values, "num_patches": to_device_of(values, tiling.tiles_per_image(batch))}
 
     def by_sample(batch: Packed, dtype: torch.dtype) -> dict[str, Any]:
         is_real = tiling.real_places(tiling.group_sums(tiling.tiles_per_image(batch), batch.image_counts))
         rows, columns = tiling.grid_per_image(batch).T.tolist()
         return {
             "pixel_values": pad_tiles(batch.pixels, is_real, norm, dtype),
-            "pixel_attention_mask": beside(batch.pixels, is_real),
-            "rows": tiling.per_sample(rows, batch),
-            "cols": tiling.per_sample(columns, batch),
+            "pixel_attention_mask": to_device_of(batch.pixels, is_real),
+            "rows": by_sample(rows, batch.image_counts),
+            "cols": by_sample(columns, batch.image_counts),
         }
 
     return by_sample if processor.family == _DOCLING else in_a_row

@@ -79,7 +79,7 @@ class TilesIfLarge(ViewRule):
 
 
 def resolve_sizing(settings: Settings, family: Family) -> Sizing:
-    tiling.require_flags(settings, "do_resize", "do_pad")
+    settings.require_flags("do_resize", "do_pad")
     patch = settings.count("encoder_patch_size")
     step = patch * settings.count("downsample_factor")
     tile = settings.count("tile_size")
@@ -110,12 +110,12 @@ def _layout(rule: TilesIfLarge, width: int, height: int) -> tuple[int, ...]:
 
 def row_col_info(processor: Processor, batch: Packed) -> dict[str, Any]:
     """Return each image's `image_rows` and `image_cols`, and its thumbnail's height and width as `image_sizes`."""
-    from patchline.processors.tile_tensors import beside
+    from patchline.processors.tensors import to_device_of
 
     assert isinstance(processor.size_rule, TilesIfLarge)
     table = np.array([_layout(processor.size_rule, *size) for size in batch.sizes], np.int64)
     columns = {"image_rows": table[:, 0], "image_cols": table[:, 1], "image_sizes": table[:, 2:]}
-    return {key: beside(batch.pixels, values) for key, values in columns.items()}
+    return {key: to_device_of(batch.pixels, values) for key, values in columns.items()}
 
 
 def hf_converter(processor: Processor) -> ToHf:

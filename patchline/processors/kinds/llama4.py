@@ -61,12 +61,10 @@ class RoundedNorm:
 
 
 def resolve_sizing(settings: Settings, family: Family) -> Sizing:
-    tiling.require_flags(settings, "do_resize", "do_rescale", "do_normalize")
+    settings.require_flags("do_resize", "do_rescale", "do_normalize")
     tile = tiling.square_side(settings, "size")
     rule = CornerTilesWithThumbnail(tile, settings.count("max_patches"), settings.flag("resize_to_max_canvas"))
-    given = map(settings.per_channel, ("image_mean", "image_std"))
-    mean, std = (values if isinstance(values, tuple) else (values,) * 3 for values in given)
-    norm = RoundedNorm(settings.number("rescale_factor"), mean, std)
+    norm = RoundedNorm(settings.number("rescale_factor"), settings.rgb("image_mean"), settings.rgb("image_std"))
     return Sizing(rule, patches=tiling.tiles_of(tile), options=norm)
 
 
@@ -75,17 +73,18 @@ def hf_converter(processor: Processor) -> ToHf:
     import torch
 
     from patchline.devices import upload
-    from patchline.processors.tile_tensors import as_tiles, beside
+    from patchline.processors.tensors import as_tiles, to_device_of
 
     norm = processor.options
     assert isinstance(norm, RoundedNorm)
-    mean, std = (torch.tensor(values, dtype=torch.bfloat16).view(-1, 1, 1) for values in (norm.mean, norm.std))
+    mean, std = (torch.tensor(values, dtype=torch.bfloat16, device="cpu") for values in (norm.mean, norm.std))
 
     def to_hf(batch: Packed, dtype: torch.dtype) -> dict[str, torch.Tensor]:
         values = as_tiles(batch.pixels).bfloat16().mul_(norm.factor)
-        values.sub_(upload(mean, values.device)).div_(upload(std, values.device))
+        values.sub_(upload(mean, values.device)[:, None, None])
+        values.div_(upload(std, values.device)[:, None, None])
         if dtype != torch.float32:  # That is the default, which must give what transformers gives.
             values = values.to(dtype)
-        return {"pixel_values": values, "aspect_ratios": beside(values, tiling.grid_per_image(batch))}
+        return {"pixel_values": values, "aspect_ratios": to_device_of(values, tiling.grid_per_image(batch))}
 
     return to_hf

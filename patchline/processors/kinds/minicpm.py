@@ -50,7 +50,7 @@ class Slices(ViewRule):
 
 
 def resolve_sizing(settings: Settings, family: Family) -> Sizing:
-    tiling.require_flags(settings, "do_resize")
+    settings.require_flags("do_resize")
     patch = settings.count("patch_size")
     step = patch * (2 if settings.values["downsample_mode"] == "4x" else 4)
     most = settings.count("max_slice_nums") if settings.flag("slice_mode") else 1
@@ -62,7 +62,7 @@ def hf_converter(processor: Processor) -> ToHf:
     import torch
 
     from patchline.ops import InputNorm
-    from patchline.processors.tile_tensors import as_tiles, beside
+    from patchline.processors.tensors import as_tiles, to_device_of
 
     assert isinstance(processor.size_rule, Slices)
     norm = InputNorm(*processor.affine)
@@ -72,7 +72,7 @@ def hf_converter(processor: Processor) -> ToHf:
         side_by_side = as_tiles(batch.pixels).permute(1, 2, 0, 3).flatten(2)
         return {
             "pixel_values": norm(side_by_side[None], dtype),
-            "target_sizes": beside(batch.pixels, np.array(batch.grids, np.int32)),
+            "target_sizes": to_device_of(batch.pixels, np.array(batch.grids, np.int32)),
             "grids": [list(grid_of(height, width) or (0, 0)) for width, height in batch.sizes],
             "num_patches_per_image": list(batch.grid_counts),
         }

@@ -9,7 +9,7 @@ import numpy as np
 from patchline.processors import tiling
 from patchline.processors.families import Family
 from patchline.processors.geometry import View, ViewRule
-from patchline.processors.plan import Packed, Processor, Sizing, ToHf
+from patchline.processors.plan import Packed, Processor, Sizing, ToHf, by_sample
 from patchline.processors.settings import Settings
 
 
@@ -47,8 +47,7 @@ def hf_converter(processor: Processor) -> ToHf:
     """Build the `to_hf` that gives `pixel_values`, `aspect_ratio_ids`, `aspect_ratio_mask` and `num_tiles`."""
     import torch
 
-    from patchline.processors.tensors import input_norm
-    from patchline.processors.tile_tensors import beside, pad_tiles
+    from patchline.processors.tensors import input_norm, pad_tiles, to_device_of
 
     assert isinstance(processor.size_rule, CornerTiles)
     norm = input_norm(processor)
@@ -64,9 +63,9 @@ def hf_converter(processor: Processor) -> ToHf:
         mask = tiling.real_places(counts.clip(min=1), most)  # An image that is only padding has one tile marked.
         return {
             "pixel_values": pad_tiles(batch.pixels, tiling.real_places(counts, most), norm, dtype),
-            "aspect_ratio_ids": beside(batch.pixels, ids),
-            "aspect_ratio_mask": beside(batch.pixels, mask.astype(np.int64)),
-            "num_tiles": tiling.per_sample(tiles.tolist(), batch),
+            "aspect_ratio_ids": to_device_of(batch.pixels, ids),
+            "aspect_ratio_mask": to_device_of(batch.pixels, mask.astype(np.int64)),
+            "num_tiles": by_sample(tiles.tolist(), batch.image_counts),
         }
 
     return to_hf

@@ -35,7 +35,7 @@ class PatchBudget:
 
 
 def resolve_sizing(settings: Settings, family: Family) -> Sizing:
-    settings.require_resize()
+    settings.require_flags("do_resize")
     patch = settings.count("patch_size")
     limit = settings.count("max_num_patches")
     return Sizing(PatchBudget(patch, limit), patches=Patches(patch, limit=limit))
@@ -45,8 +45,7 @@ def hf_converter(processor: Processor) -> ToHf:
     """Build the `to_hf` that gives padded `pixel_values`, `pixel_attention_mask` and `spatial_shapes`."""
     import torch
 
-    from patchline.devices import upload
-    from patchline.processors.tensors import input_norm, pad_patches
+    from patchline.processors.tensors import input_norm, pad_patches, to_device_of
 
     assert processor.patches is not None
     norm = input_norm(processor)
@@ -57,7 +56,7 @@ def hf_converter(processor: Processor) -> ToHf:
         return {
             "pixel_values": padded.values,
             "pixel_attention_mask": padded.is_real.int(),
-            "spatial_shapes": upload(torch.from_numpy(padded.grids), batch.pixels.device),
+            "spatial_shapes": to_device_of(batch.pixels, padded.grids),
         }
 
     return to_hf

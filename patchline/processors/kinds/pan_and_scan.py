@@ -53,7 +53,7 @@ def resolve_sizing(settings: Settings, family: Family) -> Sizing:
     """Choose the crops. Without `do_pan_and_scan`, the plan is one of whole images."""
     if not settings.flag("do_pan_and_scan"):
         return images.resolve_sizing(settings, family)
-    tiling.require_flags(settings, "do_resize")
+    settings.require_flags("do_resize")
     rule = PanAndScan(
         side=tiling.square_side(settings, "size"),
         min_crop=settings.count("pan_and_scan_min_crop_size"),
@@ -67,13 +67,12 @@ def hf_converter(processor: Processor) -> ToHf:
     """Build the `to_hf` that gives every image and its crops in a row, and `num_crops`."""
     import torch
 
-    from patchline.processors.tensors import input_norm
-    from patchline.processors.tile_tensors import as_tiles, beside
+    from patchline.processors.tensors import as_tiles, input_norm, to_device_of
 
     norm = input_norm(processor)
 
     def to_hf(batch: Packed, dtype: torch.dtype) -> dict[str, torch.Tensor]:
         values = as_tiles(norm(batch.pixels, dtype))
-        return {"pixel_values": values, "num_crops": beside(values, tiling.tiles_per_image(batch) - 1)}
+        return {"pixel_values": values, "num_crops": to_device_of(values, tiling.tiles_per_image(batch) - 1)}
 
     return to_hf

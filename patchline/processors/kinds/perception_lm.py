@@ -56,7 +56,7 @@ def _grids_by_ratio(most: int) -> dict[float, list[tiling.Grid]]:
 
 
 def resolve_sizing(settings: Settings, family: Family) -> Sizing:
-    tiling.require_flags(settings, "do_resize")
+    settings.require_flags("do_resize")
     tile = settings.count("tile_size")
     has_tiles = settings.values["vision_input_type"] == "thumb+tile"
     rule = LargestTiles(tile, settings.count("max_num_tiles")) if has_tiles else Exactly(tile, tile)
@@ -67,8 +67,7 @@ def hf_converter(processor: Processor) -> ToHf:
     """Build the `to_hf` that stacks each image's tiles. As in transformers, the images must have equally many."""
     import torch
 
-    from patchline.processors.tensors import input_norm
-    from patchline.processors.tile_tensors import as_tiles
+    from patchline.processors.tensors import as_tiles, input_norm
 
     norm = input_norm(processor)
 

@@ -51,7 +51,7 @@ class WhiteTiles(ViewRule):
 
 
 def resolve_sizing(settings: Settings, family: Family) -> Sizing:
-    tiling.require_flags(settings, "do_resize")
+    settings.require_flags("do_resize")
     tile, patch = tiling.square_side(settings, "size"), settings.count("patch_size")
     if tile % patch:
         raise settings.not_native("size", f"but only multiples of patch_size, which is {patch}, are implemented")
@@ -64,8 +64,7 @@ def hf_converter(processor: Processor) -> ToHf:
     """Build the `to_hf` that gives `image_pixel_values`, `image_sizes`, `image_attention_mask` and `num_img_tokens`."""
     import torch
 
-    from patchline.processors.tensors import input_norm
-    from patchline.processors.tile_tensors import beside, pad_tiles
+    from patchline.processors.tensors import input_norm, pad_tiles, to_device_of
 
     rule = processor.size_rule
     assert isinstance(rule, WhiteTiles)
@@ -87,9 +86,9 @@ def hf_converter(processor: Processor) -> ToHf:
         rows, columns = (filled // side * math.ceil(side / 2) + (filled % side + 1) // 2).T
         return {
             "image_pixel_values": values.to(dtype),
-            "image_sizes": beside(values, grids * rule.tile),
-            "image_attention_mask": beside(values, _patch_mask(is_tile, grids, filled, side)).float(),
-            "num_img_tokens": beside(values, _THUMBNAIL_TOKENS + rows * (columns + 1)),
+            "image_sizes": to_device_of(values, grids * rule.tile),
+            "image_attention_mask": to_device_of(values, _patch_mask(is_tile, grids, filled, side)).float(),
+            "num_img_tokens": to_device_of(values, _THUMBNAIL_TOKENS + rows * (columns + 1)),
         }
 
     return to_hf
@@ -99,11 +98,11 @@ def _add_thumbnails(values: "Tensor", grids: np.ndarray, resample: str) -> None:
     """Fill the first tile of each image with its other tiles, joined and shrunk. Images of one grid go together."""
     import torch.nn.functional as F
 
-    from patchline.processors.tile_tensors import beside
+    from patchline.processors.tensors import to_device_of
 
     tile = values.shape[-1]
     for rows, columns in np.unique(grids, axis=0).tolist():
-        images = beside(values, np.flatnonzero((grids == (rows, columns)).all(1)))
+        images = to_device_of(values, np.flatnonzero((grids == (rows, columns)).all(1)))
         tiles = values[images, 1 : 1 + rows * columns].unflatten(1, (rows, columns))
         joined = tiles.permute(0, 3, 1, 4, 2, 5).reshape(-1, 3, rows * tile, columns * tile)
         values[images, 0] = F.interpolate(joined, (tile, tile), mode=resample)

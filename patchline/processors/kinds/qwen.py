@@ -43,7 +43,7 @@ def _fold_areas(values: dict[str, Any], preferred: Mapping[str, Any]) -> dict[st
 
 
 def resolve_sizing(settings: Settings, family: Family) -> Sizing:
-    settings.require_resize()
+    settings.require_flags("do_resize")
     patch = settings.count("patch_size")
     merge = settings.count("merge_size")
     frames = settings.count("temporal_patch_size") if "temporal_patch_size" in family.defaults else 1
@@ -74,8 +74,7 @@ def hf_converter(processor: Processor) -> ToHf:
     """Build the `to_hf` that gives `pixel_values`, with each patch repeated for its frames, and `image_grid_thw`."""
     import torch
 
-    from patchline.devices import upload
-    from patchline.processors.tensors import input_norm
+    from patchline.processors.tensors import input_norm, to_device_of
 
     assert processor.patches is not None
     norm = input_norm(processor)
@@ -87,7 +86,7 @@ def hf_converter(processor: Processor) -> ToHf:
     def to_hf(batch: Packed, dtype: torch.dtype) -> dict[str, torch.Tensor]:
         pixels, grids = batch.pixels, batch.grids
         copies = pixels.view(len(pixels), 3, 1, -1).expand(-1, -1, frames, -1)
-        grid_thw = upload(torch.from_numpy(np.array([(1, *grid) for grid in grids], np.int64)), pixels.device)
+        grid_thw = to_device_of(pixels, np.array([(1, *grid) for grid in grids], np.int64))
         inputs = {"pixel_values": norm(copies.reshape(len(pixels), -1), dtype).view(shape), "image_grid_thw": grid_thw}
         if reports_merges:
             inputs["image_merge_sizes"] = grid_thw.new_full((len(grids),), merge)
