@@ -61,7 +61,7 @@ def read_only(inputs: Sequence[patchline.Sample], concurrency: int) -> int:
     threads = DaemonThreads(concurrency, "patchline-remote")
     read = Reader(_BATCH_SIZE, MAX_FILE_BYTES, None, threads, concurrency)
     chunks = read.unread_chunks([Step([*inputs])], join=False)
-    stage = Stage("read", read, _READ_THREADS + concurrency // _BATCH_SIZE, executor=threads)
+    stage = Stage("read", read, _READ_THREADS + concurrency // _BATCH_SIZE, executors=[threads])
     with contextlib.closing(StagePipeline(chunks, [stage], threading.Event())) as fetched:
         return sum(len(content) > 0 for chunk in fetched for content in chunk.contents)
 
