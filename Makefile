@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup lock lock-upgrade demo test test-gpu test-slow lint
+.PHONY: setup lock lock-upgrade demo test test-gpu test-slow lint reference
 
 setup: $(READY)
 
@@ -40,3 +40,6 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: $(READY)
+	$(BIN)/python -m docs.make_reference

@@ -18,7 +18,16 @@ def scrubbed(message: str) -> str:
 
 
 class PatchlineError(ValueError):
-    """An input, setting or environment that patchline cannot work with. The message says what to change."""
+    """An input, setting or environment that patchline cannot work with. The message says what to change.
+
+    It is a `ValueError`. A URL in its message is shown without its password and its query, which may be a signature.
+
+    Example:
+        >>> try:
+        ...     patchline.embed("no-such-folder/", "features/")
+        ... except patchline.PatchlineError as error:
+        ...     print(error)
+    """
 
     def __init__(self, *parts: object) -> None:
         super().__init__(*(scrubbed(part) if isinstance(part, str) else part for part in parts))

@@ -55,6 +55,10 @@ def embed(
     Returns:
         What the run did, and what the output now holds.
 
+    Raises:
+        PatchlineError: For a source, model or setting that cannot be used, or one that differs from the output's. With
+            `strict`, also for a bad file. The rows that were written before the error are kept.
+
     Example:
         >>> report = patchline.embed("samples/", "features/", model="facebook/dinov2-small")
         >>> frame = pandas.read_parquet(report.output)
@@ -132,6 +136,9 @@ def run(
 
     Returns:
         What the run did, and what the output now holds.
+
+    Raises:
+        PatchlineError: For an unknown key or a bad value, with its line in the file, and wherever `embed` raises it.
 
     Example:
         >>> report = patchline.run("job.yaml", {"run.device": "cpu"})

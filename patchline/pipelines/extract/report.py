@@ -16,7 +16,25 @@ _ADVICE_FOR_VIDEO = "give it more cores (loader.threads), or take fewer frames (
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """The result of `embed` or `run`. `embedded` and `rejects` cover the whole output, whichever run wrote them.
+    """The result of `embed` or `run`: what the run did, and what the output now holds.
+
+    Attributes:
+        output: The output's path or URL.
+        embedded: The number of rows in the whole output, whichever run wrote them.
+        rejects: The rejects of the whole output.
+        written: The number of rows that this run added.
+        finished: Whether every input has a row or a reject.
+        failed: The units of work that kept failing on Ray, each with its cause.
+        changed: The ids or shards that differ from what was stored. With `refresh`, they have been redone.
+        removed: The ids or shards that the source no longer has. With `refresh`, their rows are gone.
+        refreshed: Whether the run had `refresh` on.
+        skipped: The number of entries in the source that are not inputs, such as text files.
+        seconds: The run's time, without listing the source and loading the model.
+        stage_seconds: How long the workers together spent in each stage, or waiting for it.
+        shrunk_batches: Whether the GPU ran out of memory, so that batches were made smaller.
+        device: Where the model ran.
+        backend: What decoded the images: `dali` or `pillow`.
+        media: Which files were inputs: `images`, `video` or `all`.
 
     Example:
         >>> report = patchline.embed("samples/", "features/")
@@ -26,19 +44,19 @@ class Report:
     output: str
     embedded: int
     rejects: list[Reject]
-    written: int  # rows that this run added
-    finished: bool  # every input has a row or a reject
-    failed: list[str]  # units that kept failing on Ray, each with its cause
-    changed: list[str]  # ids or shards that differ from what was stored. With refresh, they have been redone.
-    removed: list[str]  # ids or shards that the source no longer has. With refresh, their rows are gone.
+    written: int
+    finished: bool
+    failed: list[str]
+    changed: list[str]
+    removed: list[str]
     refreshed: bool
-    skipped: int  # entries of the source that are not images
-    seconds: float  # from planning to the last write; listing the source and loading the model are not in it
-    stage_seconds: dict[str, float]  # how long the workers together spent in, or waiting for, each stage
-    shrunk_batches: bool  # the GPU ran out of memory
+    skipped: int
+    seconds: float
+    stage_seconds: dict[str, float]
+    shrunk_batches: bool
     device: str
     backend: str
-    media: str = "images"  # the job's `source.media`
+    media: str = "images"
 
     @property
     def inputs(self) -> int:

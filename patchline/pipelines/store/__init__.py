@@ -1,1 +1,1 @@
-"""Output format 1, which docs/output.md describes."""
+"""Output format 1, which docs/output-format.md describes."""

@@ -25,12 +25,24 @@ _ROWS_AT_ONCE = 4096
 
 @dataclass(frozen=True)
 class Match:
-    """One result of `search`."""
+    """One result of `search`.
+
+    Attributes:
+        id: The row's id.
+        score: Its cosine to the query.
+        part: The name of the Parquet file that holds the row.
+        start: Where a window of a video starts, in seconds. It is None for any other row.
+        end: Where that window ends.
+
+    Example:
+        >>> (best,) = patchline.search("features/", "a rocket", top=1)
+        >>> print(best.id, best.score)
+    """
 
     id: str
-    score: float  # the cosine
-    part: str  # the name of the file that holds its row
-    start: float | None = None  # For a window of a video, these two are its times in seconds.
+    score: float
+    part: str
+    start: float | None = None
     end: float | None = None
 
 
@@ -57,7 +69,10 @@ def search(
         device: Where the query is encoded. `auto` leaves a loaded model where it is.
 
     Returns:
-        The matches, the best first, each with its `id`, `score` and `part`. A window has `start` and `end` too.
+        The matches, with the best first.
+
+    Raises:
+        PatchlineError: If the output is empty or damaged, or if the model is not the output's or cannot read the query.
 
     Example:
         >>> for match in patchline.search("features/", "a rocket on its launch pad", top=3):
