@@ -14,7 +14,7 @@ from transformers.image_utils import load_image
 
 import patchline
 from patchline import PatchlineError
-from patchline.loaders import call
+from patchline.loaders.call import routes, staged
 from patchline.processors.families import FAMILIES
 from tests.helpers import PHOTOS, encode, jpeg, picture
 
@@ -82,9 +82,9 @@ def test_lists_are_grouped_into_samples_as_in_transformers(family):
     processor = patchline.load_processor(theirs)
     counts = []
     with pytest.MonkeyPatch.context() as patch:  # The grouping shows without a pixel being resized.
-        patch.setattr(call, "_load", lambda _, samples, device: counts.append(len(samples)) or 1 / 0)
+        patch.setattr(routes, "_load", lambda _, samples, device: counts.append(len(samples)) or 1 / 0)
         with pytest.raises(ZeroDivisionError):
-            processor([PHOTOS[0]] * 2)
+            processor([PHOTOS[0]] * 2, return_tensors="pt")
     structure = theirs._prepare_images_structure([picture(0), picture(1)])
     assert not processor.is_native or counts == [len(structure)]
 
@@ -151,7 +151,49 @@ def test_mistakes(family, images, options, message):
         processor(images, **options)
 
 
-def test_threads_share_a_processor_and_its_decoders(clip, device):
+@pytest.mark.parametrize("family", ["CLIP", "Detr", "Qwen2VL", "LlavaOnevision", "Llava", "Owlv2"])
+def test_the_direct_route_gives_what_the_stages_give(family, monkeypatch):
+    small = {"Detr": {"size": {"shortest_edge": 40, "longest_edge": 60}}, "Owlv2": {"size": 48}}.get(family, {})
+    processor = patchline.load_processor({"image_processor_type": f"{family}ImageProcessor"}, **small)
+    turn = Image.Exif()
+    turn[274] = 6
+    images = [jpeg(exif=turn), encode(picture(1).convert("LA"), "PNG"), picture(2, (30, 90)), np.array(picture(3))]
+    with monkeypatch.context() as patch:
+        patch.delattr(routes, "load_in_stages")
+        direct = processor(images, return_tensors="pt")
+    monkeypatch.setattr(routes, "load_directly", lambda *_: None)
+    assert_same(direct, processor(images, return_tensors="pt"), atol=0)
+
+
+def test_a_class_that_does_not_convert_to_rgb_keeps_a_grey_images_one_channel():
+    theirs = transformers.ViTImageProcessor(do_convert_rgb=False, image_mean=0.5, image_std=0.5)
+    grey = picture(0).convert("L")
+    assert_same(patchline.load_processor(theirs)(grey, return_tensors="pt"), theirs(grey, return_tensors="pt"))
+
+
+def test_segmentation_maps_may_follow_the_images():
+    theirs = transformers.SegformerImageProcessor(size={"height": 32, "width": 32})
+    arguments = picture(0), picture(1).convert("L")
+    assert_same(
+        patchline.load_processor(theirs)(*arguments, return_tensors="pt"), theirs(*arguments, return_tensors="pt")
+    )
+
+
+def test_a_processor_has_the_settings_and_methods_of_its_class(clip, tmp_path):
+    ours, theirs = clip
+    assert (ours.size["shortest_edge"], ours.crop_size.height) == (40, 32)
+    assert ours.image_mean == theirs.image_mean
+    assert_same(ours.preprocess(picture(0), return_tensors="pt"), theirs(picture(0), return_tensors="pt"))
+    ours.save_pretrained(tmp_path)
+    assert patchline.load_processor(tmp_path) == ours
+    with pytest.raises(PatchlineError, match="cannot be changed"):
+        ours.size["shortest_edge"] = 50
+    with pytest.raises(AttributeError, match="sise"):
+        _ = ours.sise
+
+
+def test_threads_share_a_processor_and_its_decoders(clip, device, monkeypatch):
+    monkeypatch.setattr(routes, "load_directly", lambda *_: None)
     ours, _ = clip
     files = [jpeg(seed) for seed in range(24)]
 
@@ -159,13 +201,13 @@ def test_threads_share_a_processor_and_its_decoders(clip, device):
         return ours(file, return_tensors="pt", device=device).pixel_values
 
     expected = list(map(pixels, files))
-    opened = call._open_stages.cache_info().misses
+    opened = staged._open_stages.cache_info().misses
     with ThreadPoolExecutor(6) as threads:
         assert all(map(torch.equal, threads.map(pixels, files), expected))
     assert pickle.loads(pickle.dumps(ours))(files[0], return_tensors="pt", device=device).pixel_values.equal(
         expected[0]
     )
-    assert call._open_stages.cache_info().misses == opened
+    assert staged._open_stages.cache_info().misses == opened
     assert "patchline-decode" not in [thread.name for thread in threading.enumerate()]
 
 

@@ -11,10 +11,20 @@ import torch
 
 import patchline
 from patchline import PatchlineError
+from patchline.loaders.call import staged
 from patchline.loaders.chunk import FinishedChunk
 from tests.helpers import SAMPLES, encode, jpeg, picture, processor_folder
 
 FILES = [jpeg(seed) for seed in range(30)]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _without_the_threads_of_plain_calls():
+    """Other tests call processors, which keep their decoders and threads for the next call."""
+    staged._open_stages.cache_clear()
+    gc.collect()
+    for thread in our_threads():
+        thread.join(10)
 
 
 def our_threads():

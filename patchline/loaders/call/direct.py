@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageFile
 
-from patchline.batch import Batch, shaped
+from patchline.batch import Batch
+from patchline.batch_ops import shaped
 from patchline.configs.job import LoaderConfig
 from patchline.errors import BadImageError
 from patchline.io.files import is_remote
@@ -118,7 +119,7 @@ def _resize(
     table["orientation"][shows_image] = image.orientation
     views = Views(table, np.zeros(len(table), np.int64), None)
     first = np.zeros(1, np.int64)
-    writable = np.require(image.pixels, requirements="CW")  # torch warns of arrays that are not.
+    writable = np.require(image.pixels, requirements=["C", "W"])  # torch warns of arrays that are not.
     decoded = Decoded(rows=first, starts=first, pixels=torch.from_numpy(writable.reshape(-1)))
     return render(processor, [decoded], views, None, _CPU), table["canvas"][views.is_output], (width, height)
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from patchline.processors import tiling
 from patchline.processors.families import Family
 from patchline.processors.geometry import View, ViewRule
-from patchline.processors.plan import Packed, Processor, Sizing, ToHf
+from patchline.processors.plan import Packed, Processor, Sizing, ToHf, by_sample
 from patchline.processors.settings import Settings
 
 Choice = Literal["closest_ratio", "smallest_holding", "covering_area"]
@@ -110,7 +110,7 @@ def hf_converter(processor: Processor) -> ToHf:
             return {"pixel_values": values, "grids": to_device_of(values, tiling.grid_per_image(batch, last=True))}
         return {"pixel_values": values, "num_patches": to_device_of(values, tiling.tiles_per_image(batch))}
 
-    def by_sample(batch: Packed, dtype: torch.dtype) -> dict[str, Any]:
+    def padded_by_sample(batch: Packed, dtype: torch.dtype) -> dict[str, Any]:
         is_real = tiling.real_places(tiling.group_sums(tiling.tiles_per_image(batch), batch.image_counts))
         rows, columns = tiling.grid_per_image(batch).T.tolist()
         return {
@@ -120,4 +120,4 @@ def hf_converter(processor: Processor) -> ToHf:
             "cols": by_sample(columns, batch.image_counts),
         }
 
-    return by_sample if processor.family == _DOCLING else in_a_row
+    return padded_by_sample if processor.family == _DOCLING else in_a_row

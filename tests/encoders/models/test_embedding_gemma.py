@@ -84,7 +84,7 @@ def test_refusals(tiny_model, vit):
     encoder = patchline.load_encoder(tiny_model, device="cpu")
     with pytest.raises(PatchlineError, match=r"processor=encoder\.processor"):
         encoder(next(iter(patchline.Loader(SHAPES, vit, device="cpu"))))
-    with pytest.raises(PatchlineError, match="takes a Batch"):
+    with pytest.raises(PatchlineError, match="give it the original images"):
         encoder(torch.zeros(1, 3, 8, 8))
     with pytest.raises(PatchlineError, match="float16"):
         encoder.half()(batch_of(SHAPES, encoder))
