@@ -23,7 +23,26 @@ from patchline.processors.video.prompts import Videos
 class Batch:
     """Images as the processor resized and cut them, before normalisation. The batch owns its memory.
 
-    A `Loader` yields batches. Pass one to an encoder, or call `to_hf` for a transformers model.
+    A `Loader` yields batches. Pass one to an encoder, or call `to_hf` for a transformers model. `len(batch)` counts
+    its samples. A clip of video counts as one image, whose grids are its frames.
+
+    Attributes:
+        ids: The id of each sample.
+        pixels: uint8 on the device. Whole images are `[images, 3, height, width]`. Patches are packed, grid after
+            grid, as `[patches, 3 * patch_size**2]`.
+        grids: The rows and columns of patches in each image, or `(1, 1)` for a whole image.
+        sizes: The width and height of each upright original.
+        metadata: A dict of the source's other columns for each sample.
+        processor: The processor that made the pixels.
+        labels: With the loader's `labels`, a tensor of numbers or else a list. Otherwise None.
+        repeats: How many of the last samples stand in for rejects, and so occur elsewhere in the epoch too.
+        image_counts: How many images each sample has.
+        grid_counts: How many of `grids` each image has. That is one, except for tiles with a thumbnail and for video.
+        clips: With video, a `Clip` for each video and None for each still image.
+        views: With `augment.views`, a batch for each view. `pixels` are then the first view's.
+        masks: With the loader's `masks`, int64 class ids `[images, height, width]`. Padding is 255.
+        boxes: With the loader's `boxes`, a float32 `[boxes, 4]` for each image: left, top, right and bottom.
+        box_indices: The place of each of those boxes in its column, since a crop drops some.
 
     Example:
         >>> for batch in patchline.Loader("samples/", encoder.processor):
@@ -31,24 +50,22 @@ class Batch:
     """
 
     # This is not a dataclass, because Lightning takes those apart to cast their tensors.
-    ids: list[str]  # one for each sample
-    pixels: Tensor  # uint8: [images, 3, height, width], or [patches, 3 * patch_size**2] grid after grid
-    grids: list[tuple[int, int]]  # rows and columns of patches in each image; (1, 1) for a whole image
-    sizes: list[tuple[int, int]]  # width and height of each upright original
-    metadata: list[dict[str, Any]]  # the source's other columns, for each sample
+    ids: list[str]
+    pixels: Tensor
+    grids: list[tuple[int, int]]
+    sizes: list[tuple[int, int]]
+    metadata: list[dict[str, Any]]
     processor: Processor
-    labels: Tensor | list[Any] | None  # with the loader's `labels`
-    repeats: int  # how many of the last samples are stand-ins, which the epoch also has elsewhere
-    image_counts: list[int]  # how many images each sample has
-    grid_counts: list[int]  # how many of `grids` each image has: two for tiles with a thumbnail, and usually one
-    _processed: dict[str, Any] | None  # what transformers has made of the pixels, for a processor that is not native
-    clips: list[
-        Clip | None
-    ]  # With video, a clip counts as one image whose grids are its frames. None is a still image.
-    views: list["Batch"]  # with `augment.views`, a batch for each view. `pixels` are then the first view's.
-    masks: Tensor | None  # with the loader's `masks`: int64 class ids `[images, height, width]`, and 255 in padding
-    boxes: list[Tensor] | None  # with its `boxes`: float32 `[boxes, 4]` for each image, as left, top, right and bottom
-    box_indices: list[Tensor] | None  # each of those boxes' place in its column, since a crop drops some
+    labels: Tensor | list[Any] | None
+    repeats: int
+    image_counts: list[int]
+    grid_counts: list[int]
+    clips: list[Clip | None]
+    views: list["Batch"]
+    masks: Tensor | None
+    boxes: list[Tensor] | None
+    box_indices: list[Tensor] | None
+    _processed: dict[str, Any] | None  # transformers' output for the pixels, if the processor is not native
 
     def __init__(
         self,
@@ -130,6 +147,9 @@ class Batch:
 
         Returns:
             Numbers as a tensor on the batch's device, and anything else as a list.
+
+        Raises:
+            PatchlineError: If no sample has that column.
 
         Example:
             >>> captions = batch.column("caption")

@@ -51,11 +51,11 @@ class _SaveState(transformers.TrainerCallback):
 class Trainer(transformers.Trainer):
     """`transformers.Trainer`, for which any data set may be a `Loader`. Each checkpoint holds the loader's state.
 
-    Args:
-        train_dataset: A `Loader`. Its batch size counts, and not the one in `args`.
-        eval_dataset: A `Loader`, or a dict of them. On several ranks, give it `rank=0, world_size=1`.
-        data_collator: A function from a `Batch` to the model's keyword arguments. By default they are `to_hf()`, with
-            the batch's labels, or else its masks, as `labels`.
+    It takes the arguments of transformers' class. A loader's own batch size counts, and not the one in `args`. On
+    several ranks, give an evaluation loader `rank=0, world_size=1`.
+
+    With a loader, `data_collator` is a function from a `Batch` to the model's keyword arguments. By default they are
+    `batch.to_hf()`, with the batch's labels, or else its masks, as `labels`.
 
     Raises:
         PatchlineError: From `train`, `evaluate` and `predict`, for a loader on which the ranks would not keep pace, or

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.video_files import panning_clip
 from docs import make_reference
 from patchline.configs.job import keys
 from patchline.processors.families import FAMILIES
@@ -19,6 +20,7 @@ CONTINUOUS_PAGES = ("tutorial.md", "recipes.md")  # Their examples build on each
 def test_the_examples_run(page, tmp_path, monkeypatch):
     (tmp_path / "samples").symlink_to(SAMPLES)
     write_files(tmp_path, {f"classes/{photo.stem}/1.jpg": photo.read_bytes() for photo in PHOTOS})
+    write_files(tmp_path, {"clips/cat.mp4": panning_clip(SAMPLES / "cat.jpg", 90, 160, 3, fps=5)})
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
     monkeypatch.chdir(tmp_path)
@@ -29,20 +31,22 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         exec(example, shared if page in CONTINUOUS_PAGES else {})
 
 
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 def test_links_lead_somewhere():
     for name, text in PAGES.items():
         folder = ROOT if name == "README.md" else ROOT / "docs"
         for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", text):
             target = folder / (path or name)
             assert target.exists(), f"{name}: {path}"
-            if anchor:
-                assert re.search(f"^#+ {anchor.replace('-', ' ')}$", target.read_text(), re.I | re.M), (
-                    f"{name}: {anchor}"
-                )
+            assert not anchor or anchor in anchors_of(target), f"{name}: {path}#{anchor}"
 
 
 def test_every_setting_and_processor_is_listed():
-    settings = PAGES["configuration.md"] + PAGES["training.md"]
+    settings = PAGES["configuration.md"] + PAGES["training.md"] + PAGES["augmentation.md"]
     assert [key for key in keys() if f"{key.rpartition('.')[2]}`" not in settings] == []
     assert [name for name in FAMILIES if name not in PAGES["processors.md"]] == []
 

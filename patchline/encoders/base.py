@@ -28,13 +28,17 @@ TextTower = Callable[[list[str], torch.device, torch.dtype, bool], Tensor]  # Th
 class PatchTokens:
     """Every image's patch tokens, packed: image after image, and row by row within each.
 
+    Attributes:
+        values: The tokens, as `[tokens, dim]`.
+        grids: The rows and columns of tokens in each image.
+
     Example:
         >>> encoder = patchline.load_encoder("facebook/dinov2-small", pooling="tokens")
         >>> feature_maps = encoder(batch).unpack()
     """
 
-    values: Tensor  # [tokens, dim]
-    grids: list[tuple[int, int]]  # rows and columns of tokens in each image
+    values: Tensor
+    grids: list[tuple[int, int]]
 
     @property
     def counts(self) -> list[int]:
@@ -42,7 +46,14 @@ class PatchTokens:
         return [rows * columns for rows, columns in self.grids]
 
     def unpack(self) -> list[Tensor]:
-        """Return a `[rows, columns, dim]` view of each image's tokens."""
+        """Split the tokens by image, without copying them.
+
+        Returns:
+            A `[rows, columns, dim]` view of each image's tokens.
+
+        Example:
+            >>> first_image = encoder(batch).unpack()[0]
+        """
         return [part.unflatten(0, grid) for part, grid in zip(self.values.split(self.counts), self.grids, strict=True)]
 
 
@@ -109,10 +120,12 @@ class Encoder(nn.Module):
 
     @property
     def device(self) -> torch.device:
+        """The device that the weights are on."""
         return next(self.parameters()).device
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype that the model computes in. With float8, it is that of the layers that are not in FP8."""
         return next(self.parameters()).dtype
 
     def forward(self, batch: Batch | Any) -> Tensor | PatchTokens:
@@ -160,6 +173,10 @@ class Encoder(nn.Module):
 
         Returns:
             float32 `[texts, dim]`.
+
+        Raises:
+            PatchlineError: If the model has no text side, if its `pooling` or `layer` gives features that text does not
+                share a space with, or if a text is too long.
 
         Example:
             >>> scores = encoder(batch) @ encoder.encode_text(["a cat", "a rocket"]).T

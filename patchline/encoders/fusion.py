@@ -24,14 +24,27 @@ _PROBED_DTYPES = ((torch.bfloat16, torch.bfloat16), (torch.float32, torch.float3
 
 @dataclass(frozen=True)
 class Fusion:
-    """What `fuse_qk_norm` did, by module name."""
+    """What `fuse_qk_norm` did.
+
+    Attributes:
+        fused: The names of the modules that now run the fused kernel.
+        left: The names of the norms that were left alone, each with the reason.
+
+    Example:
+        >>> fusion = patchline.fuse_qk_norm(model)
+        >>> print(len(fusion.fused), fusion.left)
+    """
 
     fused: list[str]
-    left: dict[str, str]  # with the reason
+    left: dict[str, str]
     _modules: list[nn.Module] = field(repr=False)
 
     def undo(self) -> None:
-        """Give the fused norms their own code back."""
+        """Give the fused norms their own code back.
+
+        Example:
+            >>> patchline.fuse_qk_norm(model).undo()
+        """
         for module in filter(_is_fused, self._modules):
             del module.forward
 
@@ -46,6 +59,9 @@ def fuse_qk_norm(model: nn.Module) -> Fusion:
 
     Returns:
         The names of the norms that were `fused`, those `left` alone with the reasons, and `undo()`.
+
+    Raises:
+        PatchlineError: If `model` is not a PyTorch module.
 
     Example:
         >>> fusion = patchline.fuse_qk_norm(transformers.AutoModel.from_pretrained("Qwen/Qwen3-0.6B"))

@@ -59,6 +59,9 @@ def load_encoder(
     Returns:
         A module for inference that maps images or a `Batch` to float32 features.
 
+    Raises:
+        PatchlineError: If the model cannot be found or loaded, or does not offer this pooling, layer, width or dtype.
+
     Example:
         >>> encoder = patchline.load_encoder("facebook/dinov2-small")
         >>> features = [encoder(batch) for batch in patchline.Loader("samples/", encoder.processor)]

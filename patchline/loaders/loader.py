@@ -86,7 +86,7 @@ class Loader:
         seed: Decides the order and the augmentation. Every rank needs the same.
         drop_last: Leaves out the last step unless it is full on every rank.
         augment: Such as `{"crop": True, "flip": True}`. Its `views` give several crops of each image, as
-            `batch.views`. docs/training.md has the keys.
+            `batch.views`. docs/augmentation.md has the keys.
         dali_ops: A function of `(images, random)` that adds DALI operations of your own.
         max_patches: Fills each batch up to this many patches, for native-resolution processors.
         rank: This process's rank. By default torch.distributed's.
@@ -101,6 +101,12 @@ class Loader:
         max_batch_pixels: Bounds the pixels that are decoded together, and that an evaluation batch holds.
         url_timeout: A request fails once its web server has been silent for this many seconds.
         url_concurrency: How many images are fetched from URLs at once. By default up to 192.
+
+    Attributes:
+        processor: The `Processor` in use.
+        device: The device that the batches are on.
+        backend: What decodes JPEGs: `dali` or `pillow`.
+        rejects: A `Reject` for each input of the latest pass that gave no image.
 
     Raises:
         PatchlineError: For a source, processor or option that cannot be used.
@@ -192,7 +198,22 @@ class Loader:
     def from_config(
         cls, path: str | os.PathLike[str], settings: Mapping[str, Any] | None = None, **options: Any
     ) -> Self:
-        """The loader of a job's YAML file. `settings` are dotted keys, and `options` are the constructor's."""
+        """Make the loader that a job's YAML file describes.
+
+        Args:
+            path: The YAML file.
+            settings: Values that replace the file's, by dotted key, such as `{"loader.seed": 1}`.
+            **options: Arguments of `Loader`, which win over both.
+
+        Returns:
+            A loader over the file's source, with the processor of the file's model.
+
+        Raises:
+            PatchlineError: If the file cannot be read, or has an unknown key or a wrong value.
+
+        Example:
+            >>> loader = patchline.Loader.from_config("job.yaml", {"loader.batch_size": 256}, shuffle=True)
+        """
         job = load_job(path, settings or {})
         with waiting.url_timeout(job.loader.url_timeout):
             mask_column = options.get("masks", job.loader.masks) or job.source.mask_column
@@ -222,7 +243,19 @@ class Loader:
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this epoch: from its start, unless a state within it has just been loaded."""
+        """Choose the epoch of the next pass. Without this call, each pass is the next epoch.
+
+        The pass starts at the epoch's beginning, unless you have just loaded a state from within that epoch.
+
+        Args:
+            epoch: A whole number from 0.
+
+        Raises:
+            PatchlineError: For any other value.
+
+        Example:
+            >>> loader.set_epoch(3)
+        """
         if not isinstance(epoch, numbers.Integral) or epoch < 0:
             raise PatchlineError(f"epoch is {epoch!r}, but must be a whole number from 0")
         if epoch != self._next[0]:
@@ -232,7 +265,14 @@ class Loader:
             self._at, self._latest = self._next, None
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch that was handed out, as a few hundred bytes of JSON for a checkpoint."""
+        """Describe the position after the last batch that you were given. Prefetched batches do not count.
+
+        Returns:
+            A dict that takes a few hundred bytes as JSON, for `load_state_dict`.
+
+        Example:
+            >>> torch.save({"model": model.state_dict(), "loader": loader.state_dict()}, "checkpoint.pt")
+        """
         epoch, position = self._at
         cuts = self._cuts()
         state = State(
@@ -248,8 +288,14 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on where `state_dict` was called.
 
+        Args:
+            state: What `state_dict` returned.
+
         Raises:
             PatchlineError: If the state is from another data set, or from settings under which it would lose images.
+
+        Example:
+            >>> loader.load_state_dict(torch.load("checkpoint.pt")["loader"])
         """
         saved, cuts = parse_state(state), self._cuts()
         if not saved.data_set.matches(self._data_set):
@@ -282,7 +328,15 @@ class Loader:
             return DataSet.of(self._source, self._config.max_file_bytes)
 
     def stats(self) -> dict[str, Any]:
-        """Counts over all passes, and their time: spent by the consumer, or waiting for one of the stages."""
+        """Count the work of all passes so far, and say where their time went.
+
+        Returns:
+            The numbers of `batches`, `images`, `rejects` and `repeats`. `seconds` has the time that your loop took, as
+            `consumer`, and the time that it waited for each stage. `limited_by` names the largest of those.
+
+        Example:
+            >>> print(loader.stats()["limited_by"])
+        """
         seconds = dict(self._seconds)
         for running in self._passes:
             seconds |= {stage: seconds[stage] + waited for stage, waited in running.waited.items()}
@@ -399,7 +453,11 @@ class Loader:
                 self._seconds[stage] += waited
 
     def close(self) -> None:
-        """Stop all threads and worker processes, and free the decoders. A later pass starts them again."""
+        """Stop all threads and worker processes, and free the decoders. A later pass starts them again.
+
+        Example:
+            >>> loader.close()  # or use the loader in a `with` block
+        """
         for run in list(self._passes):
             self._stop(run)
         self._engine.release()

@@ -61,10 +61,36 @@ def _find(op: str) -> Op[..., Any]:
 
 
 def register_backend(op: str, device_type: str, function: Callable[..., Any], *, name: str) -> None:
-    """Run `function` for `op` on tensors of `device_type`. docs/ops.md gives the signatures."""
+    """Make your own function the implementation of an op on one type of device.
+
+    Args:
+        op: `input_norm`, `qk_norm` or `qk_norm_backward`.
+        device_type: Such as `cuda` or `mps`.
+        function: It gets checked input, with the signature that docs/ops.md gives for the op.
+        name: What `last_backend` calls it.
+
+    Raises:
+        PatchlineError: If there is no such op.
+
+    Example:
+        >>> patchline.ops.register_backend("input_norm", "mps", my_input_norm, name="metal")
+    """
     _find(op).backends[device_type] = (name, function)
 
 
 def last_backend(op: str) -> str | None:
-    """What ran the latest call of `op` in this process: `triton`, `reference`, a registered name, or None."""
+    """Say what ran the latest call of an op in this process.
+
+    Args:
+        op: The op's name, such as `input_norm` or `qk_norm`.
+
+    Returns:
+        `triton`, `reference` or a registered backend's name. None if the op has not run.
+
+    Raises:
+        PatchlineError: If there is no such op.
+
+    Example:
+        >>> assert patchline.ops.last_backend("input_norm") == "triton"
+    """
     return _find(op).last

@@ -85,10 +85,22 @@ _op = Op("input_norm", reference, launch)
 
 
 class InputNorm(torch.nn.Module):
-    """A per-channel affine from raw pixels to model input, in float32 arithmetic.
+    """Rescales and normalises raw pixels in one pass: `pixels * weight[channel] + bias[channel]`, in float32.
 
-    `layout` says where the channels are: `images` is `[..., C, H, W]`, `channels_first` is `[..., C * n]` and
-    `channels_last` is `[..., n * C]`. With `enabled=False` the input must be normalised floats, and is only cast.
+    `load_input_norm` builds one from a model's processor JSON.
+
+    Args:
+        weight: A factor for each channel. A processor's is `rescale_factor / std`.
+        bias: A term for each channel. A processor's is `-mean / std`.
+        layout: Where the channels are. `images` is `[..., C, H, W]`, `channels_first` is `[..., C * n]`, and
+            `channels_last` is `[..., n * C]`.
+        enabled: With False, the input must be normalised floats, and is only cast.
+
+    Raises:
+        PatchlineError: For an unknown layout, or unless `weight` and `bias` are equally many finite numbers.
+
+    Example:
+        >>> norm = patchline.ops.InputNorm([2 / 255] * 3, [-1.0] * 3)
     """
 
     def __init__(
@@ -118,7 +130,22 @@ class InputNorm(torch.nn.Module):
         return f"weight={self.weight}, bias={self.bias}, layout={self.layout!r}, enabled={self.enabled}"
 
     def forward(self, pixels: Tensor, dtype: torch.dtype | None = None, *, out: Tensor | None = None) -> Tensor:
-        """`pixels`, normalised, as `dtype`. The default is the dtype of `out`, or else float32."""
+        """Normalise pixels.
+
+        Args:
+            pixels: Raw values in uint8 or a float dtype, with any strides.
+            dtype: The result's float dtype. The default is that of `out`, or else float32.
+            out: A tensor of the same shape to write to.
+
+        Returns:
+            The normalised pixels, in their shape and on their device.
+
+        Raises:
+            PatchlineError: If the shape does not fit the layout, or if an `InputNorm` has made these pixels.
+
+        Example:
+            >>> pixel_values = norm(batch.pixels, torch.bfloat16)
+        """
         dtype = dtype or (torch.float32 if out is None else out.dtype)
         self._check(pixels, dtype, out)
         if self.is_identity:

@@ -25,11 +25,29 @@ def qk_norm(
     weight_offset: float = 0.0,
     round_before_weight: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """RMSNorm over each head of `q` and `k`, which are `[..., heads * head_dim]` or `[..., heads, head_dim]`.
+    """Apply RMSNorm to each head of the queries and the keys, in one launch.
 
-    `head_dim` is the weights' width; without weights it is the last axis, and flat input must state it.
-    The result is `norm(x) * (weight + weight_offset)` in float32, rounded once to the input's dtype. With
-    `round_before_weight` it is `norm(x).to(x.dtype) * weight`, as in Qwen3, in that product's dtype.
+    The result is `norm(x) * (weight + weight_offset)`, computed in float32 and rounded once to the input's dtype.
+
+    Args:
+        q: The queries, as `[..., heads * head_dim]` or `[..., heads, head_dim]`.
+        k: The keys, likewise. They may have another number of heads.
+        q_weight: The queries' weight, `[head_dim]`, or None.
+        k_weight: The keys' weight, `[head_dim]`, or None.
+        eps: What is added to the mean square.
+        head_dim: By default the weights' width, or else the last axis. Flat input without weights must state it.
+        inplace: Whether to overwrite `q` and `k`, which is not possible while gradients are recorded.
+        weight_offset: Added to the weights. It is 1 for zero-centred ones, as in Gemma 3.
+        round_before_weight: Computes `norm(x).to(x.dtype) * weight`, as Qwen3 does, in that product's dtype.
+
+    Returns:
+        The normalised queries and keys, in their shapes.
+
+    Raises:
+        PatchlineError: If the shapes, dtypes or devices do not fit together, or a head is wider than 512.
+
+    Example:
+        >>> q, k = patchline.ops.qk_norm(q, k, attention.q_norm.weight, attention.k_norm.weight, eps=1e-6)
     """
     dim = _head_dim(q, k, q_weight, k_weight, head_dim)
     _check(q, k, q_weight, k_weight, eps)

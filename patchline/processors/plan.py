@@ -216,7 +216,7 @@ class Processor:
         return geometry.area // self.patches.size**2 if self.patches else 1
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the plan as an output's manifest stores and compares it. docs/output.md lists the keys."""
+        """Return the plan as an output's manifest stores and compares it. docs/output-format.md lists the keys."""
         if self.options is not None and not self.is_native:
             return self.options.to_dict()
         patches = None

@@ -62,6 +62,9 @@ def open_source(
     Returns:
         An iterable of `Sample`, with a `Reject` for each input that is already known to be unusable.
 
+    Raises:
+        PatchlineError: If the source does not exist or cannot be read, or if an option does not fit its kind.
+
     Example:
         >>> source = patchline.open_source("products.parquet", image_column="photo", id_column="sku")
         >>> loader = patchline.Loader(source, processor)

@@ -10,16 +10,23 @@ from patchline.processors.video.sampling import Sampling
 class Clip(NamedTuple):
     """The frames that were taken from a video, or from a window of it.
 
+    Attributes:
+        frames: Each frame's index in the video.
+        times: When each frame appears, in seconds after the video's first frame.
+        window: The range of the video's frames that the processor chose from.
+        fps: The window's number of frames over its duration.
+        duration: The window's length in seconds.
+
     Example:
         >>> batch = next(iter(patchline.Loader("clips/", "google/embeddinggemma-2", media="video")))
         >>> seconds = batch.clips[0].times
     """
 
-    frames: tuple[int, ...]  # each frame's index in the video
-    times: tuple[float, ...]  # when each appears, in seconds after the video's first frame
-    window: range  # the video's frames that the processor chose from
-    fps: float  # the window's frames over its duration
-    duration: float  # the window's, in seconds
+    frames: tuple[int, ...]
+    times: tuple[float, ...]
+    window: range
+    fps: float
+    duration: float
 
     @property
     def frames_in_window(self) -> list[int]:
@@ -38,7 +45,7 @@ class VideoPlan:
     adds_timestamps: bool = False  # EmbeddingGemma 2's `add_timestamps`
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the plan as an output's manifest stores and compares it. docs/output.md lists the keys."""
+        """Return the plan as an output's manifest stores and compares it. docs/output-format.md lists the keys."""
         named = {} if self.family is None else {"processor": f"{self.family}VideoProcessor"}
         timestamps = {"timestamps": True} if self.adds_timestamps else {}
         return self.frames.to_dict() | named | {"sampling": self.sampling.to_dict()} | timestamps
