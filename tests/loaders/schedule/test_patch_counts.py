@@ -16,7 +16,7 @@ def test_a_budget_counts_the_tiles_of_the_upright_image(tmp_path, file_format):
         stored_wide.info["exif"] = turn.tobytes()
         source = [stored_wide] * 4
     else:
-        files = {f"{n}.{file_format}": encode(stored_wide, file_format, exif=turn) for n in range(4)}
+        files = {f"{n}.{file_format}": encode(stored_wide, file_format, exif=turn.tobytes()) for n in range(4)}
         source = write_files(tmp_path / "images", files)
     batches = list(patchline.Loader(source, model, max_patches=8, backend="pillow", device="cpu"))
     assert [(len(batch), len(batch.pixels)) for batch in batches] == [(2, 8), (2, 8)]
