@@ -21,7 +21,8 @@ class ReadOnlyDict(dict[str, Any]):
     def _refuse_change(self, *arguments: Any, **options: Any) -> NoReturn:
         raise PatchlineError("a processor cannot be changed: make another, as in load_processor(processor, size=...)")
 
-    __setitem__ = __setattr__ = __delitem__ = update = pop = _refuse_change
+    __setitem__ = __setattr__ = __delitem__ = __ior__ = _refuse_change
+    update = setdefault = pop = popitem = clear = _refuse_change
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Make a copy a plain dict, which its owner may change."""

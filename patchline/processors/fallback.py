@@ -25,6 +25,7 @@ from patchline.processors.transformers_classes import check_overrides, image_pro
 
 _NAMES = ("image_processor_type", "feature_extractor_type", "processor_class")  # keys that are no settings
 _BLANK_SIZE = (224, 224)
+_PIXEL_KEY = re.compile("pixel_values|patches$|^images$")  # such as Pix2Struct's `flattened_patches`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,9 +108,8 @@ def process(image_processor: Any, samples: list[list[Image.Image]]) -> Outcome:
     for index, images in enumerate(samples):
         if images and (reason := _attempt(image_processor, [images])[1]) is not None:
             if _attempt(image_processor, [[Image.new("RGB", _BLANK_SIZE)] * len(images)])[0] is None:
-                return Outcome(
-                    None, {}, f"{name} fails on any sample of {len(images)} image(s) ({reason}): check its settings"
-                )
+                way_out = "check its settings, and how many images it takes in a sample"
+                return Outcome(None, {}, f"{name} fails on any sample of {len(images)} image(s) ({reason}): {way_out}")
             refused[index] = f"refused by the processor: {reason}"
     together = f"{name} cannot put these images in one batch ({problem}): use batch_size=1, or have it resize or pad"
     return Outcome(None, refused, "" if refused else together)
@@ -151,14 +151,15 @@ def mapped(function: Callable[[Any], Any], value: Any, kind: Any = Tensor) -> An
 
 
 def on_device(inputs: dict[str, Any], device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    """Move transformers' tensors to a device, and cast those that are float32. The boxes in `labels` stay exact."""
+    """Copy transformers' tensors to a device, and cast the pixels. Labels, masks and scale factors stay exact."""
 
     def moved(tensor: Tensor) -> Tensor:
         if tensor.is_cpu and device.type != "cpu":
             return upload(tensor.contiguous(), device)  # An expanded tensor cannot be pinned.
-        return tensor.to(device)
+        return tensor.to(device, copy=True)  # A caller may write to it, while the batch keeps the original.
 
     def cast(tensor: Tensor) -> Tensor:
         return tensor.to(dtype) if tensor.dtype == torch.float32 else tensor
 
-    return {key: value if key == "labels" else mapped(cast, value) for key, value in mapped(moved, inputs).items()}
+    copies = mapped(moved, inputs)
+    return {key: mapped(cast, value) if _PIXEL_KEY.search(key) else value for key, value in copies.items()}

@@ -2,9 +2,9 @@
 
 import itertools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import FrozenInstanceError, dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, Protocol, TypeVar
 
 from patchline.errors import BadImageError
 from patchline.processors.affine import Affine
@@ -95,9 +95,6 @@ class Processor:
     `post_process_object_detection`. Its remaining members, among them `resample` and `to_dict`, describe patchline's
     own plan. They are not public, and may change.
 
-    Attributes:
-        is_native: Whether patchline resizes and normalises the images. If not, transformers does that.
-
     Example:
         >>> processor = patchline.load_processor("facebook/dinov2-small")
         >>> inputs = processor("samples/cat.jpg", return_tensors="pt")
@@ -139,7 +136,7 @@ class Processor:
             *annotations: What transformers' class takes after the images, such as segmentation maps.
             return_tensors: `pt` for tensors and `np` for arrays. With None, most classes give a list of tensors.
             device: Where the images are decoded and resized. The default is the CPU, or the GPU that they are on.
-            dtype: The dtype of `pixel_values`. The default is float32.
+            dtype: The dtype of `pixel_values`. The default is transformers', which is float32 as a rule.
             **overrides: Settings for this call, such as `size`, or any other argument that transformers' class takes.
 
         Returns:
@@ -239,6 +236,16 @@ class Processor:
     def describe(self) -> dict[str, str]:
         """Return the plan in words, as `patchline info` prints it."""
         return describe_plan(self.to_dict())
+
+
+def _refuse_change(processor: Processor, name: str, value: Any) -> NoReturn:
+    raise FrozenInstanceError(
+        f"a processor cannot be changed: make another, as in load_processor(processor, {name}=...)"
+    )
+
+
+# A frozen dataclass may not define this method itself, and its own error does not name the way out.
+Processor.__setattr__ = _refuse_change  # type: ignore[method-assign, assignment]
 
 
 def by_sample(values: Iterable[_Item], image_counts: Iterable[int]) -> list[list[_Item]]:

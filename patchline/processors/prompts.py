@@ -123,6 +123,8 @@ def _check_options(origin: Origin, options: Mapping[str, Any]) -> None:
     settings |= {"images_kwargs", "videos_kwargs", "fps", "num_frames", "max_frames", "do_sample_frames"}
     if late := sorted(options.keys() & settings - {"return_tensors"}):
         raise PatchlineError(f"to_hf cannot change {late[0]} of images that are loaded: give it to load_processor")
+    if options.get("return_tensors", "pt") != "pt":
+        raise PatchlineError("to_hf always returns tensors: drop return_tensors")
 
 
 def _as_prompts(text: Any) -> list[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from patchline.errors import PatchlineError, first_line
+from patchline.processors.families.tiles import PAN_AND_SCAN
 from patchline.processors.origin import Origin, as_json
 from patchline.processors.read import merged_settings
 
@@ -22,6 +23,8 @@ def image_processor_of(origin: Origin) -> Any:
         )
     values = merged_settings(origin).values
     changed = {key: values[key] for key in origin.overrides}
+    if values.get("do_pan_and_scan"):  # Gemma 3's class has no limits of its own, and expects its full processor's.
+        changed |= {key: values[key] for key in PAN_AND_SCAN if key in values}
     try:
         return _build(origin, changed)
     except Exception as error:

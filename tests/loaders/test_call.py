@@ -101,6 +101,7 @@ def test_nested_lists():
     [
         ("CLIP", {"do_normalize": False, "crop_size": {"height": 200, "width": 300}}),
         ("CLIP", {"resample": Image.Resampling.BILINEAR, "image_mean": (0.1, 0.2, 0.3)}),
+        ("CLIP", {"do_rescale": False, "do_normalize": False}),
         ("CLIP", {"input_data_format": "channels_first"}),
         ("Qwen2VL", {"min_pixels": 56 * 56, "max_pixels": 56 * 56}),
         (
@@ -171,6 +172,35 @@ def test_a_class_that_does_not_convert_to_rgb_keeps_a_grey_images_one_channel():
     assert_same(patchline.load_processor(theirs)(grey, return_tensors="pt"), theirs(grey, return_tensors="pt"))
 
 
+def test_deep_and_ambiguous_images_are_read_as_in_transformers(clip):
+    ours, theirs = clip
+    ramp = np.arange(60 * 80).reshape(60, 80)
+    deep = [Image.fromarray(ramp.astype(dtype)) for dtype in (np.uint16, np.int32, np.float32)]
+    for image in [*deep, np.array(picture(0, (90, 3)))]:
+        assert_same(ours(image, return_tensors="pt"), theirs(image, return_tensors="pt"))
+
+
+def test_pan_and_scan_has_its_limits_where_transformers_does_the_work():
+    processor = patchline.load_processor(transformers.Gemma3ImageProcessor(), do_pan_and_scan=True)
+    wide = picture(0, (600, 260))
+    assert_same(processor(np.float32(wide), return_tensors="pt"), processor(wide, return_tensors="pt"), atol=0.1)
+
+
+@pytest.mark.parametrize("family", ["Pix2Struct", "Fuyu"])
+def test_a_dtype_casts_only_the_pixels(family):
+    processor = patchline.load_processor({"image_processor_type": f"{family}ImageProcessor"})
+    inputs = processor(picture(0), return_tensors="pt", dtype=torch.bfloat16)
+    cast = [key for key, value in inputs.items() if getattr(value, "dtype", None) == torch.bfloat16]
+    assert cast == [{"Pix2Struct": "flattened_patches", "Fuyu": "images"}[family]]
+
+
+def test_writing_to_the_tensors_of_a_class_that_is_not_native_leaves_the_batch_as_it_was():
+    processor = patchline.load_processor({"image_processor_type": "Pix2StructImageProcessor"}, max_patches=16)
+    [batch] = patchline.Loader([picture(0)], processor, device="cpu")
+    batch.to_hf()["flattened_patches"].zero_()
+    assert batch.to_hf()["flattened_patches"].any()
+
+
 def test_segmentation_maps_may_follow_the_images():
     theirs = transformers.SegformerImageProcessor(size={"height": 32, "width": 32})
     arguments = picture(0), picture(1).convert("L")
@@ -188,6 +218,8 @@ def test_a_processor_has_the_settings_and_methods_of_its_class(clip, tmp_path):
     assert patchline.load_processor(tmp_path) == ours
     with pytest.raises(PatchlineError, match="cannot be changed"):
         ours.size["shortest_edge"] = 50
+    with pytest.raises(AttributeError, match=r"load_processor\(processor, do_resize="):
+        ours.do_resize = False
     with pytest.raises(AttributeError, match="sise"):
         _ = ours.sise
 

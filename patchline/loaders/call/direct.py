@@ -107,14 +107,15 @@ def _resize(
 ) -> tuple[torch.Tensor, np.ndarray, tuple[int, int]]:
     """Return the bytes of an image's views, their canvases, and its upright width and height.
 
-    `count` is the number of images in its sample.
+    A view is one resize of the image, such as its grid of tiles or its thumbnail, and has a row in the table that
+    `ops.resize_views` reads. `count` is the number of images in its sample.
     """
     stored = image.pixels.shape[:2]
     height, width = stored[::-1] if TRANSPOSED[image.orientation] else stored
     table, _ = _geometries(processor).look_up(np.array([[height, width]]), np.array([count]))
     if not len(table):  # The processor refuses this size.
         raise _LeftToStages
-    shows_image = table["source"] == 0
+    shows_image = table["source"] == 0  # The other rows resize an earlier view.
     table["stored"][shows_image] = stored
     table["orientation"][shows_image] = image.orientation
     views = Views(table, np.zeros(len(table), np.int64), None)

@@ -40,6 +40,7 @@ def call(
     """Do what `Processor.__call__` documents."""
     from transformers import BatchFeature
 
+    has_dtype = dtype is not None
     dtype = torch.float32 if dtype is None else dtype
     _check_output(return_tensors, dtype)
     samples, is_nested = group_images(images)
@@ -47,7 +48,7 @@ def call(
     on_gpu = (named.image.device for named in flat if isinstance(named.image, torch.Tensor) and named.image.is_cuda)
     device = resolve_device(next(on_gpu, _CPU) if device is None else device)
     native = _native_for(processor, flat, annotations, return_tensors, overrides)
-    if native is None:
+    if native is None or (not has_dtype and _keeps_uint8(native)):
         tensor_type = return_tensors and "pt"  # Arrays are made last, after the cast to `dtype`.
         inputs = _through_transformers(processor, samples, is_nested, annotations, tensor_type, overrides)
         inputs = fallback.on_device(inputs, device, dtype)
@@ -109,22 +110,36 @@ def _native_for(
     return native if return_tensors is not None or _gives_only_images(native) else None
 
 
+def _keeps_uint8(processor: Processor) -> bool:
+    """Whether a processor neither rescales nor normalises. transformers then returns the pixels in their own dtype."""
+    weight, bias = processor.affine
+    return processor.origin.library == "transformers" and set(weight) == {1} and set(bias) == {0}
+
+
 def _gives_only_images(processor: Processor) -> bool:
     """Whether the output is just whole images of one size, which come as a list where `return_tensors` is None.
 
-    Every other class then has its own mix of lists, numbers and tensors.
+    Every other class then has its own mix of lists, numbers and tensors. That includes a class such as Gemma 3's, whose
+    plan is one of whole images only under some settings.
     """
-    return processor.kind == FAMILIES[processor.family].kind == "images" and processor.options is None
+    is_always_whole = FAMILIES[processor.family].kind == "images"
+    has_further_keys = processor.options is not None
+    return is_always_whole and processor.kind == "images" and not has_further_keys
 
 
-def _becomes_rgb(named: NamedImage, converts: bool) -> bool:
-    """Whether transformers makes 8-bit RGB of an image, which is all that a plan takes.
+def _becomes_rgb(named: NamedImage, do_convert_rgb: bool) -> bool:
+    """Whether transformers makes 8-bit RGB of an image in the way that a plan does.
 
-    A class without `do_convert_rgb` keeps a grey image's one channel, and an alpha channel.
+    Without `do_convert_rgb`, it keeps a grey image's one channel, and an alpha channel. It also clips pixels of more
+    than 8 bits, and guesses where an ambiguous array has its channels.
     """
     if named.is_array:
-        return named.image.dtype in (np.uint8, torch.uint8) and (converts or count_channels(named.image) not in (1, 4))
-    return converts or not isinstance(named.image, Image.Image) or named.image.mode == "RGB"
+        channels = (1, 3, 4) if do_convert_rgb else (3,)
+        return named.image.dtype in (np.uint8, torch.uint8) and count_channels(named.image) in channels
+    if not isinstance(named.image, Image.Image):
+        return True
+    is_deep = named.image.mode.startswith(("I", "F"))
+    return named.image.mode == "RGB" or (do_convert_rgb and not is_deep)
 
 
 def _with_overrides(origin: Origin, overrides: Mapping[str, Any]) -> Processor | None:
@@ -155,7 +170,8 @@ def _load(processor: Processor, samples: list[list[NamedImage]], device: torch.d
         return batch
     collated = load_in_stages(processor, items, device)
     if collated.rejects:
-        if any(len(images) > 1 for images in samples):  # A reject has its sample's name, so try the images singly.
+        if any(len(images) > 1 for images in samples):
+            # A reject has its sample's name. Loading the images singly raises an error with the bad image's own.
             _load(processor, [[named] for images in samples for named in images], device)
         raise PatchlineError(f"{collated.rejects[0].id}: {collated.rejects[0].reason}")
     return collated.batches[0]
