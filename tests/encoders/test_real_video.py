@@ -4,6 +4,7 @@ import statistics
 
 import pytest
 
+import patchline
 from benchmarks.video_files import panning_clip
 from patchline.configs.build import build_job
 from patchline.pipelines.tools.verify import verify
@@ -31,12 +32,25 @@ def test_a_clip_of_two_frames(tmp_path):
     compare(write_clips(tmp_path, PHOTOS[:1], 2), "cpu", 0.9999)
 
 
+@pytest.fixture
+def photos(outside_data):
+    return sorted((outside_data / "photos").iterdir())[::4]
+
+
 @pytest.mark.parametrize(
     ("device", "least_mean"),
     [pytest.param("cpu", 0.9999, marks=pytest.mark.slow), pytest.param("cuda", 0.9995, marks=pytest.mark.gpu)],
 )
-def test_clips_of_four_frames_are_found_by_text(run, tmp_path, device, least_mean):
-    compare(write_clips(tmp_path / "clips", PHOTOS, 4), device, least_mean)
-    assert run("embed", "clips", "-o", "out", "--media", "video", "--device", device)[0] == 0
-    for photo in PHOTOS:
-        assert run("search", "out", photo.stem, "--top", 1, "--device", device)[1].split()[1] == f"{photo.stem}.mp4"
+def test_clips_of_four_frames(tmp_path, photos, device, least_mean):
+    compare(write_clips(tmp_path, photos, 4), device, least_mean)
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_clips_are_found_by_text(tmp_path, photos, device):
+    encoder = patchline.load_encoder(device=device)
+    patchline.embed(write_clips(tmp_path / "clips", photos, 4), tmp_path / "out", model=encoder, media="video")
+    names = [photo.stem.partition("_")[2].replace("_", " ") for photo in photos]
+    found = [patchline.search(tmp_path / "out", name, model=encoder, top=1)[0].id for name in names]
+    assert found == [f"{photo.stem}.mp4" for photo in photos]

@@ -138,6 +138,7 @@ def test_floats_go_to_transformers(clip):
     [
         ([PHOTOS[0], "no/such.jpg"], {}, "no/such.jpg: not found"),
         ([[PHOTOS[0]], [PHOTOS[1], jpeg()[:900]]], {}, r"images\[1\]\[1\]: truncated"),
+        (b"\0\0\0\x18ftypisom" + bytes(40), {}, "it is a video. A call takes only images"),
         (b"<html>", {}, "images: not an image"),
         ([PHOTOS[0], None], {}, r"images\[1\] is a NoneType"),
         ([], {}, "no image"),

@@ -121,6 +121,7 @@ def test_a_setting_that_the_full_processor_imposes_is_not_passed_over():
         (["<image> <image>", "<image>"], {"size": 32}, "give it to load_processor"),
         (["<image> <image>", "<image>"], {"truncation": True, "max_length": 3}, "refuses the text.*Mismatch"),
         (None, {"padding": True}, "only together with text"),
+        (["<image><image>", "<image>"], {"return_tensors": "np"}, "always returns tensors"),
     ],
 )
 def test_mistakes(text, options, message):

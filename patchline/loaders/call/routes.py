@@ -16,6 +16,7 @@ from patchline.errors import NoNativePlanError, PatchlineError, first_line
 from patchline.loaders.call.arguments import NamedImage, as_sample, count_channels, group_images
 from patchline.loaders.call.direct import load_directly
 from patchline.loaders.call.staged import load_in_stages
+from patchline.loaders.probe.video_formats import HOW_TO_INCLUDE_VIDEOS
 from patchline.processors import fallback
 from patchline.processors.families import FAMILIES
 from patchline.processors.load import resolve_native
@@ -173,7 +174,10 @@ def _load(processor: Processor, samples: list[list[NamedImage]], device: torch.d
         if any(len(images) > 1 for images in samples):
             # A reject has its sample's name. Loading the images singly raises an error with the bad image's own.
             _load(processor, [[named] for images in samples for named in images], device)
-        raise PatchlineError(f"{collated.rejects[0].id}: {collated.rejects[0].reason}")
+        reject = collated.rejects[0]
+        reason, is_video, _ = reject.reason.partition(HOW_TO_INCLUDE_VIDEOS)
+        way_out = "A call takes only images: load videos with Loader(..., media='video')" if is_video else ""
+        raise PatchlineError(f"{reject.id}: {reason}{way_out}")
     return collated.batches[0]
 
 

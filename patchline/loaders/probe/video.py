@@ -15,6 +15,7 @@ from patchline.loaders.probe.video_file import (
     VideoFile,
     blame_the_video,
     check_size,
+    has_guessed_stamps,
     import_av,
     open_video,
     stamp_of,
@@ -76,6 +77,7 @@ class _Scan:
         self.keys = array("q")  # for each key frame: the frames before it, its timestamp and its size
         self.end = -(2**63)  # the latest that any packet ends
         self.last_shown = (self.end, self.end)  # the start and the end of the frame that is shown last
+        self.total_length = 0  # the sum of the frames' lengths
         self.last_stamp: int | None = None
         self.lacks_pts = False
         self.restarts = False  # whether time jumps back, as in recordings that were joined byte for byte
@@ -117,6 +119,7 @@ class _Scan:
         if not packet.is_discard:
             self.stamps.append(stamp)
             end = stamp + (packet.duration or 0)
+            self.total_length += end - stamp
             self.end = max(self.end, end)
             self.last_shown = max(self.last_shown, (stamp, end))
             self._latest_dts = max(self._latest_dts, stamp if packet.dts is None else packet.dts)
@@ -133,16 +136,18 @@ def _describe(file: VideoFile, scan: _Scan, frame: Any) -> VideoInfo:
     in_file_order = np.frombuffer(scan.stamps, np.int64)
     stamps = np.sort(in_file_order)
     end = scan.end
-    overhang = end - scan.last_shown[1]
-    if scan.restarts:
-        time_base = 1 / stated_fps
+    overhang = end - scan.last_shown[1]  # how far an earlier frame's packet claims to outlast the last frame
+    is_retimed = scan.restarts or has_guessed_stamps(file)
+    if is_retimed:  # The timestamps are of no use, so the frames get equal lengths.
+        has_lengths = has_guessed_stamps(file) and scan.total_length > 0
+        time_base = time_base * Fraction(scan.total_length, len(stamps)) if has_lengths else 1 / stated_fps
         overhang = 0
         end = len(stamps)
         stamps = np.arange(end)
 
     # Some muxers number B-frames in the order in which they are stored, which shows as an order that never changes.
     is_order_known = not file.codec.has_b_frames or bool((np.diff(in_file_order) < 0).any())
-    has_true_stamps = is_order_known and not scan.lacks_pts and not scan.restarts and bool(np.diff(stamps).all())
+    has_true_stamps = is_order_known and not scan.lacks_pts and not is_retimed and bool(np.diff(stamps).all())
     keys = np.frombuffer(scan.keys, KEY_FRAME).copy()
     if has_true_stamps:
         keys["index"] = stamps.searchsorted(keys["stamp"])

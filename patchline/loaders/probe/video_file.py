@@ -172,6 +172,11 @@ def stamp_of(packet: Any) -> int | None:
     return stamp
 
 
+def has_guessed_stamps(file: VideoFile) -> bool:
+    """Whether a file is MPEG-PS, which stores the times of only some frames. FFmpeg's guesses for the rest are off."""
+    return bool(file.stream.container.format.name == "mpeg")
+
+
 def _main_stream(container: Any) -> Any:
     """The stream that FFmpeg would choose, unless that is cover art."""
     flags = import_av().stream.Disposition

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from patchline.configs.build import build_job
+from patchline.configs.job import Media
 from patchline.configs.job_file import load_job
 from patchline.encoders.base import Encoder
 from patchline.encoders.custom import OwnModel, ProcessorSpec
@@ -28,6 +29,7 @@ def embed(
     models: Mapping[str, ModelSpec] | None = None,
     processor: ProcessorSpec | None = None,
     device: str | torch.device = "auto",
+    media: Media | None = None,
     include: IdSpec | None = None,
     exclude: IdSpec | None = None,
     strict: bool = False,
@@ -45,6 +47,7 @@ def embed(
         models: Several such models in place of `model`, each under the name of its column. Files are decoded once.
         processor: For a module that has none: a processor, or the id or folder of a model that has the right one.
         device: `auto`, `cpu`, `cuda` or `cuda:N`. `auto` takes the GPU if there is one.
+        media: Which files are inputs: `images`, `video` or `all`. By default images, or what an opened source has.
         include: Embeds only these ids, given as for `open_source`.
         exclude: Leaves these ids out.
         strict: Whether to stop at the first bad file, instead of recording it as a reject.
@@ -73,6 +76,7 @@ def embed(
         "run.device": str(device),
         "run.refresh": refresh,
         "loader.strict": strict,
+        "source.media": media,
         "source.include": _as_setting(include, "include"),
         "source.exclude": _as_setting(exclude, "exclude"),
     }

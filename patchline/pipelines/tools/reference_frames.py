@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from patchline.loaders.probe.video_file import Location, open_video, stamp_of
+from patchline.loaders.probe.video_file import Location, has_guessed_stamps, open_video, stamp_of
 
 _REORDERED_FRAMES = 16  # Where a file has only decoding times, a frame's may be off by so many frames.
 
@@ -74,7 +74,7 @@ def _decoded(location: Location) -> Generator[tuple[Fraction, Fraction, Any], No
         tick = file.stream.time_base
         stamp = length = 0
         for given, frame in _frames_of(file):
-            stamp = stamp + length if given is None else given
+            stamp = stamp + length if given is None or has_guessed_stamps(file) else given
             length = frame.duration or length
             yield stamp * tick, length * tick, frame
 

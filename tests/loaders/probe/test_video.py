@@ -37,6 +37,14 @@ def test_frames_that_an_edit_list_hides_do_not_count():
     assert (info.num_frames, info.duration) == (25, 1.0)
 
 
+@pytest.mark.parametrize("codec", ["mpeg2video", "libx264"])
+def test_mpeg_ps_is_timed_by_its_frames_lengths(codec):
+    """Small frames share a packet of the container, which has a time for only the first of them."""
+    info = probe(clip(50, "mpeg", codec))
+    assert (info.duration, info.fps) == (2, 25)
+    assert info.times == pytest.approx([frame / 25 for frame in range(50)])
+
+
 def test_joined_recordings_are_as_long_as_their_parts():
     info = probe(clip(25, "mpegts") * 2)
     assert (info.num_frames, info.fps, info.duration) == (50, 25, 2.0)

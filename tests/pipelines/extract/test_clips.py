@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import patchline
 from patchline import PatchlineError
 from patchline.loaders.decode.video.decoder import VideoDecoder
 from tests.clips import clip
@@ -31,6 +32,11 @@ def files():
 def _no_workers(monkeypatch):
     """Starting worker processes would take most of each run's time, and the sources' own tests cover them."""
     monkeypatch.setattr(VideoDecoder, "_start", lambda self, process: False)
+
+
+def test_embed_takes_media(tmp_path, tiny_vit):
+    patchline.embed(write_files(tmp_path / "in", files()), tmp_path / "out", model=tiny_vit, media="video")
+    assert list(stored(tmp_path / "out")[0].index) == ["a/1.mp4", "b/4.mp4"]
 
 
 def test_each_window_is_a_row_and_a_refresh_follows_a_new_length(tmp_path, tiny_vit):

@@ -78,7 +78,7 @@ def assert_all_agree(results, count):
     assert min(result.cosine for result in results) > 0.99999
 
 
-@pytest.mark.parametrize(("clip_seconds", "count"), [(None, 8), (1.0, 19)])
+@pytest.mark.parametrize(("clip_seconds", "count"), [(None, 9), (1.0, 21)])
 def test_verify_agrees_on_awkward_files(tmp_path, tiny_vit, clip_seconds, count):
     files = {
         "turned.mp4": clip(20, fps=10, rotation=90, matrix="bt709"),
@@ -86,6 +86,7 @@ def test_verify_agrees_on_awkward_files(tmp_path, tiny_vit, clip_seconds, count)
         "uneven.mkv": clip(20, "matroska", fps=10, times=[*range(3, 18), 20, 24, 45, 46, 47]),
         "paused.mp4": clip(20, fps=10, times=[*range(10), *range(20, 30)]),
         "edited.mp4": clip(25, fps=10, times=range(-5, 20)),
+        "few-times.mpg": clip(50, "mpeg", "libx264"),
         "b-frames.avi": clip(20, "avi", fps=10),
         "ntsc.ts": clip(60, "mpegts", fps=Fraction(30000, 1001)),
         "photo.jpg": jpeg(0),
