@@ -1,4 +1,4 @@
-"""Train a linear segmentation head on a frozen backbone, from DATA/images/NAME.jpg and DATA/masks/NAME.png.
+"""Train a linear segmentation head on a frozen DINO ViT, from DATA/images/NAME.jpg and DATA/masks/NAME.png.
 
 python examples/segment.py data/ --classes 21
 
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from transformers import AutoBackbone
+from transformers import AutoModel
 
 import patchline
 
@@ -39,14 +39,17 @@ def main(arguments: list[str] | None = None) -> torch.nn.Module:
     )
 
     torch.manual_seed(0)
-    backbone = AutoBackbone.from_pretrained(options.model).to(loader.device).requires_grad_(False)
-    head = torch.nn.Conv2d(backbone.channels[-1], options.classes, 1).to(loader.device)
+    backbone = AutoModel.from_pretrained(options.model).to(loader.device).requires_grad_(False)
+    head = torch.nn.Conv2d(backbone.config.hidden_size, options.classes, 1).to(loader.device)
     optimizer = torch.optim.AdamW(head.parameters(), options.learning_rate)
+    side = options.size // backbone.config.patch_size
 
     for epoch in range(options.epochs):
         right = labelled = 0
         for batch in loader:
-            logits = head(backbone(**batch.to_hf()).feature_maps[-1])
+            # The patches come last, after the class token and any registers.
+            patches = backbone(**batch.to_hf()).last_hidden_state[:, -side * side :]
+            logits = head(patches.mT.unflatten(2, (side, side)))
             logits = F.interpolate(logits, batch.masks.shape[1:], mode="bilinear")
             F.cross_entropy(logits, batch.masks, ignore_index=UNLABELLED).backward()
             optimizer.step()

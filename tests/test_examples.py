@@ -9,11 +9,13 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+from huggingface_hub import constants
 from PIL import Image
 
 import patchline
 from examples.digits import save_digits
 from tests.helpers import ON_LOOPBACK, SAMPLES, encode, jpeg, picture, write_files
+from tests.seeded_models import SMALL, saved, seeded
 
 FINETUNE = Path(__file__).parent.parent / "examples/finetune.py"
 
@@ -113,10 +115,9 @@ def test_dino_lowers_its_loss_on_ten_views(capsys):
     assert 0 < last < first
 
 
-@pytest.mark.hub
-def test_segmentation_learns_where_a_photo_was_pasted(tmp_path, capsys):
-    from examples import segment
-
+@pytest.fixture
+def collages(tmp_path):
+    """Four images with a photo pasted over one half, their masks, and an image without a mask."""
     files = {"images/unmasked.jpg": jpeg()}
     for n in range(4):
         image, mask = picture(3, (160, 120)), Image.new("P", (160, 120))
@@ -125,9 +126,25 @@ def test_segmentation_learns_where_a_photo_was_pasted(tmp_path, capsys):
         mask.putpalette([0, 0, 0, 200, 30, 30])
         mask.paste(1, (*corner, corner[0] + 80, 120))
         files |= {f"images/{n}.jpg": encode(image), f"masks/{n}.png": encode(mask, "PNG")}
-    segment.main([str(write_files(tmp_path, files)), "--classes=2", "--size=98", "--epochs=4", "--learning-rate=3e-3"])
+    return write_files(tmp_path / "collages", files)
+
+
+@pytest.mark.hub
+def test_segmentation_learns_where_a_photo_was_pasted(collages, capsys):
+    from examples import segment
+
+    segment.main([str(collages), "--classes=2", "--size=98", "--epochs=4", "--learning-rate=3e-3"])
     right = re.findall(r"(\S+)% of the pixels right, 1 samples rejected", capsys.readouterr().out)
     assert float(right[0]) < 75 < 85 < float(right[-1])
+
+
+def test_segmentation_needs_no_hub_for_a_model_folder(collages, tmp_path, monkeypatch):
+    from examples import segment
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    model = saved(tmp_path / "model", seeded("DINOv3ViTModel", **SMALL, num_register_tokens=4), "Bit")
+    head = segment.main([str(collages), f"--model={model}", "--classes=3", "--size=64", "--epochs=1"])
+    assert head.weight.shape == (3, SMALL["hidden_size"], 1, 1)
 
 
 @pytest.mark.hub
