@@ -6,6 +6,7 @@ Each imports `actions` only once its arguments have parsed, so that `--help` and
 import importlib.metadata
 import os
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -208,9 +209,15 @@ def main(arguments: list[str] | None = None) -> None:
     for name, value in _QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
     try:
-        app(arguments, prog_name="patchline")
+        with warnings.catch_warnings():  # This puts `showwarning` back afterwards.
+            warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
+            app(arguments, prog_name="patchline")
     except PatchlineError as error:
-        from patchline.cli import display
-
-        display.say(f"patchline: {error}", error=True)
+        _complain(str(error))
         sys.exit(2)
+
+
+def _complain(text: str) -> None:
+    from patchline.cli import display
+
+    display.say(f"patchline: {text}", error=True)

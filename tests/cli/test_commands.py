@@ -77,6 +77,15 @@ def test_no_librarys_progress_bar_is_shown(tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
 
 
+@pytest.mark.filterwarnings("default:.*has a trained classifier")
+def test_a_warning_gets_one_line(run, tmp_path):
+    model = saved(tmp_path / "model", seeded("ViTForImageClassification", **SMALL, image_size=32), "ViT", size=32)
+    status, _, errors = run("embed", SAMPLES / "cat.jpg", "-o", "out", "--model", model)
+    assert status == 0
+    (line,) = (line for line in errors.splitlines() if "warn" in line.lower())
+    assert line.startswith(f"patchline: warning: model {model} has a trained classifier")
+
+
 def test_a_first_try_with_a_limit_and_a_batch_size(run, tmp_path, tiny_vit):
     command = ("embed", SAMPLES, "-o", "out", "--model", tiny_vit)
     code, out, _ = run(*command, "--limit", 1, "--batch-size", 3)
