@@ -99,7 +99,8 @@ class Adapter(LibraryEncoder):
         elif loaded.left_out_a_classifier:
             warn_of_classifier(spec.files, spec.features)
         if text is not None:  # The checkpoint is read again, since the module's copies are rounded to its dtype.
-            self.logit_scale, self.logit_bias = logit_scale_and_bias(spec.checkpoint())
+            prefix = f"{self.model.base_model_prefix}."
+            self.logit_scale, self.logit_bias = logit_scale_and_bias(spec.checkpoint(), prefix)
 
     @property
     def _is_tower(self) -> bool:

@@ -3,8 +3,9 @@
 import functools
 import itertools
 import re
+import warnings
 import zipfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -40,6 +41,24 @@ class Checkpoint:
         for pattern, replacement in renames:
             self.names = {re.sub(pattern, replacement, name): place for name, place in self.names.items()}
 
+    def prefix_of(self, name: str) -> str:
+        """Return what a task head or a wrapper, such as `torch.compile`, has put before a model's tensor `name`."""
+        found = [stored.removesuffix(name) for stored in self.names if f".{stored}".endswith(f".{name}")]
+        prefixes = sorted(found, key=lambda prefix: (prefix.count("."), prefix))
+        if len(prefixes) > 1:
+            warnings.warn(
+                f"model {self._files.name} holds several copies of its weights ({'*, '.join(prefixes)}*), "
+                f"and patchline uses {prefixes[0]}*: to use another, save that one alone",
+                stacklevel=1,
+            )
+        return prefixes[0] if prefixes else ""
+
+    def nearest(self, prefix: str, name: str) -> str | None:
+        """Return the full name of a tensor or layer in the module at `prefix`, or else in the closest one around it."""
+        parts = prefix.split(".")[:-1]
+        candidates = (".".join([*parts[:depth], name]) for depth in range(len(parts), -1, -1))
+        return next((each for each in candidates if each in self.names or f"{each}.weight" in self.names), None)
+
     def read(self, name: str, *shape: int) -> Tensor:
         """Copy a tensor to the device. A stored shape other than `shape` is an error, leading ones apart."""
         return self._convert(name, self._stored(name, shape)[:]).view(shape)
@@ -53,9 +72,9 @@ class Checkpoint:
         table = self._stored(name, shape)
         return self._convert(name, torch.cat([table[row : row + 1] for row in rows]))
 
-    def number(self, name: str, default: float) -> float:
-        """Read a tensor of one element at its stored precision, or return `default` if there is none of that name."""
-        return float(self._find(name)[...]) if name in self.names else default
+    def number(self, name: str) -> float:
+        """Read a tensor of one element at its stored precision."""
+        return float(self._find(name)[...])
 
     def under(self, prefix: str) -> Read:
         """Return a `read` for the names that start with `prefix` and a dot."""
@@ -77,15 +96,26 @@ class Checkpoint:
         stored = self._find(name)
         found = list(stored.shape if isinstance(stored, Tensor) else stored.get_shape())
         if _without_leading_ones(found) != _without_leading_ones(shape):
-            raise PatchlineError(
-                f"model {self._files.name}: {name} is {found}, but config.json implies {list(shape)}. "
-                "Use the config that was saved with these weights"
-            )
+            raise wrong_shape(self._files, name, found, shape)
         return stored
+
+
+def wrong_shape(files: ModelFiles, name: str, found: Sequence[int], implied: Sequence[int]) -> PatchlineError:
+    return PatchlineError(
+        f"model {files.name}: {name} is {list(found)}, but config.json implies {list(implied)}. "
+        "Use the config that was saved with these weights"
+    )
 
 
 def _without_leading_ones(shape: Sequence[int]) -> list[int]:
     return list(itertools.dropwhile(lambda size: size == 1, shape))
+
+
+def _flattened(saved: Mapping[str, Any]) -> dict[str, Tensor]:
+    """List a pickle's tensors. A training checkpoint has them under a key such as `state_dict`, their prefix here."""
+    sections = {"": saved} | {f"{key}.": value for key, value in saved.items() if isinstance(value, Mapping)}
+    named = ((f"{prefix}{name}", value) for prefix, section in sections.items() for name, value in section.items())
+    return {name: value for name, value in named if isinstance(value, Tensor)}
 
 
 def _open(files: ModelFiles, filename: str) -> dict[str, Any]:
@@ -96,7 +126,7 @@ def _open(files: ModelFiles, filename: str) -> dict[str, Any]:
     try:
         if filename.endswith(".bin"):
             # weights_only runs no pickled code. A file in the format from before PyTorch 1.6 cannot be mapped.
-            return dict(torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+            return _flattened(torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
         handle = safe_open(path, "pt")
         names = handle.keys()
         return {name: handle.get_slice(name) for name in names}

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import json
 import os
 import pkgutil
 import sys
@@ -15,6 +16,7 @@ from patchline.batch import Batch
 from patchline.configs.job import FeaturesConfig
 from patchline.encoders.base import Encoder, check_features
 from patchline.encoders.blank import blank_batch
+from patchline.encoders.heads import label_list
 from patchline.errors import PatchlineError, first_line
 from patchline.processors.plan import Processor
 
@@ -125,7 +127,9 @@ def weights_hash(module: nn.Module) -> str:
             digest.update(values.flatten().view(torch.uint8).numpy().data)
 
     try:
-        add([list(part.state_dict().values()) for part in (module, *_unregistered(module))])
+        for part in (module, *_unregistered(module)):
+            # A `state_dict` leaves out the buffers that are not persistent.
+            add(list((part.state_dict() | dict(part.named_buffers())).values()))
     except (RuntimeError, ValueError) as error:
         raise PatchlineError(
             f"the weights of {type(module).__name__} cannot be read ({first_line(error)}): load them first"
@@ -166,12 +170,25 @@ def call_factory(name: str) -> Any:
         ) from error
 
 
-def _class_names(module: nn.Module, count: int) -> list[str]:
-    """Take the module's `labels` or transformers' `id2label`. A module that has neither gets the indices."""
+def labels_hash(module: nn.Module) -> str:
+    """Hash the names of a module's classes. Outputs store the result, so this recipe is part of their format."""
+    return f"sha256:{hashlib.sha256(json.dumps(_labels(module)).encode()).hexdigest()[:32]}"
+
+
+def _labels(module: nn.Module) -> list[str] | None:
+    """Read the module's `labels` or transformers' `id2label`."""
     names = getattr(module, "labels", getattr(getattr(module, "config", None), "id2label", None))
+    if names is None:
+        return None
+    return label_list(type(module).__name__, names if isinstance(names, Mapping) else list(names))
+
+
+def _class_names(module: nn.Module, count: int) -> list[str]:
+    """Name the class of each logit. A module that has no labels gets the indices."""
+    names = _labels(module)
     if names is not None and len(names) != count:
         raise PatchlineError(f"{type(module).__name__} has {len(names)} labels for {count} logits: give one for each")
-    return [str(index if names is None else names[index]) for index in range(count)]
+    return names or [str(index) for index in range(count)]
 
 
 def _in_words(result: Any) -> str:

@@ -12,12 +12,12 @@ from patchline.io.model_files import ModelFiles
 _OTHER_TASK = re.compile(r"For\w*(Segmentation|Detection|Estimation)$")
 
 
-def label_list(files: ModelFiles, names: Any) -> list[str]:
-    """Read class names from config.json, which has them as a list, or by their numbers."""
-    if isinstance(names, dict) and set(names) == set(map(str, range(len(names)))):
-        names = [names[str(index)] for index in range(len(names))]
+def label_list(owner: str, names: Any) -> list[str]:
+    """Read the class names of a config file or a module, which has them as a list, or by their numbers."""
+    if isinstance(names, Mapping) and set(map(str, names)) == set(map(str, range(len(names)))):
+        names = [names[number] for number in sorted(names, key=int)]
     if not isinstance(names, list):
-        raise PatchlineError(f"{files.name}/config.json: the classes must be numbered from 0 with no gaps. Fix them")
+        raise PatchlineError(f"{owner}: the classes must be numbered from 0 with no gaps. Fix them")
     return [str(name) for name in names]
 
 
@@ -28,7 +28,7 @@ def unnamed_labels(count: int) -> list[str]:
 def stored_labels(files: ModelFiles, config: Mapping[str, Any]) -> list[str]:
     """Return the classes in transformers' config.json, which leaves out its default of two unnamed ones."""
     if config.get("id2label"):
-        return label_list(files, config["id2label"])
+        return label_list(f"{files.name}/config.json", config["id2label"])
     return unnamed_labels(config.get("num_labels", 2))
 
 
@@ -37,6 +37,11 @@ def names_a_classifier(config: Mapping[str, Any]) -> bool:
     if "architecture" in config:
         return bool(config.get("num_classes"))
     return any(re.search("For(Image|Video)Classification", str(name)) for name in config.get("architectures") or ())
+
+
+def names_a_projection(config: Mapping[str, Any]) -> bool:
+    """Return whether config.json is that of a whole CLIP, or of its vision tower with the projection."""
+    return config.get("model_type") == "clip" or "CLIPVisionModelWithProjection" in (config.get("architectures") or ())
 
 
 def _is_the_default(features: FeaturesConfig) -> bool:
@@ -49,6 +54,15 @@ def warn_of_classifier(files: ModelFiles, features: FeaturesConfig) -> None:
         warnings.warn(
             f"model {files.name} has a trained classifier, and its embedding comes from before that: "
             "set pooling to logits for the scores of its classes",
+            stacklevel=1,
+        )
+
+
+def warn_of_lost_projection(files: ModelFiles, features: FeaturesConfig, name: str) -> None:
+    if _is_the_default(features):
+        warnings.warn(
+            f"model {files.name}: the weights lack {name}, so its embedding comes from before that and shares no "
+            "space with text. Save the whole model again",
             stacklevel=1,
         )
 

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from patchline.encoders.adapter import LibraryEncoder, Outputs
 from patchline.encoders.spec import EncoderSpec
-from patchline.encoders.text import TextSide
+from patchline.encoders.text import TextSide, too_long
 from patchline.encoders.timm_adapter import library_of
-from patchline.errors import PatchlineError
 from patchline.io.model_files import OPEN_CLIP_CONFIG, ModelFiles
 from patchline.processors.plan import Grids
 
@@ -61,10 +60,7 @@ class OpenClipText(TextSide):
         longer = self._tokenizer(texts, context_length=2 * context)
         for text, is_cut in zip(texts, (longer != padding).sum(1) > (ids != padding).sum(1), strict=True):
             if is_cut:
-                raise PatchlineError(
-                    f"{text!r:.60} has more tokens than the {context} that this model reads: "
-                    "shorten it, or pass truncate=True"
-                )
+                raise too_long(text, f"more tokens than the {context} that this model reads")
 
 
 class OpenClipAdapter(LibraryEncoder):

@@ -1,4 +1,4 @@
-"""The one place that says which encoder runs a model."""
+"""Which encoder runs a model's config. `load` turns to the adapter if a packed one cannot take the processor."""
 
 import functools
 from collections.abc import Callable

@@ -14,20 +14,25 @@ from patchline.io.model_files import ModelFiles
 
 _QUERIES_AT_ONCE = 64
 _GEMMA_CONTEXT = 8192
+_QUOTED_CHARACTERS = 60
 
 
 def check_lengths(texts: list[str], token_ids: list[list[int]], context: int) -> None:
     """Refuse a text that has more tokens than the model reads."""
     for text, ids in zip(texts, token_ids, strict=True):
         if len(ids) > context:
-            raise PatchlineError(
-                f"{text!r:.60} has {len(ids)} tokens, but this model reads {context}: shorten it, or pass truncate=True"
-            )
+            raise too_long(text, f"{len(ids)} tokens, but this model reads {context}")
 
 
-def logit_scale_and_bias(weights: Checkpoint) -> tuple[float, float]:
+def too_long(text: str, length: str) -> PatchlineError:
+    start = text if len(text) <= _QUOTED_CHARACTERS else f"{text[:_QUOTED_CHARACTERS]}..."
+    return PatchlineError(f"{start!r} has {length}: shorten it, or pass truncate=True")
+
+
+def logit_scale_and_bias(weights: Checkpoint, prefix: str) -> tuple[float, float]:
     """Read how a two-tower model scores a cosine. A checkpoint stores the scale's logarithm, or neither number."""
-    return math.exp(weights.number("logit_scale", 0.0)), weights.number("logit_bias", 0.0)
+    scale, bias = weights.nearest(prefix, "logit_scale"), weights.nearest(prefix, "logit_bias")
+    return math.exp(weights.number(scale)) if scale else 1.0, weights.number(bias) if bias else 0.0
 
 
 class TextSide:

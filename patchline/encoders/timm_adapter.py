@@ -60,7 +60,7 @@ def timm_labels(files: ModelFiles, model: Any) -> list[str]:
     if not model.num_classes:
         return []
     if names := model.pretrained_cfg.get("label_names"):
-        labels = label_list(files, names)
+        labels = label_list(f"{files.name}/config.json", names)
         if len(labels) != model.num_classes:
             raise PatchlineError(
                 f"{files.name}/config.json has {len(labels)} label_names for {model.num_classes} classes: fix them"

@@ -2,12 +2,12 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from patchline.encoders.checkpoint import Checkpoint
+from patchline.encoders.checkpoint import Checkpoint, wrong_shape
 from patchline.errors import PatchlineError, first_line
 from patchline.io.model_files import ModelFiles
 
@@ -77,14 +77,26 @@ def load_without(
         # transformers finds a class's weight renamings and attention support by its name and module.
         pruned: Any = type(base.__name__, (base,), {"__init__": build_and_prune, "__module__": base.__module__})
         source = _source(files, [name for name in unwanted if hasattr(skeleton, name)])
-        model, loading = pruned.from_pretrained(**source, config=config, dtype=dtype, output_loading_info=True)
+        # transformers' own error for a wrong shape names no tensor, so ours is raised below.
+        options = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+        model, loading = pruned.from_pretrained(**source, config=config, dtype=dtype, **options)
+    if loading["mismatched_keys"]:
+        raise wrong_shape(files, *min(loading["mismatched_keys"]))
     gaps = sorted(name for name in loading["missing_keys"] if not name.endswith(("mask_token", "num_batches_tracked")))
+    if serious := [name for name in gaps if not (name.startswith("pooler.") or _CLASSIFIER.match(name))]:
+        raise _missing_weight(files, serious[0], loading["unexpected_keys"])
     if any(map(_CLASSIFIER.match, gaps)):
         raise _no_classifier()
-    if serious := [name for name in gaps if not name.startswith("pooler.")]:
-        raise PatchlineError(f"model {files.name}: the weights lack {serious[0]}, which would be random")
     left_out = any(map(_CLASSIFIER.match, loading["unexpected_keys"]))
     return Loaded(model.to(device).eval().requires_grad_(False), not gaps, left_out)
+
+
+def _missing_weight(files: ModelFiles, name: str, unused: Collection[str]) -> PatchlineError:
+    """An unused name shows the user a prefix or a nesting that transformers does not know."""
+    others = f", and have names that it does not use, such as {min(unused)}" if unused else ""
+    return PatchlineError(
+        f"model {files.name}: the weights lack {name}{others}. Save the whole model again, with save_pretrained"
+    )
 
 
 def _no_classifier() -> PatchlineError:

@@ -12,7 +12,7 @@ from patchline.batch import Batch
 from patchline.configs.job import FeaturesConfig, Pooling
 from patchline.encoders.base import Encoder, PatchTokens, TextTower, check_features, check_layer
 from patchline.encoders.checkpoint import Checkpoint, Read
-from patchline.encoders.heads import names_a_classifier, warn_of_classifier
+from patchline.encoders.heads import names_a_classifier, names_a_projection, warn_of_classifier, warn_of_lost_projection
 from patchline.encoders.layers import (
     ACTIVATIONS,
     LayerNorm,
@@ -195,10 +195,11 @@ def _read_projection(weights: Checkpoint, prefix: str, variant: Variant, config:
     projection = variant.projection
     if projection is None:
         return None
-    name = projection.name.format(prefix=prefix)
-    rows, columns = _projected_width(projection, config), config.hidden_size
-    if projection.is_optional and f"{name}.weight" not in weights.names:
+    found = weights.nearest(prefix, projection.name)
+    if projection.is_optional and found is None:
         return None
+    name = found or projection.name
+    rows, columns = _projected_width(projection, config), config.hidden_size
     if projection.is_transposed:
         return Linear(weights.read(name, columns, rows).T.contiguous(), None)
     if projection.has_bias:
@@ -206,8 +207,12 @@ def _read_projection(weights: Checkpoint, prefix: str, variant: Variant, config:
     return Linear(weights.read(f"{name}.weight", rows, columns), None)
 
 
-def _has_classifier(weights: Checkpoint, variant: Variant) -> bool:
-    return variant.classifier_input is not None and f"{variant.classifier}.weight" in weights.names
+def _tower_prefix(weights: Checkpoint, variant: Variant) -> str:
+    return weights.prefix_of(f"{variant.patch_embedding}.weight")
+
+
+def _find_classifier(weights: Checkpoint, prefix: str, variant: Variant) -> str | None:
+    return weights.nearest(prefix, variant.classifier) if variant.classifier_input else None
 
 
 def _checked_dim(blueprint: Blueprint, features: FeaturesConfig, has_projection: bool, has_classifier: bool) -> int:
@@ -234,16 +239,15 @@ class Vit(Encoder):
     def __init__(self, weights: Checkpoint, blueprint: Blueprint, spec: EncoderSpec, text: TextTower | None) -> None:
         variant, config, read_labels = blueprint
         weights.rename(variant.renames)
-        ending = f"{variant.patch_embedding}.weight"
-        prefix = next((name.removesuffix(ending) for name in weights.names if name.endswith(ending)), "")
+        prefix = _tower_prefix(weights, variant)
 
         def under(start: str) -> Read:
             return lambda name, *shape: weights.read(prefix + start + name, *shape)
 
         read = under("")
         projection = _read_projection(weights, prefix, variant, config)
-        has_classifier = _has_classifier(weights, variant)
-        dim = _checked_dim(blueprint, spec.features, projection is not None, has_classifier)
+        classifier = _find_classifier(weights, prefix, variant)
+        dim = _checked_dim(blueprint, spec.features, projection is not None, classifier is not None)
         super().__init__(spec.processor, spec.features, dim, text)
         self.variant = variant
         self.config = config
@@ -260,14 +264,16 @@ class Vit(Encoder):
             self.pool = AttentionPool(read, variant.pool, config)
         self.projection = projection
         self.classifier = None
-        if self.pooling == "logits":
+        if classifier and self.pooling == "logits":
             columns = config.hidden_size * (2 if variant.classifier_input == "cls_and_mean" else 1)
-            self.classifier = Linear.read(weights.read, variant.classifier, dim, columns)
+            self.classifier = Linear.read(weights.read, classifier, dim, columns)
             self.labels = read_labels()
-        elif has_classifier:
+        elif classifier:
             warn_of_classifier(spec.files, spec.features)
+        elif variant.projection and projection is None and names_a_projection(spec.config):
+            warn_of_lost_projection(spec.files, spec.features, variant.projection.name)
         if text is not None:
-            self.logit_scale, self.logit_bias = logit_scale_and_bias(weights)
+            self.logit_scale, self.logit_bias = logit_scale_and_bias(weights, prefix)
 
     def _encode(self, batch: Batch) -> Tensor | PatchTokens:
         stream, grids = self.embeddings(batch)
@@ -344,7 +350,8 @@ def feature_size(blueprint: Blueprint, spec: EncoderSpec) -> FeatureSize:
     """Estimate the features' size from the config, assuming that the checkpoint holds the model's projection."""
     has_classifier = names_a_classifier(spec.config)
     if spec.features.pooling == "logits" and not has_classifier:  # A config that was saved alone names no task.
-        has_classifier = _has_classifier(spec.checkpoint(), blueprint.variant)
+        weights, variant = spec.checkpoint(), blueprint.variant
+        has_classifier = _find_classifier(weights, _tower_prefix(weights, variant), variant) is not None
     dim = _checked_dim(blueprint, spec.features, has_projection=True, has_classifier=has_classifier)
     return FeatureSize(dim, blueprint.config.patch_size)
 
@@ -367,6 +374,6 @@ def _check_processor(variant: Variant, config: VitConfig, processor: Processor) 
     trained = (height // patch, width // patch) == (config.image_size // patch,) * 2
     if min(height, width) < patch or not (trained or variant.resize_positions or variant.positions is None):
         raise PatchlineError(
-            f"the processor makes {width} x {height} images, but this {variant.name} is trained for "
+            f"the processor makes {width} x {height} images, but this {variant.name} model is trained for "
             f"{config.image_size} x {config.image_size}: correct the processor's size"
         )

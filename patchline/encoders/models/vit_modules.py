@@ -23,7 +23,6 @@ from patchline.ops.kernels.activation import FUNCTIONS
 _TIMM = Variant(
     name="timm",
     defaults={},
-    renames=((r"^timm_model\.", ""),),  # transformers' wrapper
     patch_embedding="patch_embed.proj",
     positions="pos_embed",
     cls_token="cls_token",
@@ -161,9 +160,8 @@ def _from_timm(model: Any) -> Blueprint | None:
         return None
     pools: dict[str, Any] = {"token": "cls", "avg": "mean", "map": _TIMM_POOL}
     # The packed encoder's mean leaves out the leading tokens, and its attention pooling reads them.
-    pools_other_tokens = model.num_prefix_tokens and model.global_pool == (
-        "avg" if model.pool_include_prefix else "map"
-    )
+    includes_leading = {"avg": False, "map": True}.get(model.global_pool, model.pool_include_prefix)
+    pools_other_tokens = model.num_prefix_tokens and model.pool_include_prefix != includes_leading
     norms = [name for name in ("norm", "fc_norm") if _is_present(getattr(model, name))]
     if model.global_pool not in pools or pools_other_tokens or len(norms) != 1:
         return None

@@ -76,7 +76,7 @@ class PoolNames(NamedTuple):
 class Projection(NamedTuple):
     """The linear layer that makes a model's embedding from its pooled tokens."""
 
-    name: str  # in full, with `{prefix}` for whatever a task head has put before the model's names
+    name: str  # in the tower, or in a module around it
     has_bias: bool = False
     is_pooler: bool = False  # ViT's, which ends in a tanh
     is_optional: bool = False  # A checkpoint may be saved without it.
@@ -89,7 +89,7 @@ class Variant:
 
     name: str
     defaults: Mapping[str, Any]
-    # Names in the checkpoint, after whatever prefix a task head has added.
+    # Names in the checkpoint, after whatever prefix a task head or a wrapper has added.
     renames: Renames = ()  # from other spellings to the names below
     patch_embedding: str
     positions: str | None  # None for rotary positions
@@ -103,7 +103,7 @@ class Variant:
     mlp: tuple[str, str]
     layer_scales: tuple[str, str] | None = None
     last_norm: str
-    classifier: str = "classifier"  # It has no prefix.
+    classifier: str = "classifier"  # in the tower, or in a module around it
     # Differences in arithmetic.
     pool: Literal["cls", "mean"] | PoolNames = "cls"
     norms_after_pooling: bool = False  # The last norm belongs to the embedding, not to the tokens.
@@ -178,7 +178,7 @@ _VIT = Variant(
     mlp=("intermediate.dense", "output.dense"),
     last_norm="layernorm",
     renames=_ATTENTION_RENAMES + _VIT_RENAMES,
-    projection=Projection("{prefix}pooler.dense", has_bias=True, is_pooler=True, is_optional=True),
+    projection=Projection("pooler.dense", has_bias=True, is_pooler=True, is_optional=True),
     classifier_input="cls",
 )
 _DINOV2 = dataclasses.replace(

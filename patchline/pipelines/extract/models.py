@@ -13,7 +13,7 @@ from patchline.configs.job import Job
 from patchline.encoders.base import Encoder
 from patchline.encoders.borrowing import borrowed, compiled_layers
 from patchline.encoders.clip_module import encoder_class_for
-from patchline.encoders.custom import OwnModel, call_factory, weights_hash
+from patchline.encoders.custom import OwnModel, call_factory, labels_hash, weights_hash
 from patchline.encoders.float8 import check_device, no_float8, precision
 from patchline.encoders.heads import warn_of_heads
 from patchline.encoders.load import build_encoder, with_model_defaults
@@ -130,6 +130,8 @@ def _pin_own_model(job: Job, own: Any, key: str | None) -> PinnedModel:
         raise no_float8(name, "is a module of your own")
     plan = _stored_plan(processor, job)
     identity = {"model": name, "revision": weights_hash(module), "own_model": True, "plan": plan}
+    if job.features.pooling == "logits":
+        identity["labels"] = labels_hash(module)
     return PinnedModel(key, job, identity, processor, module)
 
 
@@ -142,9 +144,13 @@ def _processor_of(module: nn.Module, given: Any, job: Job) -> Processor:
         return resolve_processor(ModelFiles(given), job.processor, job.model.trust_remote_code)
     processor = module.processor if given is None and isinstance(module, Encoder) else given
     if not isinstance(processor, Processor):
+        if given is None:
+            raise PatchlineError(
+                f"model {job.model.name} needs a processor: pass processor=, or set model.processor_from"
+            )
         raise PatchlineError(
-            f"model {job.model.name} needs a processor from patchline.load_processor, or the Hub id or folder of a "
-            f"model that has it, and got {given!r:.80}: pass processor=, or set model.processor_from"
+            f"the processor of model {job.model.name} is a {type(given).__name__}: "
+            "give it to patchline.load_processor first, or give the Hub id or folder of a model that has it"
         )
     if job.processor:
         raise PatchlineError(

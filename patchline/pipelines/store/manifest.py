@@ -102,6 +102,7 @@ def _identity(model: Mapping[str, Any]) -> dict[str, Any]:
         **{f"features.{key}": features[key] for key in ("pooling", "normalize", "dtype")},
         **{f"features.{key}": features.get(key) for key in ("layer", "match", "classes")},  # 0.1.0 stored none of them.
         "features.dim": model["dim"],
+        "the hash of the labels": model.get("labels"),
     }
 
 

@@ -46,7 +46,7 @@ def encode_query(
     if pinned.identity["revision"] != stored["revision"]:
         raise PatchlineError(
             f"model {pinned.identity['model']} is {pinned.identity['revision']}, but the output was made with "
-            f"{stored['revision']}: name that one with --model"
+            f"{stored['model']} ({stored['revision']}): give that one, as --model or model="
         )
     if image is not None and with_video(pinned.processor, _media(stored)).to_dict() != stored["plan"]:
         raise PatchlineError(

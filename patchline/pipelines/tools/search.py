@@ -114,7 +114,10 @@ def choose_model(folder: Folder, manifest: Manifest, column: str | None) -> str 
     if column is None and len(keys) == 1:
         return next(iter(keys.values()))
     if column is None or column not in keys:
-        raise PatchlineError(f"{folder.name} has features under {', '.join(keys)}: name one with --column")
+        unknown = "" if column is None else f", and none under {column!r}"
+        raise PatchlineError(
+            f"{folder.name} has features under {', '.join(keys)}{unknown}: name one with --column or column="
+        )
     return keys[column]
 
 

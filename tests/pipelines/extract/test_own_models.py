@@ -169,7 +169,7 @@ def test_a_loaded_encoder_gives_what_its_name_gives_and_searches_either_output(t
         for model in (encoder, tiny_vit):
             (match,) = patchline.search(output, image=source / "003.jpg", model=model, top=1, device=device)
             assert (match.id, match.score) == ("003.jpg", pytest.approx(1, abs=1e-3))
-        for model, message in [(other_pooling, "pooling"), (other_weights, "the output was made with sha256")]:
+        for model, message in [(other_pooling, "pooling"), (other_weights, r"the output was made with \S+ \(sha256")]:
             with pytest.raises(PatchlineError, match=message):
                 patchline.search(output, image=jpeg(), model=model)
     with pytest.raises(PatchlineError, match="loaded in Python"):
@@ -247,6 +247,30 @@ def test_the_hash_covers_layers_in_a_plain_list():
     first, second = nn.Identity(), nn.Identity()
     first.layers, second.layers = [nn.Linear(2, 2)], [nn.Linear(2, 2)]
     assert weights_hash(first) != weights_hash(second)
+
+
+def test_the_hash_covers_buffers_that_are_not_persistent():
+    first, second = nn.Identity(), nn.Identity()
+    first.register_buffer("mean", torch.zeros(3), persistent=False)
+    second.register_buffer("mean", torch.ones(3), persistent=False)
+    assert weights_hash(nn.Sequential(first)) != weights_hash(nn.Sequential(second))
+
+
+def test_an_output_keeps_to_one_set_of_labels(tmp_path, source, tiny_vit):
+    module = Returning(lambda x: x.mean((2, 3)))
+
+    def classify(labels, **settings):
+        module.labels = labels
+        return embed(source, tmp_path / "out", (module, tiny_vit), {"features.pooling": "logits"} | settings)
+
+    classify(["red", "green", "blue"], **{"run.limit": 2})
+    with pytest.raises(PatchlineError, match="the hash of the labels"):
+        classify(["r", "g", "b"])
+    with pytest.raises(PatchlineError, match="numbered from 0"):
+        classify({1: "red", 2: "green", 3: "blue"})
+    classify({"2": "blue", "1": "green", "0": "red"})
+    winners = module(pixels(source, tiny_vit)).argmax(1)
+    assert list(stored(tmp_path / "out")[0]["top_label"]) == [("red", "green", "blue")[index] for index in winners]
 
 
 def test_a_checkpoints_logits_and_layers_by_name(tmp_path, source, device):

@@ -169,6 +169,7 @@ def test_every_command_takes_several_models(run, tmp_path, siglip, tiny_vit):
     status, printed, _ = run("verify", "in", *both)
     assert (status, printed.count("OK: every image has pixel error <= 0.5 and cosine")) == (0, 2)
     assert "features under siglip, vit: name one with --column" in run("search", "out", "red")[2]
+    assert "siglip, vit, and none under 'clip'" in run("search", "out", "red", "--column", "clip")[2]
     found = run("search", "out", "red", "--column", "siglip", "--json", "--html", "page.html", "--device", "cpu")
     paired = transformers_outputs(siglip, "in", ["red"])
     expected = (paired.image_embeds @ paired.text_embeds[0]).sort(descending=True).values
