@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import shutil
+import warnings
 from pathlib import Path
 
 import pytest
@@ -107,8 +108,9 @@ def test_a_copy_whose_original_is_gone_resumes_as_the_refusal_says(run, tiny_vit
         assert (code, "--set run.moved=true" in error) == (2, True)
     before = snapshot("out")
     assert (run(*command, "--set", "run.moved=true", "--dry-run")[0], snapshot("out")) == (0, before)
-    with pytest.warns(UserWarning, match="Leave it out of later runs"):
-        code, summary, _ = run(*command, "--set", "run.moved=true")
+    with warnings.catch_warnings(action="always"):
+        code, summary, error = run(*command, "--set", "run.moved=true")
+    assert "Leave it out of later runs" in error
     assert (code, json.loads(summary)["written"], json.loads(summary)["changed"]) == (0, left, [])
     report = embed("there", "out", tiny_vit, refresh=True)
     assert (report.written, report.changed, report.finished) == (0, [], True)
