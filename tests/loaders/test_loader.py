@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import signal
@@ -5,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -110,16 +112,21 @@ def interrupt():
     signal.raise_signal(signal.SIGINT)
 
 
+def native_thread_names():
+    for task in os.listdir("/proc/self/task"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # A thread can end after it is listed.
+            yield Path(f"/proc/self/task/{task}/comm").read_text()
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
 @pytest.mark.parametrize("leave", [fail, interrupt])
 @pytest.mark.usefixtures("ctrl_c")
 def test_an_exception_frees_the_decoders_and_their_memory(vit, route, leave):
     def in_use():
         gc.collect()
-        names = (open(f"/proc/self/task/{task}/comm").read() for task in os.listdir("/proc/self/task"))  # noqa: SIM115
         chunks = sum(type(held) is FinishedChunk for held in gc.get_objects())
         gpu_bytes = torch.cuda.memory_allocated() if torch.cuda.is_available() else 0
-        return sum("DALI" in name for name in names), chunks, gpu_bytes
+        return sum("DALI" in name for name in native_thread_names()), chunks, gpu_bytes
 
     def train():
         for _ in loader:
