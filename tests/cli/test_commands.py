@@ -185,6 +185,13 @@ def test_verify(run, tiny_model, device):
     assert re.search(r"Compared 3 .*\nPixel error.*\nEmbedding cosine: mean (0\.999|1\.000)", out)
 
 
+def test_verify_on_an_output_names_the_command_that_checks_one(run, tiny_vit):
+    assert run("embed", SAMPLES, "-o", "features", "--model", tiny_vit)[0] == 0
+    code, _, err = run("verify", "features", "--model", tiny_vit)
+    assert code == 2
+    assert "patchline info OUTPUT --check" in " ".join(err.split())
+
+
 def test_verify_names_the_worst_file_and_fails_past_the_tolerance(run, tmp_path, vit, monkeypatch):
     write_files(tmp_path, {"fine.jpg": jpeg(), "turned.png": encode(picture(), "PNG"), "empty.jpg": b""})
     code, out, _ = run("verify", ".", "--model", vit)

@@ -185,6 +185,11 @@ def _from_listing(
     items += [Reject(prefix + as_id(name), verdict) for name, verdict in verdicts.items() if isinstance(verdict, str)]
     skipped = listing.skipped + len(names) - len(items) - masks
     if not items and not unlisted:
+        if "" in outputs:
+            raise PatchlineError(
+                f"{path} is an output, and holds no {kinds.noun}: give the source that it was made from. "
+                "To check an output's files, run `patchline info OUTPUT --check`"
+            )
         raise PatchlineError(_why_no_inputs(path, kinds, skipped, videos))
     source = Listed(path, items + unlisted, skipped)
     source.skipped_videos = videos
