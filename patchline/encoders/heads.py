@@ -77,10 +77,3 @@ def warn_of_other_heads(files: ModelFiles, features: FeaturesConfig) -> None:
             "for the head's output, call the model yourself with patchline.Loader and batch.to_hf()",
             stacklevel=1,
         )
-
-
-def warn_of_heads(files: ModelFiles, features: FeaturesConfig) -> None:
-    """Give both warnings from config.json alone, in a process that leaves the loading of the weights to others."""
-    if names_a_classifier(files.json("config.json") or {}):
-        warn_of_classifier(files, features)
-    warn_of_other_heads(files, features)

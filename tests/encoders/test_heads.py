@@ -11,7 +11,6 @@ from patchline import PatchlineError
 from patchline.configs.build import build_job
 from patchline.encoders.load import describe_route, feature_shape
 from patchline.io.model_files import ModelFiles
-from patchline.pipelines.extract.models import pin_model
 from tests.helpers import jpeg, relative_error
 from tests.seeded_models import SMALL, TOKENS, saved, seeded
 
@@ -58,7 +57,7 @@ def test_a_classifier_is_not_left_out_without_a_word(tmp_path, name):
     model, folder = classifier(tmp_path, name, num_labels=2)
     assert "trained classifier" in describe_route(ModelFiles(folder))
     with pytest.warns(UserWarning, match="has a trained classifier"):
-        pin_model(build_job({"model": folder, "run.ray": "local"}))
+        patchline.load_encoder(folder, device="cpu")
     model.config.architectures = None  # as beside a `state_dict()` that was saved by hand
     model.config.save_pretrained(folder)
     with pytest.warns(UserWarning, match="has a trained classifier.*set pooling to logits"):

@@ -17,7 +17,6 @@ from patchline.loaders.probe.video_formats import HOW_TO_INCLUDE_VIDEOS
 from patchline.loaders.sample import no_usable_image
 from patchline.loaders.sources import SourceSpec, open_configured
 from patchline.loaders.sources.base import Source, total_count
-from patchline.loaders.sources.media import warn_of_videos
 from patchline.pipelines.extract.captions import check_captions
 from patchline.pipelines.extract.description import describe
 from patchline.pipelines.extract.guards import check_difference, check_ids
@@ -275,5 +274,3 @@ class Extraction:
             if tally.skipped_videos:
                 raise PatchlineError(f"{problem}. {HOW_TO_INCLUDE_VIDEOS}, and choose a new output")
             raise PatchlineError(f"{problem}. Mend that, then run with --refresh")
-        if tally.skipped_videos and self.job.run.ray:  # Nobody sees the warnings of Ray's workers.
-            warn_of_videos(self.job.source)

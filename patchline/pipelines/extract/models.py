@@ -15,7 +15,6 @@ from patchline.encoders.borrowing import borrowed, compiled_layers
 from patchline.encoders.clip_module import encoder_class_for
 from patchline.encoders.custom import OwnModel, call_factory, labels_hash, weights_hash
 from patchline.encoders.float8 import check_device, no_float8, precision
-from patchline.encoders.heads import warn_of_heads
 from patchline.encoders.load import build_encoder, with_model_defaults
 from patchline.errors import PatchlineError
 from patchline.io.model_files import ModelFiles
@@ -104,8 +103,6 @@ def pin_model(
     check_model_media(files, job)
     job = with_model_defaults(files, job, stored["config"]["features"]["pooling"] if stored else None)
     processor = resolve_processor(files, job.processor, job.model.trust_remote_code)
-    if job.run.ray is not None:  # The warnings of Ray's workers do not reach the user.
-        warn_of_heads(files, job.features)
     name = files.name if files.folder is None else str(files.folder.resolve())
     pinned = job.model_copy(update={"model": config.model_copy(update={"name": name, "revision": files.revision})})
     return PinnedModel(

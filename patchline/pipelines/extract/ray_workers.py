@@ -8,21 +8,20 @@ import socket
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from patchline.configs.job import Job
 from patchline.devices import default_threads, resolve_device, torch_misses_the_gpu
-from patchline.drivers import dali_problem
 from patchline.errors import JobError, PatchlineError, first_line
-from patchline.loaders.decode.backend import warn_of_cpu_decoding
 from patchline.pipelines.extract.local_ray import import_ray, start_local_ray, without_upload
 from patchline.pipelines.extract.models import PinnedModel
 from patchline.pipelines.extract.planning import Task
 from patchline.pipelines.extract.termination import keep_sigterm_handler
 from patchline.pipelines.extract.worker import Setup, Tally, Worker
+from patchline.pipelines.extract.worker_warnings import WarningCollector, WarningRepeater, WorkerWarning
 from patchline.pipelines.store.folder import Folder
 
 _POLL_SECONDS = 0.5
@@ -30,15 +29,23 @@ _CONNECT_SECONDS = 10
 _MAX_STARTS = 3  # A worker is given up after this many failed starts in a row.
 
 
+@dataclass(frozen=True)
+class _Reply:
+    """What an actor's `start` or `run` returns. A PatchlineError is returned too, so that Ray does not wrap it."""
+
+    result: Setup | Tally | PatchlineError
+    done: int  # how many inputs the actor has done in all
+    warnings: list[WorkerWarning]
+
+
 class _Actor:
     """A `Worker` in one of Ray's processes."""
 
     def __init__(self) -> None:
         self._done = 0
+        self._warnings = WarningCollector()
 
-    def start(
-        self, job: Job, models: Sequence[PinnedModel], device: str, folder: Folder, neighbours: int
-    ) -> Setup | PatchlineError:
+    def start(self, job: Job, models: Sequence[PinnedModel], device: str, folder: Folder, neighbours: int) -> _Reply:
         """Load the models. `neighbours` is how many workers share this node's cores."""
         threads = job.loader.threads or default_threads(neighbours)
         torch.set_num_threads(threads)
@@ -46,17 +53,17 @@ class _Actor:
         try:
             self._worker = Worker(job, models, resolve_device(device), folder)
         except PatchlineError as error:
-            return error
-        if device == "cuda" and job.loader.backend == "auto":
-            return replace(self._worker.setup, dali_problem=dali_problem(torch.device(device)))
-        return self._worker.setup
+            return self._reply(error)
+        return self._reply(self._worker.setup)
 
-    def run(self, task: Task) -> tuple[Tally, int] | PatchlineError:
-        """Do one task. A PatchlineError is returned, not raised, so that Ray does not wrap it."""
+    def run(self, task: Task) -> _Reply:
         try:
-            return self._worker.run([task], self._advance), self._done
+            return self._reply(self._worker.run([task], self._advance))
         except PatchlineError as error:
-            return error
+            return self._reply(error)
+
+    def _reply(self, result: Setup | Tally | PatchlineError) -> _Reply:
+        return _Reply(result, self._done, self._warnings.take())
 
     def _advance(self, count: int) -> None:
         self._done += count
@@ -86,6 +93,7 @@ class RayWorkers:
         self._owns_ray = not self._ray.is_initialized()
         self._workers: list[_WorkerState] = []
         self._setups: list[Setup] = []
+        self._warnings = WarningRepeater()
         self._last_failure = ""
         self._unreported = 0  # inputs done since progress was last reported
         try:
@@ -191,13 +199,15 @@ class RayWorkers:
         for call in self._ray.wait(list(busy), timeout=_POLL_SECONDS)[0]:
             worker = busy[call]
             try:
-                result = self._ray.get(call)
+                reply: _Reply = self._ray.get(call)
             except self._ray.exceptions.RayError as error:
                 cause = getattr(error, "cause", None)
                 self._handle_failure(
                     worker, f"{type(cause).__name__}: {first_line(cause)}" if cause else "its worker died", tally
                 )
                 continue
+            self._warnings.repeat(reply.warnings)
+            result = reply.result
             if isinstance(result, JobError) or (isinstance(result, PatchlineError) and not self._setups):
                 raise result
             if isinstance(result, PatchlineError):
@@ -208,11 +218,9 @@ class RayWorkers:
             worker.failed_starts = 0
             if isinstance(result, Setup):
                 self._setups.append(result)
-                if result.dali_problem:
-                    warn_of_cpu_decoding(result.dali_problem)
             else:
-                tally.add(result[0])
-                self._record_progress(worker, result[1])
+                tally.add(result)
+                self._record_progress(worker, reply.done)
                 worker.done_before_task = worker.done
 
     def _handle_failure(self, worker: _WorkerState, cause: str, tally: Tally) -> None:

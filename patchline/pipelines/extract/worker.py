@@ -43,7 +43,6 @@ class Setup:
     device: str
     backend: str
     batch_size: int
-    dali_problem: str | None = None  # why a worker in another process, whose warnings nobody sees, does without DALI
 
 
 @dataclass
