@@ -185,12 +185,7 @@ def _from_listing(
     items += [Reject(prefix + as_id(name), verdict) for name, verdict in verdicts.items() if isinstance(verdict, str)]
     skipped = listing.skipped + len(names) - len(items) - masks
     if not items and not unlisted:
-        if "" in outputs:
-            raise PatchlineError(
-                f"{path} is an output, and holds no {kinds.noun}: give the source that it was made from. "
-                "To check an output's files, run `patchline info OUTPUT --check`"
-            )
-        raise PatchlineError(_why_no_inputs(path, kinds, skipped, videos))
+        raise PatchlineError(_why_no_inputs(path, kinds, skipped, videos, is_output=_OUR_FIRST_PLAN in unsure))
     source = Listed(path, items + unlisted, skipped)
     source.skipped_videos = videos
     source.broken_links = rest.broken_links
@@ -211,7 +206,12 @@ def _loose_samples(
     return build_samples(ids, [files[name] for name in names], metadata), used_masks(masks.values())
 
 
-def _why_no_inputs(path: str, kinds: Kinds, skipped: int, videos: int) -> str:
+def _why_no_inputs(path: str, kinds: Kinds, skipped: int, videos: int, *, is_output: bool) -> str:
+    if is_output:
+        return (
+            f"{path} is an output, and holds no {kinds.noun}: give the source that it was made from. "
+            "To check an output's files, run `patchline info OUTPUT --check`"
+        )
     if videos:
         return f"{path} holds no images, but {videos:,} video{'s' * (videos > 1)}. {HOW_TO_INCLUDE_VIDEOS}"
     found = f"{skipped} other entries" if skipped else "it is empty"
