@@ -17,11 +17,11 @@ from patchline import PatchlineError, Sample
 from patchline.io.files import LocalFile
 from patchline.pipelines.extract.local_ray import LOCAL_ONLY, start_local_ray
 from tests.clips import clip
-from tests.encoders.test_text import save_tokenizer
+from tests.encoders.test_heads import classifier
 from tests.helpers import SAMPLES, jpeg, tar_of, write_files
 from tests.outputs import QUICK, assert_same, embed, photos, stored
 from tests.own_models import network
-from tests.seeded_models import SMALL, TOKENS, saved, seeded
+from tests.pipelines.extract.test_several_models import saved_siglip
 
 ON_RAY = {"run.ray": "auto", "run.workers": 2}
 
@@ -100,8 +100,7 @@ def test_samples_of_several_images_reach_the_workers(cluster, tmp_path, tiny_vit
 
 
 def test_what_every_worker_warns_of_reaches_the_caller_once(cluster, tmp_path):
-    classifier = seeded("ViTForImageClassification", **SMALL, image_size=32, patch_size=16)
-    model = saved(tmp_path / "model", classifier, "ViT", size=32)
+    _, model = classifier(tmp_path / "model", "ViT")
     source = write_files(tmp_path / "in", photos(40))
     with pytest.warns(UserWarning, match="has a trained classifier") as caught:
         assert embed(source, tmp_path / "out", model, ON_RAY).embedded == 40
@@ -109,9 +108,7 @@ def test_what_every_worker_warns_of_reaches_the_caller_once(cluster, tmp_path):
 
 
 def test_a_workers_warning_about_the_data_reaches_the_caller(cluster, tmp_path):
-    two_towers = seeded("SiglipModel", text_config=SMALL | TOKENS, vision_config=SMALL | {"image_size": 48})
-    model = saved(tmp_path / "model", two_towers, "Siglip", size={"height": 48, "width": 48})
-    save_tokenizer(model)
+    _, model = saved_siglip(tmp_path / "model")
     source = [Sample("a", jpeg(0), {"caption": "a dog"}), Sample("b", jpeg(1), {"caption": ""})]
     with pytest.warns(UserWarning, match="no text under 'caption', such as b"):
         embed(source, tmp_path / "out", model, ON_RAY | {"features.match": "caption", "run.workers": 1})

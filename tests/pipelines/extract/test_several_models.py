@@ -21,14 +21,18 @@ CLASSES = ["a kite", "red", "a red query"]
 CONTEXT = 8
 
 
-@pytest.fixture(scope="module")
-def siglip(tmp_path_factory):
+def saved_siglip(folder):
     """transformers' model, and its folder."""
     text_config = SMALL | TOKENS | {"max_position_embeddings": CONTEXT}
     model = seeded("SiglipModel", text_config=text_config, vision_config=SMALL | {"image_size": 48})
-    folder = saved(tmp_path_factory.mktemp("siglip"), model, "Siglip", size={"height": 48, "width": 48})
+    folder = saved(folder, model, "Siglip", size={"height": 48, "width": 48})
     save_tokenizer(folder)
     return model, folder
+
+
+@pytest.fixture(scope="module")
+def siglip(tmp_path_factory):
+    return saved_siglip(tmp_path_factory.mktemp("siglip"))
 
 
 @pytest.fixture
