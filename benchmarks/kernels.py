@@ -21,7 +21,7 @@ from patchline.ops.kernels.activation import FUNCTIONS
 from patchline.ops.kernels.attention import Sequences, attention
 from patchline.ops.kernels.float8 import quantize
 from patchline.ops.kernels.geglu import geglu
-from patchline.ops.kernels.gemm import GEMM
+from patchline.ops.kernels.gemm import CHOICES, GEMM
 from patchline.ops.kernels.linear_activation import linear_activation
 from patchline.ops.kernels.qkv_norm_rope import Rope
 from patchline.ops.kernels.qkv_projection import qkv_projection
@@ -127,15 +127,15 @@ def gemm(name: str, tokens: int, depth: int, width: int) -> dict[str, Any]:
     ours, plain = {
         "geglu": (geglu, plain_geglu),
         "qkv_projection": (lambda *both: qkv_projection(*both, norm, norm, rope, width // 192, 1e-6), plain_qkv),
-        "quick_gelu": (lambda *both: linear_activation(*both, bias, "quick_gelu"), plain_quick_gelu),
+        "quick_gelu": (lambda *both: linear_activation(*both, bias, "quick_gelu", 64), plain_quick_gelu),
     }[name]
     operands = {"bf16": (x, weight)}
-    if runs_float8() and name != "quick_gelu":
+    if runs_float8():
         operands["float8"] = (quantize(x, x.dtype), quantize(weight, x.dtype))
     torch.compiler.reset()
     times = {"compiled": microseconds(torch.compile(plain, dynamic=False) if DEVICE == "cuda" else plain)}
     for dtype, both in operands.items():
-        for choice in ("cublas", "tma", "no-tma"):
+        for choice in CHOICES:
             with mock.patch.dict(os.environ, {GEMM: choice}):
                 times[f"{dtype}, {choice}"] = microseconds(functools.partial(ours, *both))
     speedups = {way: round(times["compiled"]["median"] / time["median"], 2) for way, time in times.items()}

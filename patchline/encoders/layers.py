@@ -1,6 +1,8 @@
 """The layers that packed encoders share. They hold frozen weights and are for inference only."""
 
+import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +27,7 @@ ACTIVATIONS = {
     "relu": "relu",
     "silu": "silu",
 }
+_ROUNDING_ROOM = 1.125  # Rounding a layer's input to FP8 can enlarge it by a sixteenth.
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:
@@ -125,17 +128,18 @@ class Mlp(nn.Module):
         self.down = down
         self.activation = activation
         self.gated = gated
+        self.limit = math.inf  # No value that `up` gives is larger in size.
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(self.hidden(x))
 
     def hidden(self, x: Matrix) -> Matrix:
         """Compute the activations between the two linear layers."""
-        if isinstance(x, Quantized) or self.gated or self.up.bias is None:
+        if self.gated or self.up.bias is None:
             return activate(self.up(x), self.activation, gated=self.gated, float8=isinstance(x, Quantized))
-        if self.activation == "tanh_gelu":
+        if self.activation == "tanh_gelu" and isinstance(x, Tensor):
             return linear_gelu(x, self.up.weight, self.up.bias)
-        return linear_activation(x, self.up.weight, self.up.bias, self.activation)
+        return linear_activation(x, operand(self.up.weight), self.up.bias, self.activation, self.limit)
 
 
 class PreNormBlock(nn.Module):
@@ -155,6 +159,15 @@ class PreNormBlock(nn.Module):
         for layer in (self.qkv, self.mlp.up, self.mlp.down):
             Float8Weight.replace(layer, "weight")
         self.float8 = True
+        self._limit_mlp()
+        self.register_load_state_dict_post_hook(PreNormBlock._limit_mlp)
+
+    def _limit_mlp(self, *_: object) -> None:
+        """Bound the MLP's hidden values for any input: before its affine, a normed row is sqrt(width) long."""
+        up, norm = self.mlp.up, self.mlp_norm
+        weight = cast(Quantized, operand(up.weight)).dequantize()
+        limits = (weight * norm.weight).norm(dim=1) * weight.shape[1] ** 0.5 + (weight * norm.bias).abs().sum(1)
+        self.mlp.limit = _ROUNDING_ROOM * float((limits if up.bias is None else limits + up.bias.abs()).max())
 
     def forward(self, stream: Tensor, shifts: Tensor, sequences: Sequences, rope: Tensor | None) -> None:
         """Update `stream` in place. `shifts` are the biases that it lacks: before the attention, and before the MLP."""

@@ -10,6 +10,7 @@ import patchline
 from benchmarks.seeded import save_embedding_gemma, save_qwen3_vl_embedding
 from patchline import PatchlineError, ops
 from patchline.configs.build import build_job
+from patchline.encoders.layers import operand
 from patchline.encoders.load import build_encoder
 from patchline.io.model_files import ModelFiles
 from patchline.loaders.decode.video.decoder import VideoDecoder
@@ -47,6 +48,7 @@ def round_layers(tower):
 
 def assert_same_rounding(monkeypatch, encoder, batch, rounded, exact):
     """A last bit of float32 can change how a rare value rounds, so the two sides need not agree exactly."""
+    monkeypatch.setenv("PATCHLINE_GEMM", "cublas")  # A plain MLP's fused GEMM has one scale for all rows.
     for backend in ("reference", "triton"):
         monkeypatch.setenv("PATCHLINE_FORCE_REFERENCE", str(int(backend == "reference")))
         assert relative_error(encoder(batch), rounded) < relative_error(rounded, exact) / 10
@@ -66,6 +68,24 @@ def test_a_vit_matches_transformers_with_the_same_rounding(tmp_path, monkeypatch
     exact = model(**batch.to_hf()).pooler_output
     round_layers(model)
     assert_same_rounding(monkeypatch, encoder, batch, model(**batch.to_hf()).pooler_output, exact)
+
+
+def test_no_input_passes_the_limit_of_an_mlp_and_the_worst_comes_near_it(tiny_vit):
+    block = patchline.load_encoder(tiny_vit, device="cpu", dtype="float8").blocks[0]
+    block.load_state_dict(block.state_dict() | {"mlp_norm.weight": 5 * block.mlp_norm.weight})
+    worst = operand(block.mlp.up.weight).dequantize() * block.mlp_norm.weight  # Each row is aimed at one hidden unit.
+    hidden = block.mlp.up(block.mlp_norm(worst, torch.zeros(worst.shape[1]), float8=True))
+    assert block.mlp.limit / 2 < hidden.abs().max() <= block.mlp.limit
+
+
+def test_one_scale_for_an_mlp_costs_about_what_a_scale_for_each_row_does(tiny_vit, monkeypatch):
+    exact, rounded = (patchline.load_encoder(tiny_vit, device="cpu", dtype=x) for x in ("float32", "float8"))
+    batch = batch_of(PHOTOS, exact)
+    by_row = relative_error(rounded(batch), exact(batch))
+    monkeypatch.setenv("PATCHLINE_FORCE_REFERENCE", "0")
+    features = rounded(batch)
+    assert ops.last_backend("linear_activation") == "triton"
+    assert relative_error(features, exact(batch)) < 1.5 * by_row
 
 
 def test_embedding_gemma_matches_transformers_with_its_vision_tower_rounded(tiny_model, monkeypatch):

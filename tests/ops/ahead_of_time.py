@@ -128,13 +128,14 @@ CASES = {
 GEMMS = {
     "quick_gelu": lambda: run_linear_activation("quick_gelu"),
     "gelu": lambda: run_linear_activation("gelu"),
+    "float8_quick_gelu": lambda: linear_activation(fp8(TOKENS, 1024), fp8(4096, 1024), empty(4096), "quick_gelu", 90),
     "float8_geglu": lambda: geglu(fp8(TOKENS, 768), fp8(6144, 768)),
     "float8_qkv_projection": lambda: run_qkv_projection(fp8(TOKENS, 768), fp8(2304, 768)),
     "geglu": lambda: geglu(empty(TOKENS, 768), empty(6144, 768)),
     "swiglu": lambda: geglu(empty(TOKENS, 2048), empty(12288, 2048), silu=True),
     "qkv_projection": lambda: run_qkv_projection(empty(TOKENS, 768), empty(2304, 768)),
 }
-for choice in ("auto", "tma", "no-tma"):
+for choice in ("auto", "no-tma"):
     CASES |= {f"{name}/{choice}": functools.partial(with_gemm, choice, case) for name, case in GEMMS.items()}
 
 

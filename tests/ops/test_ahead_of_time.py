@@ -17,7 +17,10 @@ TENSOR_MEMORY_COLUMNS = 512
 QUICK = [
     *(f"89:{name}" for name in ("input_norm", "qk_norm*", "resize", "*layer_norm", "residual_norm", "qkv_norm_rope")),
     *(f"89:{name}" for name in ("attention_72", "attention_512", "geglu/*", "quick_gelu/*", "qkv_projection/no-tma")),
-    *(f"90:{name}" for name in ("attention_64", "attention_512", "quick_gelu/tma", "*geglu/auto", "*projection/auto")),
+    *(
+        f"90:{name}"
+        for name in ("attention_64", "attention_512", "*quick_gelu/auto", "*geglu/auto", "*projection/auto")
+    ),
     "75:attention_64_float16",
 ]
 
@@ -43,10 +46,9 @@ def check(launches):
         assert launch["rounds_to_fp8_first"] or not launch["truncates_to_float16"], launch
         if launch["case"].endswith("/no-tma") or launch["capability"] not in (90, 100):
             assert not launch["tma"], launch
-        # A GEMM whose speed is not known takes the place of cuBLAS only on request.
+        # Without TMA, a fused GEMM takes the place of cuBLAS only on request.
         if launch["case"].endswith("/auto") and launch["has_product"]:
             assert launch["capability"] in (90, 100), launch
-            assert not launch["kernel"].endswith("linear_activation_kernel"), launch
 
 
 def test_every_kernel_compiles_and_fits():

@@ -55,28 +55,32 @@ def allows_ptx(x: Matrix) -> bool:
 
 
 @jit()
-def _tanh_gelu(x: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
-    inner = x * (0.7978845608028654 + 0.035677408136300125 * x * x)
+def _times_sigmoid(x: tl.tensor, half_logit: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """Compute `x * sigmoid(2 * half_logit)`, the form that every smooth activation here takes."""
     if PTX:  # One instruction, with an error of 2^-11.
-        tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [inner], tl.float32, True, 1)
+        tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [half_logit], tl.float32, True, 1)
         return 0.5 * x * tanh + 0.5 * x
     else:
-        return x * tl.sigmoid(2 * inner)
+        return x * tl.sigmoid(2 * half_logit)
 
 
 @jit()
 def activated(x: tl.tensor, FUNCTION: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     """Apply one of `FUNCTIONS` to float32 values."""
-    if FUNCTION == "gelu":
+    if FUNCTION == "gelu" and PTX:
+        # This polynomial is a minimax fit, within 0.00003 of the exact GELU. Past 7 it would turn down again.
+        square = tl.minimum(x * x, 49.0)
+        x = _times_sigmoid(x, x * (0.7975078845 + square * (0.0370056459 - 0.0003515168 * square)), PTX)
+    elif FUNCTION == "gelu":
         x = 0.5 * x * (1 + tl.erf(0.7071067811865476 * x))
     elif FUNCTION == "tanh_gelu":
-        x = _tanh_gelu(x, PTX)
+        x = _times_sigmoid(x, x * (0.7978845608028654 + 0.035677408136300125 * x * x), PTX)
     elif FUNCTION == "quick_gelu":
-        x = x * tl.sigmoid(1.702 * x)
+        x = _times_sigmoid(x, 0.851 * x, PTX)
     elif FUNCTION == "relu":
         x = tl.where(x < 0, 0.0, x)  # Unlike a maximum, this keeps a NaN.
     elif FUNCTION == "silu":
-        x = x * tl.sigmoid(x)
+        x = _times_sigmoid(x, 0.5 * x, PTX)
     else:
         tl.static_assert(FUNCTION == "identity")
     return x

@@ -13,9 +13,9 @@ from patchline.ops._triton import INTERPRETED, constant, jit, tl
 
 FLOAT8 = torch.float8_e4m3fn
 ALIGNMENT = 16  # Both sides of an FP8 weight must be multiples of this.
-_LARGEST = 448.0
+LARGEST = 448.0
 _SMALLEST_PEAK = 1e-20  # It gives a row of zeros a scale to divide by.
-_KERNEL_LARGEST = constant(_LARGEST)
+_KERNEL_LARGEST = constant(LARGEST)
 _KERNEL_SMALLEST_PEAK = constant(_SMALLEST_PEAK)
 _KERNEL_INTERPRETED = constant(INTERPRETED)
 
@@ -55,7 +55,7 @@ Matrix: TypeAlias = Tensor | Quantized
 def quantize(exact: Tensor, dtype: torch.dtype) -> Quantized:
     """Round a matrix to FP8 in PyTorch, as the kernels do: each row's largest value becomes FP8's largest."""
     exact = exact.float()
-    scales = (exact.abs().amax(1, keepdim=True) + _SMALLEST_PEAK) / _LARGEST
+    scales = (exact.abs().amax(1, keepdim=True) + _SMALLEST_PEAK) / LARGEST
     return Quantized((exact * (1 / scales)).to(FLOAT8), scales, dtype)
 
 

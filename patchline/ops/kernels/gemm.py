@@ -13,7 +13,7 @@ from patchline.ops._triton import INTERPRETED, TensorDescriptor, cdiv, has_large
 from patchline.ops.kernels.float8 import Matrix, Quantized, values_and_scales
 
 GEMM = "PATCHLINE_GEMM"
-CHOICES = ("auto", "cublas", "tma", "no-tma")
+CHOICES = ("auto", "cublas", "no-tma")
 
 
 class Tiling(NamedTuple):
@@ -32,12 +32,8 @@ _WITH_TMA = {False: Tiling(128, 256, 64, 8, 3, tma=True), True: Tiling(128, 256,
 _WITHOUT_TMA = {False: Tiling(128, 128, 32, 4, 4, tma=False), True: Tiling(128, 128, 128, 8, 3, tma=False)}
 
 
-def tiling_for(x: Matrix, *, by_default: bool = True) -> Tiling | None:
-    """Return the tiles of a fused GEMM on `x`, or None where cuBLAS is to run.
-
-    `by_default` marks a kernel that is known to beat cuBLAS on GPUs with TMA. The others run only when the environment
-    variable `PATCHLINE_GEMM` asks for them.
-    """
+def tiling_for(x: Matrix) -> Tiling | None:
+    """Return the tiles of a fused GEMM on `x`, or None where cuBLAS is to run."""
     choice = os.environ.get(GEMM) or "auto"
     if choice not in CHOICES:
         raise PatchlineError(f"{GEMM} is {choice!r}: unset it, or use one of {', '.join(CHOICES)}")
@@ -47,8 +43,7 @@ def tiling_for(x: Matrix, *, by_default: bool = True) -> Tiling | None:
         return None
     if choice == "no-tma":
         return _WITHOUT_TMA[is_float8]
-    wants_tma = choice == "tma" or (choice == "auto" and by_default)
-    return _WITH_TMA[is_float8] if wants_tma and (INTERPRETED or has_large_tiles(x.device)) else None
+    return _WITH_TMA[is_float8] if choice != "cublas" and (INTERPRETED or has_large_tiles(x.device)) else None
 
 
 @jit()
@@ -101,19 +96,18 @@ def store_tile(
         tl.store(out + token.to(tl.int64) * WIDTH + unit, tile, mask=(token < tokens) & (unit < WIDTH))
 
 
-def launch_tiles(kernel: Any, tiling: Tiling, x: Matrix, weight: Matrix, width: int, **arguments: object) -> Tensor:
+def launch_tiles(kernel: Any, tiling: Tiling, x: Matrix, weight: Matrix, out: Tensor, **arguments: object) -> Tensor:
     """Launch a GEMM kernel with the arguments of `tile_product`, `out`, `tiles` and `arguments`, and return `out`.
 
     With TMA the kernel is persistent. It should loop over its tiles with `flatten=TMA`, which lets the next tile's
     loads overlap this tile's epilogue. Without TMA, each tile has a program of its own.
     """
     (left, x_scales), (right, weight_scales) = values_and_scales(x), values_and_scales(weight)
-    out = left.new_empty(len(x), width, dtype=x.dtype)
     rows, columns, step = tiling.rows, tiling.columns, tiling.step
     programs = tiles = cdiv(len(x), rows) * cdiv(len(weight), columns)
     matrices: list[Any] = [left, right, out]
     if tiling.tma:
-        blocks = ([rows, step], [columns, step], [rows, columns * width // len(weight)])
+        blocks = ([rows, step], [columns, step], [rows, columns * out.shape[1] // len(weight)])
         matrices = list(map(TensorDescriptor.from_tensor, matrices, blocks))
         programs = min(tiles, torch.cuda.get_device_properties(x.device).multi_processor_count if out.is_cuda else 2)
     # Only pointers and scales need the number of tokens, since a descriptor knows where its matrix ends.
@@ -123,6 +117,10 @@ def launch_tiles(kernel: Any, tiling: Tiling, x: Matrix, weight: Matrix, width: 
         **arguments, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     return out
+
+
+def empty_product(x: Matrix, width: int, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.empty(len(x), width, dtype=dtype or x.dtype, device=x.device)
 
 
 def check_operands(x: Matrix, weight: Matrix) -> None:

@@ -1,18 +1,31 @@
-"""A plain MLP's first half, `activation(x @ weight.T + bias)`, for the activations that cuBLAS cannot fuse."""
+"""A plain MLP's first half, `activation(x @ weight.T + bias)`, where cuBLAS cannot fuse the activation."""
 
 from __future__ import annotations
 
-import torch.nn.functional as F
+import math
+
+import torch
 from torch import Tensor
 
 from patchline.ops._dispatch import Op
 from patchline.ops._triton import jit, tl
-from patchline.ops.kernels.activation import FUNCTIONS, activate_into, activated, allows_ptx
-from patchline.ops.kernels.gemm import check_operands, launch_tiles, rounded_for, store_tile, tile_product, tiling_for
+from patchline.ops.kernels.activation import FUNCTIONS, activate, activate_into, activated, allows_ptx
+from patchline.ops.kernels.float8 import FLOAT8, LARGEST, Matrix, Quantized, linear, to_float8
+from patchline.ops.kernels.gemm import (
+    check_operands,
+    empty_product,
+    launch_tiles,
+    rounded_for,
+    store_tile,
+    tile_product,
+    tiling_for,
+)
 
 
-def reference(x: Tensor, weight: Tensor, bias: Tensor, function: str) -> Tensor:
-    hidden = F.linear(x, weight, bias)
+def reference(x: Matrix, weight: Matrix, bias: Tensor, function: str, limit: float) -> Matrix:
+    hidden = linear(x, weight, bias)
+    if isinstance(x, Quantized):
+        return activate(hidden, function, float8=True)
     if function != "quick_gelu":  # PyTorch has one kernel for each of the others, and would need three for this one.
         return FUNCTIONS[function](hidden)
     activate_into(hidden, hidden, function)
@@ -23,7 +36,8 @@ def reference(x: Tensor, weight: Tensor, bias: Tensor, function: str) -> Tensor:
 def _linear_activation_kernel(
     x: tl.tensor, weight: tl.tensor, out: tl.tensor, x_scales: tl.tensor, weight_scales: tl.tensor, tiles: tl.tensor,
     WEIGHT_ROWS: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
-    TMA: tl.constexpr, tokens: tl.tensor, bias: tl.tensor, FUNCTION: tl.constexpr, PTX: tl.constexpr,
+    TMA: tl.constexpr, tokens: tl.tensor, bias: tl.tensor, factor: tl.tensor, FUNCTION: tl.constexpr,
+    PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     ACROSS: tl.constexpr = (WEIGHT_ROWS + COLUMNS - 1) // COLUMNS
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=TMA):
@@ -33,23 +47,37 @@ def _linear_activation_kernel(
         )
         unit = column + tl.arange(0, COLUMNS)
         hidden += tl.load(bias + unit, mask=unit < WEIGHT_ROWS, other=0.0).to(tl.float32)[None, :]
-        store_tile(out, rounded_for(out, activated(hidden, FUNCTION, PTX), TMA), tokens, row, column, WEIGHT_ROWS, TMA)
+        hidden = activated(hidden, FUNCTION, PTX)
+        result = rounded_for(out, hidden, TMA) if factor is None else to_float8(hidden * factor)
+        store_tile(out, result, tokens, row, column, WEIGHT_ROWS, TMA)
 
 
-def launch(x: Tensor, weight: Tensor, bias: Tensor, function: str) -> Tensor:
-    tiling = tiling_for(x, by_default=False)
-    if tiling is None or len(weight) % 8:  # TMA stores rows that start at multiples of 16 bytes.
+def launch(x: Matrix, weight: Matrix, bias: Tensor, function: str, limit: float) -> Matrix:
+    tiling = tiling_for(x)
+    is_float8 = isinstance(x, Quantized)
+    is_aligned = len(weight) % (16 if is_float8 else 8) == 0  # TMA stores rows that start at multiples of 16 bytes.
+    if tiling is None or not is_aligned or (is_float8 and not 0 < limit < math.inf):
         _op.last = "reference"
-        return reference(x, weight, bias, function)
-    return launch_tiles(
-        _linear_activation_kernel, tiling, x, weight, len(weight), bias=bias, FUNCTION=function, PTX=allows_ptx(x)
-    )
+        return reference(x, weight, bias, function, limit)
+    out = empty_product(x, len(weight), FLOAT8 if is_float8 else None)
+    factor = LARGEST / limit if is_float8 else None
+    launch_tiles(
+        _linear_activation_kernel, tiling, x, weight, out, bias=bias, factor=factor, FUNCTION=function,
+        PTX=allows_ptx(x),
+    )  # fmt: skip
+    if factor is None:
+        return out
+    return Quantized(out, out.new_full((len(x), 1), 1 / factor, dtype=torch.float32), x.dtype)
 
 
 _op = Op("linear_activation", reference, launch)
 
 
-def linear_activation(x: Tensor, weight: Tensor, bias: Tensor, function: str) -> Tensor:
-    """Compute one of `activation.FUNCTIONS` of a linear layer's output, for `x` of `[tokens, depth]`."""
+def linear_activation(x: Matrix, weight: Matrix, bias: Tensor, function: str, limit: float = math.inf) -> Matrix:
+    """Compute one of `activation.FUNCTIONS` of a linear layer's output, for `x` of `[tokens, depth]`.
+
+    The result is FP8 if the operands are. A tile sees only part of each row, and so cannot find the row's scale.
+    `limit` is a promise that no result is larger in size, and gives the kernel one scale for all rows.
+    """
     check_operands(x, weight)
-    return _op(x.device, x, weight, bias, function)
+    return _op(x.device, x, weight, bias, function, limit)

@@ -14,7 +14,7 @@ def on(kernel_device, backend):
     return {"device": kernel_device, "dtype": torch.bfloat16 if kernel_device == "cuda" else torch.float32}
 
 
-@pytest.fixture(params=["tma", "no-tma"])
+@pytest.fixture(params=["auto", "no-tma"])
 def gemm(request, monkeypatch):
     """Each way in which the fused GEMMs load their tiles."""
     monkeypatch.setenv("PATCHLINE_GEMM", request.param)

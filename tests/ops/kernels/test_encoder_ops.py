@@ -147,7 +147,8 @@ def test_linear_activation(on, backend, gemm, function, depth, width):
         assert ops.last_backend("linear_activation") == backend
 
 
-def test_by_default_quick_gelu_is_one_pass_after_cublas(on, backend):
+def test_quick_gelu_is_one_pass_after_cublas(on, backend, monkeypatch):
+    monkeypatch.setenv("PATCHLINE_GEMM", "cublas")
     x, weight, bias = randn(9, 64, **on), randn(200, 64, seed=1, **on) / 8, randn(200, seed=2, **on)
     hidden = F.linear(x.double(), weight.double(), bias.double())
     actual = linear_activation(x, weight, bias, "quick_gelu")

@@ -10,6 +10,7 @@ from patchline.ops.kernels.activation import activate, in_float8
 from patchline.ops.kernels.float8 import FLOAT8, empty_matrix, linear, quantize, scaled_linear
 from patchline.ops.kernels.geglu import geglu, interleave
 from patchline.ops.kernels.layer_norm import layer_norm
+from patchline.ops.kernels.linear_activation import linear_activation
 from patchline.ops.kernels.qkv_norm_rope import Rope
 from patchline.ops.kernels.qkv_projection import qkv_projection
 from patchline.ops.kernels.residual_norm import residual_norm_
@@ -29,10 +30,11 @@ def slack(on):
     return 1e-5 if on["dtype"] == torch.float32 else 2 * torch.finfo(torch.bfloat16).eps
 
 
-def assert_nearest(actual, exact, slack=1e-5):
-    """Each row's largest value became 448, and each value the nearest one that FP8 has."""
+def assert_nearest(actual, exact, slack=1e-5, limit=None):
+    """Each row's largest value, or else `limit`, became 448, and each value the nearest one that FP8 has."""
     values, scales, exact = actual.values.cpu().double(), actual.scales.cpu().double(), exact.cpu()
-    torch.testing.assert_close(scales, exact.abs().amax(1, keepdim=True) / 448, rtol=slack, atol=0)
+    peaks = exact.abs().amax(1, keepdim=True) if limit is None else torch.full_like(scales, limit)
+    torch.testing.assert_close(scales, peaks / 448, rtol=slack, atol=0)
     scaled = exact / scales
     least = (scaled.abs()[..., None] - LEVELS).abs().amin(2)
     assert ((values - scaled).abs() <= least + 448 * slack).all()
@@ -114,6 +116,19 @@ def test_geglu(on, backend, gemm):
     assert_nearest(geglu(x, weight), F.gelu(exact @ gate.T, approximate="tanh") * (exact @ up.T), 2 * slack(on))
     if x.values.is_cpu or torch.cuda.get_device_capability()[0] == 9:
         assert ops.last_backend("geglu") == backend
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")
+def test_linear_activation_takes_its_scale_from_the_limit(on, backend, gemm):
+    x, weight = operands(on, 150, 144, 272)
+    bias = randn(272, seed=4, **on)
+    exact = F.gelu(F.linear(x.dequantize().double(), weight.dequantize().double(), bias.double()))
+    limit = 3 * float(exact.max())
+    actual = linear_activation(x, weight, bias, "gelu", limit)
+    is_fused = ops.last_backend("linear_activation") == "triton"
+    assert_nearest(actual, exact, 2 * slack(on), limit if is_fused else None)
+    if x.values.is_cpu or torch.cuda.get_device_capability()[0] == 9:
+        assert is_fused == (backend == "triton")
 
 
 def test_qkv_projection(on, backend, gemm, monkeypatch):
