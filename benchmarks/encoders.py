@@ -50,16 +50,17 @@ MODELS = {
     "qwen3_vl": Model("Qwen3-VL-Embedding 2B", _QWEN, "Qwen2VL", {}, 64),
 }
 _IMAGE_SIZE = (640, 480)
-_ROUNDS = 5
-_CALLS_IN_A_ROUND = 5
+_ROUNDS = 3
+_CALLS_IN_A_ROUND = 3
 _MIN_COSINE = 0.99  # Both sides round to bf16, so this shows only that they compute the same model.
 _MIN_FLOAT8_COSINE = 0.9
 
 
 def save_seeded(model: Model, folder: Path, *, tiny: bool) -> Path:
-    if model.class_name == _QWEN:
-        return save_qwen3_vl_embedding(folder, tiny=tiny)
-    return save_vit(folder, model.class_name, model.processor, **model.config | (TINY_VIT if tiny else {}))
+    with torch.device(DEVICE):  # The CPU would take a minute to draw two billion weights.
+        if model.class_name == _QWEN:
+            return save_qwen3_vl_embedding(folder, tiny=tiny)
+        return save_vit(folder, model.class_name, model.processor, **model.config | (TINY_VIT if tiny else {}))
 
 
 def load_peer(model: Model, folder: Path, *, compile: bool) -> Any:

@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import av
@@ -36,12 +37,15 @@ def write_clips(
     """Write `count` clips that take the formats in turn. Past the first `distinct`, they are hard links."""
     folder.mkdir()
     paths = [folder / f"{index:06d}.mp4" for index in range(count)]
-    for index, path in enumerate(paths):
-        if index < distinct:
-            codec, height, width = formats[index % len(formats)]
-            path.write_bytes(panning_clip(photos[index % len(photos)], height, width, seconds, codec=codec))
-        else:
-            os.link(paths[index % distinct], path)
+
+    def write(index: int) -> None:
+        codec, height, width = formats[index % len(formats)]
+        paths[index].write_bytes(panning_clip(photos[index % len(photos)], height, width, seconds, codec=codec))
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(write, range(min(distinct, count))))
+    for index in range(distinct, count):
+        os.link(paths[index % distinct], paths[index])
     return paths
 
 

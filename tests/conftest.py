@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 from pathlib import Path
@@ -46,6 +47,16 @@ def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", constants.HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _loaded_jpeg_driver(request):
+    """On a GPU, each test's loader would spend a second on loading the hardware decoder's driver anew."""
+    from patchline.loaders.decode.dali.driver import NvjpegHandle
+
+    on_gpu = _asked_for(request.config, "gpu") and torch.cuda.is_available()
+    with contextlib.closing(NvjpegHandle(torch.device("cuda", 0), wanted=on_gpu)):
         yield
 
 
