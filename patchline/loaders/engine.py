@@ -38,6 +38,7 @@ WAITS = ("reading", "cpu_decoding", "batching")  # what a consumer can wait for,
 _BUDGETED_SAMPLES = 256  # in a chunk, with a token budget and no batch size
 _JOINED_STEPS, _JOINED_SAMPLES, _JOINED_PIXELS = 8, 512, 2**25  # the limits of a chunk that holds several steps
 _READ_THREADS, _PROBE_THREADS, _DECODE_THREADS = 3, 3, 8
+_NVDEC_THREADS = 16
 _MIN_READS = 32  # The read stage holds at least this many samples, however short the chunks are.
 _DECODING_BATCHES = 6  # The chunks in the decode stage have at most this many times `max_batch_pixels` together.
 
@@ -98,6 +99,7 @@ class Engine:
         self._config = config
         self._backend = backend
         self._threads = config.threads or default_threads()
+        self._video_threads = 2 * self._threads + (_NVDEC_THREADS if backend.stream.cuda else 0)
         self._batch_size = config.batch_size or _BUDGETED_SAMPLES
         typical_area = sum(processor.area(480, 640) for processor in self._processors)
         joined = min(_JOINED_STEPS * self._batch_size, _JOINED_SAMPLES, _JOINED_PIXELS // typical_area)
@@ -125,6 +127,8 @@ class Engine:
         # Short chunks need more threads, to keep as many reads in flight and as many cores busy as long ones do.
         length = self._chunk_samples if join_steps else self._batch_size
         read_threads = max(_READ_THREADS, math.ceil((config.url_concurrency or _MIN_READS) / length))
+        # A finished video keeps its thread until the videos before it are done, so there are more threads than cores.
+        decode_threads = math.ceil(self._threads / length) if self._media == "images" else self._video_threads
         stages = [
             Stage("read", functions.read, read_threads, may_stall=True, executors=[functions.remote_threads]),
             Stage("probe", functions.probe, _PROBE_THREADS),
@@ -132,7 +136,7 @@ class Engine:
             Stage(
                 "decode",
                 functions.decode,
-                max(_DECODE_THREADS, math.ceil(self._threads / (length if self._media == "images" else 1))),
+                max(_DECODE_THREADS, decode_threads),
                 cost=lambda chunk: chunk.device_pixels,
                 budget=_DECODING_BATCHES * config.max_batch_pixels,
                 executors=[functions.thread_pool, functions.video_threads],
@@ -173,7 +177,7 @@ class Engine:
         follower = functools.partial(TargetFollower, device=stream.device) if targets else None
         decode = functools.partial(decoders.finish, planners=planners, thread_pool=thread_pool, follower=follower)
         collator = functools.partial(Collator, self._processors, stream, config.max_batch_pixels)
-        video_threads = DaemonThreads(self._threads, "patchline-video")
+        video_threads = DaemonThreads(self._video_threads, "patchline-video")
         functions = StageFunctions(read, probe, decode, collator, remote_threads, thread_pool, video_threads, targets)
         return functions if self._media == "images" else self._with_video(functions, epoch)
 

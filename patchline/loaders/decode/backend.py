@@ -15,7 +15,7 @@ import torch
 from patchline.configs import job
 from patchline.drivers import dali_problem
 from patchline.errors import PatchlineError
-from patchline.loaders.decode.dali.driver import NvjpegHandle
+from patchline.loaders.decode.dali.driver import NvjpegHandle, hardware_is_off
 from patchline.loaders.decode.decoders import DaliOps, Decoders
 from patchline.loaders.decode.render import layout_of
 from patchline.loaders.probe import compiled
@@ -36,6 +36,7 @@ class Backend:
         self.stream = SideStream(device)
         self._process = os.getpid()
         self._wants_nvjpeg = wanted != "pillow" and compiled.extension is not None
+        self._wants_nvdec = wanted != "pillow" and not hardware_is_off()
         self._nvjpeg: NvjpegHandle | None = NvjpegHandle(device, wanted=self._wants_nvjpeg)
         self._new_decoders: Callable[[NvjpegHandle], Decoders]
         self._decoders: Decoders | None = None
@@ -64,6 +65,7 @@ class Backend:
             processors,
             self.stream,
             use_dali=self.name == "dali",
+            use_nvdec=self._wants_nvdec,
             max_samples=max_samples,
             threads=threads,
             augment=augment,

@@ -37,6 +37,7 @@ class Decoders:
         nvjpeg: NvjpegHandle,
         *,
         use_dali: bool,
+        use_nvdec: bool,
         max_samples: int,
         threads: int,
         augment: AugmentConfig,
@@ -51,6 +52,7 @@ class Decoders:
         self.transformers = TransformersRunner(stream, threads)
         self._threads = threads
         self._video: VideoDecoder | None = None
+        self._nvdec_gpu = stream.device.index if use_nvdec and stream.cuda else None
         self._dali = None
         self.augmenters: dict[Augmentation | None, Augment] = {}
         if use_dali:
@@ -93,7 +95,7 @@ class Decoders:
 
     def video(self, max_pixels: int) -> VideoDecoder:
         """The worker processes for video, whose frames may have up to `max_pixels`."""
-        self._video = self._video or VideoDecoder(self._threads, max_pixels)
+        self._video = self._video or VideoDecoder(self._threads, max_pixels, self._nvdec_gpu)
         return self._video
 
     def close(self) -> None:

@@ -20,7 +20,7 @@ from patchline.loaders.probe.video_file import (
     open_video,
     stamp_of,
 )
-from patchline.loaders.probe.video_info import KEY_FRAME, VideoInfo
+from patchline.loaders.probe.video_info import KEY_FRAME, StreamFormat, VideoInfo
 
 MAX_FRAMES = 10_000_000
 _PACKETS_FOR_FIRST_FRAME = 1000  # A stream that refreshes its picture in strips shows nothing for a few hundred.
@@ -171,6 +171,20 @@ def _describe(file: VideoFile, scan: _Scan, frame: Any) -> VideoInfo:
         has_true_stamps=has_true_stamps,
         has_droppable_frames=has_true_stamps and _has_droppable_frames(file.codec, frame),
         last_stamp=scan.last_stamp,
+        format=_format_of(file.codec, frame),
+    )
+
+
+def _format_of(codec: Any, frame: Any) -> StreamFormat:
+    return StreamFormat(
+        codec=codec.name,
+        parameter_sets=codec.extradata or b"",
+        height=frame.height,
+        width=frame.width,
+        pixel_format=frame.format.name,
+        matrix=int(frame.colorspace),
+        color_range=int(frame.color_range),
+        is_interlaced=bool(frame.interlaced_frame),
     )
 
 

@@ -23,6 +23,8 @@ _OPTIONS = {
 }
 _BUFFER_BYTES = 2**16
 _SPARE_BYTES = 2**30
+_NEW_EXTRADATA = 1  # FFmpeg's number for that kind of side data
+_PADDING_BYTES = 64  # FFmpeg's parsers may read this far past the end of their input.
 _REMOTE_BLOCK_BYTES, _REMOTE_BLOCKS = 2**20, 8
 
 
@@ -141,6 +143,7 @@ class VideoFile:
     def __init__(self, container: Any, length: int, on_packet: Callable[[], object]) -> None:
         self._container = container
         self._on_packet = on_packet
+        self._unsent_parameters: bytes | None = None
         self.length = length
         self.stream = _main_stream(container)
         self.codec = self.stream.codec_context
@@ -150,6 +153,22 @@ class VideoFile:
         for stream in container.streams:
             if stream.index != self.stream.index:
                 stream.discard = import_av().stream.Discard.all
+
+    def use_decoder(self, decoder: Any) -> None:
+        """Decode with a decoder that earlier videos of the same format have used, in place of this file's own."""
+        decoder.flush_buffers()
+        self._unsent_parameters = self.codec.extradata
+        self.codec = decoder
+
+    def decode(self, packet: Any) -> list[Any]:
+        """Give the decoder a packet, and return the frames that it has finished."""
+        if self._unsent_parameters:  # An earlier video may have replaced them from within its stream.
+            padded = self._unsent_parameters + bytes(_PADDING_BYTES)
+            parameters = import_av().packet.PacketSideData(_NEW_EXTRADATA, len(padded))
+            parameters.update(padded)
+            packet.set_sidedata(parameters)
+            self._unsent_parameters = None
+        return list(self.codec.decode(packet))
 
     def packets(self) -> Iterator[Any]:
         """The packets from the current position on, in decoding order."""

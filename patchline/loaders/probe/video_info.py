@@ -2,11 +2,25 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
 KEY_FRAME = np.dtype([("index", np.int64), ("stamp", np.int64), ("size", np.int64)])
 _ROUNDING_SECONDS = 1e-7  # Less than any container's tick, and more than the error of a time such as 3 * 0.1.
+
+
+class StreamFormat(NamedTuple):
+    """How a video is encoded, in FFmpeg's terms. Videos of one format can take turns on one decoder."""
+
+    codec: str
+    parameter_sets: bytes  # the codec's `extradata`
+    height: int
+    width: int
+    pixel_format: str
+    matrix: int
+    color_range: int
+    is_interlaced: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +41,7 @@ class VideoInfo:
         has_true_stamps: Whether a decoded frame's timestamp tells which frame it is. If not, frames are counted.
         has_droppable_frames: Whether the frames that the codec calls non-reference can be left undecoded.
         last_stamp: The timestamp of the file's last packet.
+        format: The codec and the pixel format of the first frame.
     """
 
     height: int
@@ -41,6 +56,7 @@ class VideoInfo:
     has_true_stamps: bool
     has_droppable_frames: bool
     last_stamp: int | None
+    format: StreamFormat
 
     @property
     def num_frames(self) -> int:

@@ -12,6 +12,7 @@ import torch
 from patchline.devices import usable_cores
 from patchline.drivers import dali_problem, driver_cuda, torch_problem
 from patchline.loaders.decode.dali.driver import HARDWARE_SWITCH, NvjpegHandle, hardware_is_off
+from patchline.loaders.decode.video import nvdec
 from patchline.loaders.probe import compiled
 from patchline.ops._dispatch import FORCE_REFERENCE, is_reference_forced
 from patchline.ops._triton import is_before_ampere, why_triton_cannot_run
@@ -27,6 +28,9 @@ def describe_machine() -> dict[str, Any]:
     cuda = driver_cuda()
     with contextlib.closing(NvjpegHandle(device)) as nvjpeg:
         jpeg_decoders = nvjpeg.engines()
+    has_pyav = _version("av") != _MISSING
+    video_decoders = nvdec.count_engines(device.index) if gpus and has_pyav and not hardware_is_off() else 0
+    gpu_problems = _gpu_problems(device, jpeg_decoders, has_pyav and not video_decoders) if gpus else [_why_no_gpu()]
     return {
         "patchline": _version("patchline"),
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
@@ -34,13 +38,14 @@ def describe_machine() -> dict[str, Any]:
         "driver": "none" if cuda is None else f"for CUDA {cuda[0]}.{cuda[1]}",
         "gpus": list(map(_describe_gpu, gpus)),
         "hardware_jpeg_decoders": jpeg_decoders,
+        "hardware_video_decoders": video_decoders,
         "torch": torch.__version__,
         "dali": _dali_version(),
         "triton": _version("triton"),
         "transformers": _version("transformers"),
         "pyav": _version("av"),
         "c_extension": compiled.extension is not None,
-        "problems": [*(_gpu_problems(device, jpeg_decoders) if gpus else [_why_no_gpu()]), *_library_problems(device)],
+        "problems": [*gpu_problems, *_library_problems(device)],
     }
 
 
@@ -74,11 +79,13 @@ def _why_no_gpu() -> str:
     return "Everything runs on the CPU, because PyTorch finds no GPU. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
 
 
-def _gpu_problems(device: torch.device, jpeg_decoders: int) -> Iterator[str]:
+def _gpu_problems(device: torch.device, jpeg_decoders: int, lacks_nvdec: bool) -> Iterator[str]:
     if hardware_is_off():
-        yield f"The hardware JPEG decoder is turned off: run `unset {HARDWARE_SWITCH}`"
+        yield f"The hardware decoders are turned off: run `unset {HARDWARE_SWITCH}`"
     elif not jpeg_decoders and dali_problem(device) is None:
         yield "nvJPEG finds no hardware JPEG decoder on this GPU, so decoding is faster the more CPU cores it has"
+    if lacks_nvdec and not hardware_is_off():
+        yield f"NVDEC does not start, so the CPU decodes every video. {nvdec.WAY_OUT}"
     if is_reference_forced():
         yield f"PyTorch's slower ops run in place of patchline's kernels: run `unset {FORCE_REFERENCE}`"
     elif reason := why_triton_cannot_run():

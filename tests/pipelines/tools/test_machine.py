@@ -38,6 +38,7 @@ def stub_gpu(monkeypatch):
     nvjpeg = mock.Mock(nvjpegGetHardwareDecoderInfo=report_engines)
     nvjpeg.nvjpegCreateEx.return_value = 0
     monkeypatch.setattr(driver, "_nvjpeg", lambda: nvjpeg)
+    monkeypatch.setattr(machine.nvdec, "count_engines", lambda gpu: 5)
     return nvjpeg
 
 
@@ -63,6 +64,7 @@ def test_a_sound_machine(run, stub_gpu):
         "driver": "for CUDA 13.0",
         "gpus": ["A100 (sm_80, 40 GiB)"],
         "hardware_jpeg_decoders": 5,
+        "hardware_video_decoders": 5,
         "problems": [],
     }
     assert {key: facts[key] for key in expected} == expected
@@ -72,6 +74,8 @@ def test_a_sound_machine(run, stub_gpu):
 def test_each_fault_comes_with_its_command(stub_gpu, monkeypatch):
     stub_gpu.nvjpegCreateEx.return_value = 7
     assert "no hardware JPEG decoder" in problems()
+    monkeypatch.setattr(machine.nvdec, "count_engines", lambda gpu: 0)
+    assert "NVIDIA_DRIVER_CAPABILITIES" in problems()
     monkeypatch.setenv("PATCHLINE_NO_HARDWARE_DECODER", "1")
     monkeypatch.setattr(compiled, "extension", None)
     monkeypatch.setattr(machine, "why_triton_cannot_run", lambda: "Triton needs a C compiler")
@@ -89,4 +93,5 @@ def test_a_real_gpu():
     assert facts["gpus"][0].startswith(torch.cuda.get_device_name(0))
     if re.search(r"\b(A100|H100|H200)\b", facts["gpus"][0]):
         assert facts["hardware_jpeg_decoders"] > 0
-        assert [problem for problem in facts["problems"] if "PyAV" not in problem] == []
+        assert facts["hardware_video_decoders"] > 0
+        assert facts["problems"] == []

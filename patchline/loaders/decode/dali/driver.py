@@ -22,7 +22,7 @@ _HARDWARE_BACKEND, _SUCCESS = 3, 0
 
 
 def hardware_is_off() -> bool:
-    """Whether the user has turned the hardware JPEG decoder off, so that DALI decodes as on a GPU without one."""
+    """Whether the user has turned the hardware decoders off, so that files decode as on a GPU without them."""
     return os.environ.get(HARDWARE_SWITCH, "") not in ("", "0")
 
 

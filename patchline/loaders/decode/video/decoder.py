@@ -18,6 +18,7 @@ from patchline.io.waiting import current_timeout
 from patchline.loaders.decode.cpu.processes import SharedBlock, WorkerProcesses
 from patchline.loaders.decode.video import worker
 from patchline.loaders.decode.video.frames import read_frames
+from patchline.loaders.decode.video.nvdec import Nvdec
 from patchline.loaders.probe.video import probe
 from patchline.loaders.probe.video_duration import read_duration
 from patchline.loaders.probe.video_file import Location
@@ -29,14 +30,16 @@ _T = TypeVar("_T")
 
 
 class VideoDecoder:
-    """Decodes videos on the CPU. Any thread may use it, and each call has a worker process to itself.
+    """Decodes videos on the CPU, and on NVDEC beside it. Any thread may use it.
 
+    A video goes to NVDEC if that has a place for it. Any other call has one of the CPU's worker processes to itself.
     A worker starts when a call finds the others busy. Where none can start, as in a daemonic process, the calling
     thread does the work.
 
     Args:
-        threads: How many calls may run at once. Further ones wait.
+        threads: How many calls may run on the CPU at once. Further ones wait.
         max_pixels: The most pixels that a frame may have.
+        gpu: The index of the GPU whose NVDEC to use, if any.
 
     Example:
         >>> decoder = VideoDecoder(4)
@@ -46,7 +49,8 @@ class VideoDecoder:
         >>> decoder.close()
     """
 
-    def __init__(self, threads: int, max_pixels: int | None = None) -> None:
+    def __init__(self, threads: int, max_pixels: int | None = None, gpu: int | None = None) -> None:
+        self._nvdec = None if gpu is None else Nvdec(gpu)
         self._max_pixels = max_pixels
         self._workers = [WorkerProcesses(1) for _ in range(max(threads, 1))]
         self._idle: queue.LifoQueue[WorkerProcesses] = queue.LifoQueue()
@@ -104,6 +108,8 @@ class VideoDecoder:
             return np.empty(shape, np.uint8)
         if frames != sorted(frames) or frames[0] < 0 or frames[-1] >= info.num_frames:
             raise IndexError(f"frame indices must ascend from 0 to {info.num_frames - 1}")
+        if (block := self._decode_on_nvdec(location, info, frames)) is not None:
+            return block.memory.reshape(shape)
         with self._idle_worker() as process:
             if process is None:
                 pixels = read_frames(location, info, frames, self._max_pixels)
@@ -117,6 +123,18 @@ class VideoDecoder:
         self._is_closed = True
         for each in self._workers:
             each.close()
+        if self._nvdec is not None:
+            self._nvdec.close()
+
+    def _decode_on_nvdec(self, location: Location, info: VideoInfo, frames: Sequence[int]) -> SharedBlock | None:
+        if self._nvdec is None:
+            return None
+        with self._nvdec.place_for(info) as has_place:
+            if not has_place:
+                return None
+            block = SharedBlock(3 * len(frames) * info.height * info.width)
+            with _seen_from_a_worker(location) as place:
+                return block if self._nvdec.decode(place, info, frames, block) else None
 
     @contextlib.contextmanager
     def _idle_worker(self) -> Iterator[WorkerProcesses | None]:

@@ -17,7 +17,7 @@ from patchline.loaders.probe.video_file import (
     open_video,
     stamp_of,
 )
-from patchline.loaders.probe.video_info import VideoInfo
+from patchline.loaders.probe.video_info import StreamFormat, VideoInfo
 
 _FEWEST_FRAMES_TO_SEEK_OVER = 8  # A seek throws away the frames that the decoder has under way.
 _KEY_FRAMES_BACK = (0, 1, 4)  # how far before a key frame to aim, each time that a seek has passed it
@@ -32,18 +32,33 @@ def read_frames(
     indices: Sequence[int],
     max_pixels: int | None = None,
     on_packet: Callable[[], object] = lambda: None,
+    decoder: Any = None,
 ) -> Iterator[np.ndarray]:
-    """Yield a uint8 array of [height, width, 3] for each of the ascending `indices`. Raises BadImageError."""
-    reformatter = import_av().video.reformatter.VideoReformatter()
+    """Yield a uint8 array of [height, width, 3] for each of the ascending `indices`. Raises BadImageError.
+
+    `decoder` is one of NVDEC's for the video's format. Without it, the CPU decodes.
+    """
+    reformatter, downloader = (import_av().video.reformatter.VideoReformatter() for _ in range(2))
     wanted = set(info.stamps[list(indices)].tolist())
-    with blame_the_video(), contextlib.closing(_Reader(location, info, wanted, max_pixels, on_packet)) as reader:
+    reader = _Reader(location, info, wanted, max_pixels, on_packet, decoder)
+    with blame_the_video(), contextlib.closing(reader):
         for index, repeats in itertools.groupby(indices):
             frame = reader.frame(index)
+            if decoder is not None:
+                frame = _as_from_the_cpu(frame, info.format, downloader)
             # The frame's tags give the matrix and the range. Bicubic is FFmpeg's default and TorchCodec's, not PyAV's.
             rgb = reformatter.reformat(frame, info.width, info.height, "rgb24", interpolation="BICUBIC", threads=1)
             pixels = np.ascontiguousarray(rgb.to_ndarray())
             for _ in repeats:
                 yield pixels
+
+
+def _as_from_the_cpu(frame: Any, stream: StreamFormat, downloader: Any) -> Any:
+    """Download a frame and part its interleaved chroma planes, which FFmpeg would convert with another rounding."""
+    found = (frame.height, frame.width, frame.colorspace, frame.color_range, frame.interlaced_frame)
+    if found != (stream.height, stream.width, stream.matrix, stream.color_range, stream.is_interlaced):
+        raise BadImageError("unsupported: a frame from NVDEC is not of the video's format")
+    return downloader.reformat(frame, format=stream.pixel_format, interpolation="POINT", threads=1)
 
 
 class _Reader:
@@ -56,12 +71,14 @@ class _Reader:
         wanted_stamps: set[int],
         max_pixels: int | None,
         on_packet: Callable[[], object],
+        decoder: Any = None,
     ) -> None:
         self._location = location
         self._info = info
         self._wanted_stamps = wanted_stamps
         self._max_pixels = max_pixels
         self._on_packet = on_packet
+        self._decoder = decoder
         self._key_indices = np.ascontiguousarray(info.key_frames["index"])
         self._opened = contextlib.ExitStack()
         self._file: VideoFile | None = None
@@ -88,6 +105,8 @@ class _Reader:
                     return frame
                 if position > index:
                     break
+        if self._decoder is not None:
+            raise BadImageError(f"damaged: NVDEC does not give frame {index}")
         self._run = None
         return self._frame_on_screen(index)
 
@@ -151,6 +170,8 @@ class _Reader:
     def _reopen(self) -> VideoFile:
         self._opened.close()
         self._file = self._opened.enter_context(open_video(self._location, self._on_packet))
+        if self._decoder is not None:
+            self._file.use_decoder(self._decoder)
         return self._file
 
     def _decode_from(self, key: int, drops_frames: bool) -> _Run:
@@ -185,7 +206,7 @@ class _Reader:
                 continue
             file.codec.skip_frame = "NONREF" if drops_frames and stamp not in self._wanted_stamps else "DEFAULT"
             try:
-                frames = file.codec.decode(packet)
+                frames = file.decode(packet)
             except import_av().FFmpegError:
                 if may_fail(stamp):
                     continue

@@ -1,0 +1,136 @@
+"""Which videos go to NVDEC, and handing them to its worker process. What it does not decode, the CPU does."""
+
+import contextlib
+import os
+import select
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import BrokenExecutor
+
+from patchline.errors import first_line
+from patchline.loaders.decode.cpu.processes import SharedBlock, WorkerProcesses
+from patchline.loaders.decode.video import nvdec_worker
+from patchline.loaders.probe.video_file import Location
+from patchline.loaders.probe.video_info import StreamFormat, VideoInfo
+
+# The standards of these codecs fix every bit of a decoded frame, so NVDEC and the CPU give the same pixels.
+_PIXEL_FORMATS = {
+    "h264": ("yuv420p", "yuvj420p"),
+    "hevc": ("yuv420p", "yuvj420p", "yuv420p10le"),
+    "vp9": ("yuv420p",),
+}
+_VIDEOS_PER_ENGINE = 2  # at a time, so that an engine has work while a thread converts a frame
+_DECODERS_PER_ENGINE = 5
+_VIDEOS_BEFORE_NVDEC = 8  # of one format. For a rarer one, making a decoder would cost more than it saves.
+_VIDEOS_AFTER_A_FAILURE = 64  # of that format, which go to the CPU before NVDEC is tried again
+_REMEMBERED_FORMATS = 4096
+_HANG_SECONDS = 60
+WAY_OUT = "In a container, set NVIDIA_DRIVER_CAPABILITIES=compute,utility,video"
+
+
+def suits_nvdec(info: VideoInfo) -> bool:
+    """Whether NVDEC gives this video's frames as the CPU does, if the GPU has its codec and its size at all."""
+    stream = info.format
+    is_even = info.height % 2 == info.width % 2 == 0
+    is_plain = info.has_true_stamps and is_even and not stream.is_interlaced
+    return is_plain and stream.pixel_format in _PIXEL_FORMATS.get(stream.codec, ())
+
+
+def count_engines(gpu: int) -> int:
+    """Count the NVDEC engines that a worker process can use on a GPU."""
+    with contextlib.closing(WorkerProcesses(1)) as process, contextlib.suppress(Exception):
+        if process.start():
+            return process.run(nvdec_worker.count_engines, gpu)
+    return 0
+
+
+class Nvdec:
+    """One GPU's video decoders. Their process starts in the background once a format has proved common.
+
+    Any thread may use it. It is a process of its own so that a crash or a hang of the driver costs no file.
+    """
+
+    def __init__(self, gpu: int) -> None:
+        self._gpu = gpu
+        self._process = WorkerProcesses(1)
+        self._lock = threading.Lock()
+        self._waits: dict[StreamFormat, int] = {}  # how many more videos of each format go to the CPU first
+        self._starting: threading.Thread | None = None
+        self._room = 0  # for further videos at this moment
+        self._is_closed = False
+
+    @contextlib.contextmanager
+    def place_for(self, info: VideoInfo) -> Iterator[bool]:
+        """Reserve a place for a video, and say whether NVDEC has one. This never waits."""
+        has_place = suits_nvdec(info) and self._reserve(info.format)
+        try:
+            yield has_place
+        finally:
+            with self._lock:
+                self._room += has_place
+
+    def decode(self, location: Location, info: VideoInfo, indices: Sequence[int], block: SharedBlock) -> bool:
+        """Write some frames of a video that has a place into `block`, and return whether that worked."""
+        try:
+            has_worked = self._run(location, info, indices, block)
+        except (BrokenExecutor, RuntimeError, TimeoutError) as error:
+            self._give_up(f"its worker process has failed ({first_line(error)})")
+            return False
+        if not has_worked:
+            with self._lock:
+                self._waits[info.format] = _VIDEOS_AFTER_A_FAILURE
+        return has_worked
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._starting is not None and self._starting is not threading.current_thread():
+            self._starting.join()
+        self._process.close()
+
+    def _reserve(self, stream: StreamFormat) -> bool:
+        with self._lock:
+            if self._is_closed:
+                return False
+            if len(self._waits) > _REMEMBERED_FORMATS:
+                self._waits.clear()
+            if wait := self._waits.get(stream, _VIDEOS_BEFORE_NVDEC):
+                self._waits[stream] = wait - 1
+                return False
+            if self._starting is None:
+                self._starting = threading.Thread(target=self._start, name="patchline-nvdec", daemon=True)
+                self._starting.start()
+            has_room = self._room > 0
+            self._room -= has_room
+            return has_room
+
+    def _start(self) -> None:
+        try:
+            if self._process.start():
+                engines = self._process.run(nvdec_worker.set_up, self._gpu, _DECODERS_PER_ENGINE)
+                with self._lock:
+                    self._room = engines * _VIDEOS_PER_ENGINE
+        except Exception as error:
+            self._give_up(f"it does not start ({first_line(error)}). {WAY_OUT}")
+
+    def _run(self, location: Location, info: VideoInfo, indices: Sequence[int], block: SharedBlock) -> bool:
+        """The worker answers through a pipe. If it fails or dies, the pipe ends without a byte."""
+        reading, writing = os.pipe()
+        with open(reading, "rb", buffering=0) as pipe:
+            try:
+                path = f"/proc/{os.getpid()}/fd/{writing}"
+                self._process.run(nvdec_worker.start_decoding, location, info, indices, block.path, path)
+            finally:
+                os.close(writing)
+            poll = select.poll()
+            poll.register(pipe, select.POLLIN)
+            if not poll.poll(1000 * _HANG_SECONDS):
+                raise TimeoutError(f"no answer in {_HANG_SECONDS} s")
+            return bool(pipe.read(1))
+
+    def _give_up(self, cause: str) -> None:
+        with self._lock:
+            was_closed, self._is_closed = self._is_closed, True
+        if not was_closed:
+            self.close()
+            warnings.warn(f"videos are decoded without NVDEC, which is slower, because {cause}", stacklevel=1)

@@ -1,0 +1,46 @@
+"""A stand-in for NVDEC in its worker process: FFmpeg's CPU decoder, with frames laid out as NVDEC's are."""
+
+import os
+import resource
+import signal
+import time
+
+import av
+
+from patchline.loaders.decode.video import nvdec_worker
+
+_real_set_up = nvdec_worker.set_up
+_real_start_decoding = nvdec_worker.start_decoding
+
+
+class Decoder:
+    def __init__(self, codec, gpu):
+        vars(self)["context"] = av.CodecContext.create(codec, "r")
+
+    def __setattr__(self, name, value):
+        setattr(self.context, name, value)
+
+    def flush_buffers(self):
+        self.context.flush_buffers()
+
+    def decode(self, packet):
+        return [
+            frame.reformat(format="p010le" if "10" in frame.format.name else "nv12", interpolation="POINT")
+            for frame in self.context.decode(packet)
+        ]
+
+
+def set_up(gpu, decoders_per_engine):
+    nvdec_worker._open_on_gpu = Decoder
+    nvdec_worker.count_engines = lambda gpu: 1
+    return _real_set_up(gpu, decoders_per_engine)
+
+
+def crash(*arguments):
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.kill(os.getpid(), signal.SIGSEGV)
+
+
+def hang(*arguments):
+    nvdec_worker.read_frames = lambda *arguments, **options: time.sleep(600)
+    _real_start_decoding(*arguments)

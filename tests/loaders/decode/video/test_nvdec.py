@@ -1,0 +1,176 @@
+"""NVDEC gives the CPU's pixels, and whatever it cannot do costs no file. Without a GPU, a stand-in takes its place."""
+
+import functools
+import random
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from patchline.errors import BadImageError
+from patchline.loaders.decode.video import nvdec, nvdec_worker
+from patchline.loaders.decode.video.decoder import VideoDecoder
+from patchline.loaders.probe.video import probe
+from tests.clips import clip, decode_all, numbered_frame, numbers_of, remux, with_broken_packet
+from tests.loaders.decode.video import software_nvdec
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="there are worker processes only on Linux")
+COUNT = 40
+SIZE = {"height": 180, "width": 328}  # NVDEC takes no tiny frames. Neither side is a whole number of blocks.
+make = functools.partial(clip, COUNT, **SIZE)
+UNEVEN = [number + 7 * (number // 5) for number in range(COUNT)]
+ON_NVDEC = {
+    "untagged": make,
+    "bt601": lambda: make(matrix="bt601"),
+    "bt709": lambda: make(matrix="bt709"),
+    "full range": lambda: make(matrix="bt709", full_range=True),
+    "a rotation tag": lambda: make(rotation=90),
+    "a pyramid of B-frames": lambda: make(b_frames=5),
+    "open GOPs": lambda: make(open_gop=True, b_frames=3, gop=10),
+    "variable rate": lambda: make(times=UNEVEN),
+    "an edit list": lambda: clip([900] * 17 + [*range(COUNT)], times=range(-17, COUNT), **SIZE),
+    "mkv": lambda: make("matroska", open_gop=True),
+    "ts": lambda: make("mpegts"),
+    "hevc": lambda: make(codec="libx265", open_gop=True, b_frames=3, gop=10),
+    "10-bit hevc": lambda: make(codec="libx265", pixel_format="yuv420p10le", matrix="bt2020"),
+    "vp9": lambda: make("webm"),
+    "vp9 in bt709 and full range": lambda: make("webm", matrix="bt709", full_range=True),
+}
+ON_THE_CPU = {
+    "10-bit h264": lambda: make(pixel_format="yuv420p10le"),
+    "av1": lambda: clip(COUNT, codec="libsvtav1", height=64),
+    "an odd size": lambda: clip(COUNT, "webm", height=181, width=327),
+    "interlaced": lambda: make(codec_parameters="interlaced=1"),
+    "mpeg-4": lambda: make("avi"),
+}
+
+
+class WatchedDecoder(VideoDecoder):
+    """Its NVDEC has started, takes a format's first video, and notes whether it has decoded each one."""
+
+    def __init__(self, has_gpu):
+        super().__init__(1, gpu=0)
+        self.outcomes = []
+        with pytest.MonkeyPatch.context() as patch:
+            if not has_gpu:
+                patch.setattr(nvdec_worker, "set_up", software_nvdec.set_up)
+            self._nvdec._reserve(None)
+            self._nvdec._starting.join()
+
+    def _decode_on_nvdec(self, *arguments):
+        block = super()._decode_on_nvdec(*arguments)
+        self.outcomes.append(block is not None)
+        return block
+
+    def frames(self, data, indices):
+        return self.decode(data, probe(data), indices)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _no_waiting():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(nvdec, "_VIDEOS_BEFORE_NVDEC", 0)
+        patch.setattr(nvdec, "_VIDEOS_AFTER_A_FAILURE", 0)
+        yield
+
+
+@pytest.fixture(scope="module", params=["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
+def running(request, _no_waiting):
+    with closing(WatchedDecoder(request.param == "cuda")) as decoder:
+        yield decoder
+
+
+@pytest.fixture
+def decoder(running):
+    running.outcomes.clear()
+    return running
+
+
+@pytest.mark.parametrize("kind", ON_NVDEC | ON_THE_CPU)
+def test_any_choice_of_frames_has_the_pixels_of_the_cpu(decoder, kind):
+    data = (ON_NVDEC | ON_THE_CPU)[kind]()
+    expected = np.stack(decode_all(data))
+    generator = random.Random(0)
+    for indices in [range(COUNT), [COUNT - 1], *(sorted(generator.choices(range(COUNT), k=4)) for _ in range(4))]:
+        assert np.array_equal(decoder.frames(data, indices), expected[indices])
+    assert decoder.outcomes == [kind in ON_NVDEC] * 6
+
+
+def test_videos_share_decoders_without_mixing_their_frames(decoder):
+    videos = {first: clip(range(first, first + COUNT), **SIZE) for first in range(0, 400, 100)}
+    with ThreadPoolExecutor(8) as threads:
+        found = threads.map(lambda first: numbers_of(decoder.frames(videos[first], [0, 15, 39])), [*videos] * 8)
+        assert list(found) == [[first, first + 15, first + 39] for first in videos] * 8
+    assert any(decoder.outcomes)
+
+
+def test_parameters_from_within_one_video_do_not_reach_the_next(decoder):
+    noise = np.random.default_rng(0).integers(0, 40, (SIZE["height"], SIZE["width"], 3), np.uint8)
+    pictures = [numbered_frame(number, **SIZE) // 2 + noise for number in range(24)]
+    plain = clip(pictures, b_frames=0)
+    others = []
+    remux(clip(pictures, b_frames=0, codec_parameters="cabac=0:repeat-headers=1"), change=lambda _, x: others.append(x))
+
+    def second_half_from_the_other(number, packet):
+        return packet if number < 12 else others[number]
+
+    changing = remux(plain, change=second_half_from_the_other)
+    assert probe(changing).format == probe(plain).format
+    assert np.array_equal(decoder.frames(changing, [23])[0], decode_all(changing)[23])
+    assert np.array_equal(decoder.frames(plain, [5])[0], decode_all(plain)[5])
+    assert decoder.outcomes == [True, True]
+
+
+def test_the_cpu_judges_what_nvdec_cannot_decode(decoder):
+    assert numbers_of(decoder.frames(with_broken_packet(make(b_frames=0), COUNT - 1), [COUNT - 1])) == [COUNT - 2]
+    with pytest.raises(BadImageError, match=r"^damaged: "):
+        decoder.frames(with_broken_packet(make(b_frames=0), 14), [20])
+    assert numbers_of(decoder.frames(make(b_frames=0), [20])) == [20]
+    assert decoder.outcomes == [False, False, True]
+
+
+@pytest.mark.parametrize("fault", [software_nvdec.crash, software_nvdec.hang])
+def test_a_crash_or_a_hang_costs_no_file(monkeypatch, fault):
+    monkeypatch.setattr(nvdec_worker, "start_decoding", fault)
+    monkeypatch.setattr(nvdec, "_HANG_SECONDS", 0.2)
+    with closing(WatchedDecoder(has_gpu=False)) as decoder:
+        with pytest.warns(UserWarning, match="without NVDEC.*its worker process has failed"):
+            assert numbers_of(decoder.frames(make(), [7])) == [7]
+        assert numbers_of(decoder.frames(make(), [8])) == [8]
+
+
+def test_a_machine_without_nvdec_gets_one_warning_and_its_frames():
+    with closing(VideoDecoder(1, gpu=99)) as decoder, pytest.warns(UserWarning, match="NVIDIA_DRIVER_CAP") as caught:  # noqa: PT031
+        for index in (3, 4):
+            assert numbers_of(decoder.decode(make(), probe(make()), [index])) == [index]
+            decoder._nvdec._starting.join()
+    assert len(caught) == 1
+
+
+def test_a_rare_format_does_not_start_nvdec(monkeypatch):
+    monkeypatch.setattr(nvdec, "_VIDEOS_BEFORE_NVDEC", 2)
+    with closing(nvdec.Nvdec(0)) as engines:
+        for info in [probe(make()), probe(make(matrix="bt709"))] * 2:
+            with engines.place_for(info) as has_place:
+                assert not has_place
+        assert engines._starting is None
+
+
+def test_the_decoders_that_were_used_last_are_kept_and_a_failed_one_is_not(monkeypatch):
+    monkeypatch.setattr(nvdec_worker, "_new_decoder", lambda stream, gpu: object())
+    kept = nvdec_worker.KeptDecoders(0, limit=2)
+
+    def borrowed(stream):
+        with kept.borrow(stream) as decoder:
+            return decoder
+
+    first, second = borrowed("a"), borrowed("b")
+    assert borrowed("a") is first
+    borrowed("c")
+    assert borrowed("a") is first
+    assert borrowed("b") is not second
+    with pytest.raises(OSError, match="lost"), kept.borrow("a"):
+        raise OSError("lost")
+    assert borrowed("a") is not first
