@@ -14,6 +14,7 @@ from patchline.errors import PatchlineError
 from patchline.ops.kernels.activation import activate
 from patchline.ops.kernels.attention import Sequences, attention
 from patchline.ops.kernels.float8 import ALIGNMENT, FLOAT8, Matrix, Quantized, linear, quantize
+from patchline.ops.kernels.gemm import tiling_for
 from patchline.ops.kernels.layer_norm import layer_norm
 from patchline.ops.kernels.linear_activation import linear_activation
 from patchline.ops.kernels.qkv_norm_rope import rope_
@@ -137,7 +138,7 @@ class Mlp(nn.Module):
         """Compute the activations between the two linear layers."""
         if self.gated or self.up.bias is None:
             return activate(self.up(x), self.activation, gated=self.gated, float8=isinstance(x, Quantized))
-        if self.activation == "tanh_gelu" and isinstance(x, Tensor):
+        if self.activation == "tanh_gelu" and isinstance(x, Tensor) and tiling_for(x) is None:
             return linear_gelu(x, self.up.weight, self.up.bias)
         return linear_activation(x, operand(self.up.weight), self.up.bias, self.activation, self.limit)
 
@@ -169,13 +170,23 @@ class PreNormBlock(nn.Module):
         limits = (weight * norm.weight).norm(dim=1) * weight.shape[1] ** 0.5 + (weight * norm.bias).abs().sum(1)
         self.mlp.limit = _ROUNDING_ROOM * float((limits if up.bias is None else limits + up.bias.abs()).max())
 
-    def forward(self, stream: Tensor, shifts: Tensor, sequences: Sequences, rope: Tensor | None) -> None:
-        """Update `stream` in place. `shifts` are the biases that it lacks: before the attention, and before the MLP."""
+    def forward(
+        self, stream: Tensor, shifts: Tensor, sequences: Sequences, rope: Tensor | None, *, only_first: bool = False
+    ) -> Tensor:
+        """Update `stream` in place, and return it.
+
+        `shifts` are the biases that it lacks: before the attention, and before the MLP. With `only_first`, the result
+        has only each sequence's first token, which saves three quarters of the work.
+        """
         qkv = self.qkv(self.attention_norm(stream, shifts[0], float8=self.float8)).view(len(stream), 3 * self.heads, -1)
         if rope is not None:
             rope_(qkv, rope, self.heads)
-        self.out.add_to(stream, attention(qkv, self.heads, sequences, scale=qkv.shape[2] ** -0.5).flatten(1))
+        attended = attention(qkv, self.heads, sequences, scale=qkv.shape[2] ** -0.5).flatten(1)
+        if only_first:
+            stream, attended = stream[sequences.bounds[:-1]], attended[sequences.bounds[:-1]]
+        self.out.add_to(stream, attended)
         self.mlp.down.add_to(stream, self.mlp.hidden(self.mlp_norm(stream, shifts[1], float8=self.float8)))
+        return stream
 
 
 def bias_shifts(blocks: nn.ModuleList) -> Tensor:

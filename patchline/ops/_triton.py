@@ -96,6 +96,12 @@ def power_of_2(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
+def two_blocks(width: int) -> tuple[int, int]:
+    """Two powers of two that together cover `width` with little to spare."""
+    first = max(16, power_of_2(width) // 2)
+    return first, power_of_2(max(16, width - first))
+
+
 @functools.cache
 def capability(device: torch.device) -> int:
     """A CUDA device's compute capability, such as 86 for 8.6. Other devices have 0."""

@@ -94,21 +94,26 @@ def _read_block(read: Read, variant: Variant, config: VitConfig, mlp_names: tupl
 
 
 class AttentionPool(nn.Module):
-    """SigLIP's head: one learned query attends to an image's tokens."""
+    """SigLIP's head: one learned query attends to an image's tokens.
+
+    With a single query, the tokens need no projection. The keys' weights are folded into the query, where their bias
+    would only shift all scores alike, and the values' weights are applied to the tokens' weighted mean.
+    """
 
     def __init__(self, read: Read, names: PoolNames, config: VitConfig) -> None:
         super().__init__()
-        self.heads = config.num_attention_heads
-        width = config.hidden_size
+        heads, width = config.num_attention_heads, config.hidden_size
         qkv = _read_stacked(read, names.qkv, [3 * width] if len(names.qkv) == 1 else [width, 2 * width], width)
-        self.query = frozen(qkv(read(names.probe, 1, 1, width))[..., :width].clone())
-        self.kv = Linear(qkv.weight[width:].clone(), None if qkv.bias is None else qkv.bias[width:].clone())
+        query = qkv(read(names.probe, 1, 1, width))[..., :width].view(heads, 1, -1)
+        _, keys, values = qkv.weight.view(3, heads, -1, width)
+        self.queries = frozen((query @ keys).squeeze(1))
+        self.values = frozen(values.clone())
+        self.value_bias = frozen(query.new_zeros(width) if qkv.bias is None else qkv.bias[2 * width :].clone())
         self.out = Linear.read(read, names.out, width, width)
         self.norm = _read_norm(read, names.norm, config)
         self.mlp = _read_mlp(read, names.mlp, config)
 
     def forward(self, tokens: Tensor, sequences: Sequences) -> Tensor:
-        kv = self.kv(tokens)
         images = len(sequences.lengths)
         longest = max(sequences.lengths)
         mask = None
@@ -116,12 +121,22 @@ class AttentionPool(nn.Module):
             # A short image is padded with masked copies of its last token, so that another image's NaN cannot reach it.
             rows = sequences.bounds[:-1, None] + torch.arange(longest, device=tokens.device)
             last = sequences.bounds[1:, None] - 1
-            kv = kv[rows.minimum(last)]
+            tokens = tokens[rows.minimum(last)]
             mask = (rows <= last)[:, None, None]
-        k, v = kv.view(images, longest, 2, self.heads, -1).permute(2, 0, 3, 1, 4)
-        query = self.query.view(1, self.heads, 1, -1).expand(images, -1, -1, -1)
-        pooled = self.out(F.scaled_dot_product_attention(query, k, v, mask).flatten(1))
+        tokens = tokens.view(images, 1, longest, -1)
+        queries = self.queries.expand(images, 1, -1, -1)
+        means = F.scaled_dot_product_attention(queries, tokens, tokens, mask, scale=self.values.shape[1] ** -0.5)
+        pooled = self.out(torch.einsum("ihw,hdw->ihd", means[:, 0], self.values).flatten(1) + self.value_bias)
         return pooled + self.mlp(self.norm(pooled))
+
+
+def _patches(images: Tensor, side: int) -> Tensor:
+    """Cut uint8 images into `[images, rows, columns, 3 * side * side]`, and drop a remainder as a convolution does."""
+    # Moving eight pixels as one integer is several times faster.
+    is_wide = images.is_contiguous() and side % 8 == images.shape[3] % 8 == images.storage_offset() % 8 == 0
+    words, across = (images.view(torch.int64), side // 8) if is_wide else (images, side)
+    patches = words.unfold(2, side, side).unfold(3, across, across).permute(0, 2, 3, 1, 4, 5)
+    return patches.flatten(3).contiguous().view(images.dtype)
 
 
 class Embeddings(nn.Module):
@@ -156,11 +171,9 @@ class Embeddings(nn.Module):
             tables = {grid: self._resized(self.positions, grid) for grid in set(batch.grids)}
             tokens = self.projection(self.input_norm(batch.pixels, dtype))
             return tokens.add_(torch.cat([tables[grid] for grid in batch.grids])), batch.grids
-        # Like the convolution that it stands for, this drops a remainder narrower than a patch.
-        patches = batch.pixels.unfold(2, self.patch, self.patch).unfold(3, self.patch, self.patch)
-        grid = patches.shape[2], patches.shape[3]
-        patches = patches.permute(0, 2, 3, 1, 4, 5).reshape(len(batch), math.prod(grid), -1)
-        tokens = self.projection(self.input_norm(patches, dtype))
+        patches = _patches(batch.pixels, self.patch)
+        grid = patches.shape[1], patches.shape[2]
+        tokens = self.projection(self.input_norm(patches.flatten(1, 2), dtype))
         if self.positions is not None:
             tokens.add_(self._resized(self.positions, grid))
         if len(self.leading):
@@ -297,10 +310,19 @@ class Vit(Encoder):
             rope = _rope_table(self.config, grids, len(self.embeddings.leading), stream.device)
         shifts = bias_shifts(self.blocks)
         for index, block in enumerate(self.blocks):
-            block(stream, shifts[2 * index :], sequences, rope)
+            only_first = index == len(self.blocks) - 1 and self._reads_only_class_tokens()
+            stream = block(stream, shifts[2 * index :], sequences, rope, only_first=only_first)
         if self.variant.norms_after_pooling or self.layer is not None:
             return stream.add_(shifts[-1])
         return self.last_norm(stream, shifts[-1])
+
+    def _reads_only_class_tokens(self) -> bool:
+        """Whether `_encode` has no use for the last hidden state of the other tokens."""
+        if self.classifier is not None and self.variant.classifier_input != "embedding":
+            return self.variant.classifier_input == "cls"
+        if self.classifier is not None or (self.pooling == "model" and self.layer is None):
+            return self.variant.pool == "cls"
+        return self.pooling in ("model", "cls") and self.variant.cls_token is not None
 
     def _class_tokens(self, stream: Tensor, grids: Grids) -> Tensor:
         return stream.unflatten(0, (len(grids), -1))[:, 0]

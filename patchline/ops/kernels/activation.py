@@ -11,7 +11,7 @@ from torch import Tensor
 
 from patchline.errors import PatchlineError
 from patchline.ops._dispatch import Op
-from patchline.ops._triton import cdiv, is_ampere_or_later, jit, power_of_2, tl
+from patchline.ops._triton import cdiv, is_ampere_or_later, jit, tl, two_blocks
 from patchline.ops.kernels.float8 import (
     Matrix,
     Quantized,
@@ -120,8 +120,7 @@ def _activation_kernel(
 
 def launch(x: Tensor, function: str, run: int | None, out: Matrix) -> None:
     rows, width = out.shape
-    columns = max(16, power_of_2(width) // 2)
-    rest = power_of_2(max(16, width - columns))
+    columns, rest = two_blocks(width)
     block = max(1, _TILE // (2 * columns))
     _activation_kernel[(cdiv(rows, block),)](
         x, *values_and_scales(out), rows, width, run, function, allows_ptx(x), block, columns, rest,

@@ -34,6 +34,8 @@ _SMALL_TILES = {
     64: (128, 64, 4, 3), 80: (128, 32, 4, 3), 96: (128, 32, 4, 3), 128: (64, 32, 4, 3), 256: (32, 32, 4, 2),
     512: (16, 16, 4, 2),
 }  # fmt: skip
+# Where the softmax needs a running maximum, heads of 64 are faster in smaller tiles, of which more run at once.
+_UNBOUNDED_TILE_64 = (64, 32, 4, 3)
 # Scores up to this need no running maximum: e^50, times a million keys with values of 10^10, still fits in float32,
 # and bfloat16 has the same range.
 _SAFE_SCORE = 50
@@ -41,6 +43,7 @@ _SAFE_SCORE = 50
 # saves a tenth of the time there, and none on EmbeddingGemma's long sequences with their bounded scores. The lengths
 # must not make this choice, because it changes the rounding, and an image's features would then depend on its batch.
 _TAIL_KEYS = 16
+_REST_TMA = True
 
 
 @dataclass(frozen=True)
@@ -105,10 +108,10 @@ def _load_keys_and_values(
 
 @jit("blocks")
 def _attention_kernel(
-    qkv: tl.tensor, tiles: tl.tensor_descriptor, bounds: tl.tensor, out: tl.tensor, blocks: tl.tensor,
-    SCALE: tl.constexpr, BOUNDED: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
-    RADIUS: tl.constexpr, CAUSAL: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, MASKED_KEYS: tl.constexpr,
-    COLUMNS: tl.constexpr, REST: tl.constexpr,
+    qkv: tl.tensor, tiles: tl.tensor_descriptor, rest_tiles: tl.tensor_descriptor, bounds: tl.tensor, out: tl.tensor,
+    blocks: tl.tensor, SCALE: tl.constexpr, BOUNDED: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr, RADIUS: tl.constexpr, CAUSAL: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    MASKED_KEYS: tl.constexpr, COLUMNS: tl.constexpr, REST: tl.constexpr,
 ) -> None:  # fmt: skip
     # A head is COLUMNS channels, and then REST more in a block of their own: 72 is 64 + 16, where one block would be
     # 128 wide. The two blocks share their scores, so the compiler computes the softmax only once.
@@ -148,8 +151,12 @@ def _attention_kernel(
                 k, v = _load_keys_and_values(rows, k_column, v_column, column < DIM)
             scores = tl.dot(q, k.T)
             if REST:
-                rest_rows = qkv + (at + tl.arange(0, KEYS)[:, None]) * WIDTH + rest
-                k_rest, v_rest = _load_keys_and_values(rest_rows, k_column, v_column, rest < DIM)
+                if rest_tiles is not None:  # These reach into the next head, where the queries hold zeros.
+                    k_rest = rest_tiles.load([start + at, k_column + COLUMNS])
+                    v_rest = rest_tiles.load([start + at, v_column + COLUMNS])
+                else:
+                    rest_rows = qkv + (at + tl.arange(0, KEYS)[:, None]) * WIDTH + rest
+                    k_rest, v_rest = _load_keys_and_values(rest_rows, k_column, v_column, rest < DIM)
                 scores = tl.dot(q_rest, k_rest.T, scores)
                 mixed_rest = _accumulate(scores, v_rest, peak, total, mixed_rest, SCALE, BOUNDED)[2]
             peak, total, mixed = _accumulate(scores, v, peak, total, mixed, SCALE, BOUNDED)
@@ -194,16 +201,21 @@ def launch(
     columns, rest = (64, power_of_2(max(16, dim - 64))) if 64 < dim <= 96 else (max(16, power_of_2(dim)), 0)
     large = INTERPRETED or has_large_tiles(qkv.device)
     queries, keys, warps, stages = (_LARGE_TILES if large else _SMALL_TILES)[max(64, columns + rest)]
-    tiles = None
-    if large and dim == columns <= 256:
+    if large and dim <= 64 and not bounded:
+        queries, keys, warps, stages = _UNBOUNDED_TILE_64
+    tiles = rest_tiles = None
+    if (
+        large and dim % 8 == 0 and columns <= min(dim, 256) and (_REST_TMA or not rest)
+    ):  # TMA loads start at multiples of 16 bytes.
         tiles = TensorDescriptor.from_tensor(qkv.view(tokens, -1), [keys, columns])
+        rest_tiles = TensorDescriptor.from_tensor(qkv.view(tokens, -1), [keys, rest]) if rest else None
     out = qkv.new_empty(tokens, q_heads, dim)
     blocks = cdiv(max(sequences.lengths), queries)
     masked_keys = _TAIL_KEYS if radius is None and columns <= 64 and not (bounded or causal) else keys
     _attention_kernel[(blocks * q_heads * len(sequences.lengths),)](
-        qkv, tiles, sequences.bounds, out, blocks, scale / math.log(2), bounded and qkv.dtype != torch.float16,
-        q_heads, (heads - q_heads) // 2, dim, radius, causal, queries, keys, masked_keys, columns, rest,
-        num_warps=warps, num_stages=stages,
+        qkv, tiles, rest_tiles, sequences.bounds, out, blocks, scale / math.log(2),
+        bounded and qkv.dtype != torch.float16, q_heads, (heads - q_heads) // 2, dim, radius, causal, queries, keys,
+        masked_keys, columns, rest, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return out
 

@@ -7,11 +7,19 @@ from torch import Tensor
 
 from patchline.errors import PatchlineError
 from patchline.ops._dispatch import Op
-from patchline.ops._rms import inverse_rms
-from patchline.ops._triton import cdiv, jit, power_of_2, tl
-from patchline.ops.kernels.float8 import Matrix, empty_matrix, quantize, store_quantized, values_and_scales
+from patchline.ops._triton import INTERPRETED, cdiv, jit, tl, two_blocks
+from patchline.ops.kernels.float8 import (
+    Matrix,
+    empty_matrix,
+    quantize,
+    row_peaks,
+    store_scales,
+    to_float8,
+    values_and_scales,
+)
 
-_TILE = 2048
+_SHAPE = (1, 1)
+_WIDEST_FOR_ONE_WARP = 2048
 
 
 def reference(x: Tensor, shift: Tensor, weight: Tensor, bias: Tensor, eps: float, float8: bool) -> Matrix:
@@ -19,32 +27,53 @@ def reference(x: Tensor, shift: Tensor, weight: Tensor, bias: Tensor, eps: float
     return quantize(exact, x.dtype) if float8 else exact.to(x.dtype)
 
 
+@jit()
+def _load_shifted(
+    x: tl.tensor, shift: tl.tensor, column: tl.tensor, is_row: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    values = tl.load(x + column, mask=is_row & (column < WIDTH), other=0.0).to(tl.float32)
+    return values + tl.load(shift + column, mask=column < WIDTH, other=0.0)
+
+
+@jit()
+def _affine(values: tl.tensor, weight: tl.tensor, bias: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    values *= tl.load(weight + column, mask=column < WIDTH, other=0.0).to(tl.float32)
+    return values + tl.load(bias + column, mask=column < WIDTH, other=0.0).to(tl.float32)
+
+
 @jit("rows")
 def _layer_norm_kernel(
     x: tl.tensor, shift: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, scales: tl.tensor,
-    rows: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    rows: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, REST: tl.constexpr,
 ) -> None:  # fmt: skip
+    # A row is held in two blocks, since one block for a width such as 1,152 would be nearly half empty.
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.arange(0, COLUMNS)[None, :]
-    at, present = row * WIDTH + column, column < WIDTH
-    values = tl.load(x + at, mask=present & (row < rows), other=0.0).to(tl.float32)
-    values += tl.load(shift + column, mask=present, other=0.0)
-    values = tl.where(present, values - (tl.sum(values, 1) / WIDTH)[:, None], 0.0)
-    values *= inverse_rms(values, eps, WIDTH) * tl.load(weight + column, mask=present).to(tl.float32)
-    values += tl.load(bias + column, mask=present).to(tl.float32)
-    if scales is None:
-        tl.store(out + at, values.to(out.dtype.element_ty), mask=present & (row < rows))
-    else:
-        store_quantized(out + at, scales + row, values, present & (row < rows), row < rows)
+    column, rest_column = tl.arange(0, COLUMNS)[None, :], COLUMNS + tl.arange(0, REST)[None, :]
+    inside, rest_inside = (row < rows) & (column < WIDTH), (row < rows) & (rest_column < WIDTH)
+    values = _load_shifted(x + row * WIDTH, shift, column, row < rows, WIDTH)
+    rest = _load_shifted(x + row * WIDTH, shift, rest_column, row < rows, WIDTH)
+    mean = (tl.sum(values, 1) + tl.sum(rest, 1))[:, None] / WIDTH
+    values, rest = tl.where(column < WIDTH, values - mean, 0.0), tl.where(rest_column < WIDTH, rest - mean, 0.0)
+    factor = tl.rsqrt((tl.sum(values * values, 1) + tl.sum(rest * rest, 1)) / WIDTH + eps)[:, None]
+    values = _affine(values * factor, weight, bias, column, WIDTH)
+    rest = _affine(rest * factor, weight, bias, rest_column, WIDTH)
+    if scales is not None:
+        peaks = tl.maximum(row_peaks(values, inside), row_peaks(rest, rest_inside))
+        factors = store_scales(scales + row, peaks, row < rows)
+        values, rest = to_float8(values * factors), to_float8(rest * factors)
+    tl.store(out + row * WIDTH + column, values.to(out.dtype.element_ty), mask=inside)
+    tl.store(out + row * WIDTH + rest_column, rest.to(out.dtype.element_ty), mask=rest_inside)
 
 
 def launch(x: Tensor, shift: Tensor, weight: Tensor, bias: Tensor, eps: float, float8: bool) -> Matrix:
     rows, width = x.shape
     out = empty_matrix(x, width, float8)
-    columns = power_of_2(width)
-    block = max(1, _TILE // columns)
+    columns, rest = two_blocks(width)
+    block, warps = _SHAPE if width <= _WIDEST_FOR_ONE_WARP else (1, 4)
+    if INTERPRETED:
+        block = 32
     _layer_norm_kernel[(cdiv(rows, block),)](
-        x, shift, weight, bias, *values_and_scales(out), rows, eps, width, block, columns
+        x, shift, weight, bias, *values_and_scales(out), rows, eps, width, block, columns, rest, num_warps=warps
     )
     return out
 

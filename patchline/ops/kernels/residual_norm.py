@@ -11,6 +11,7 @@ from patchline.ops._triton import cdiv, jit, power_of_2, tl
 from patchline.ops.kernels.float8 import Matrix, empty_matrix, quantize, store_quantized, values_and_scales
 
 _TILE = 2048
+_WARPS = 4
 
 
 def reference(
@@ -62,7 +63,18 @@ def launch(
     columns = power_of_2(width)
     block = max(1, _TILE // columns)
     _residual_norm_kernel[(cdiv(rows, block),)](
-        stream, update, post_weight, pre_weight, scale, *values_and_scales(out), rows, eps, width, block, columns
+        stream,
+        update,
+        post_weight,
+        pre_weight,
+        scale,
+        *values_and_scales(out),
+        rows,
+        eps,
+        width,
+        block,
+        columns,
+        num_warps=_WARPS,
     )
     return out
 
