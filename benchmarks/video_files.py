@@ -22,7 +22,8 @@ def panning_clip(photo: Path, height: int, width: int, seconds: float, fps: int 
     file = io.BytesIO()
     with av.open(file, "w", "mp4") as output:
         stream = output.add_stream(codec, fps, _OPTIONS[codec] | {"g": str(_KEY_FRAME_SECONDS * fps)})
-        stream.height, stream.width, stream.pix_fmt = height, width, "yuv420p"
+        stream.codec_context.height, stream.codec_context.width = height, width
+        stream.codec_context.pix_fmt = "yuv420p"
         for index in range(count):
             top, left = height // 4 * index // count, width // 4 * index // count
             picture = np.ascontiguousarray(scene[top : top + height, left : left + width])

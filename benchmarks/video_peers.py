@@ -19,7 +19,7 @@ def pyav_frames(path: Path) -> np.ndarray:
     """Decode a frame a second. It trusts the header, and seeks wherever a key frame lies before the next one."""
     with av.open(str(path)) as container:
         stream = container.streams.video[0]
-        stream.thread_count = 1
+        stream.codec_context.thread_count = 1
         keys = np.array([entry.timestamp for entry in stream.index_entries if entry.is_keyframe])
         pictures, frames, position = [], iter(()), None
         for second in range(max(int(stream.duration * stream.time_base), 1)):

@@ -74,8 +74,8 @@ def clip(
     file = io.BytesIO()
     with av.open(file, "w", container, container_options=muxer_options or {}) as output:
         stream = output.add_stream(codec, fps, _codec_options(codec, gop, b_frames, open_gop, codec_parameters))
-        stream.height, stream.width = pictures[0].shape[:2]
-        stream.pix_fmt = pixel_format
+        stream.codec_context.height, stream.codec_context.width = pictures[0].shape[:2]
+        stream.codec_context.pix_fmt = pixel_format
         stream.codec_context.thread_count = 1
         if matrix:
             stream.codec_context.colorspace = MATRICES[matrix][0]
@@ -105,8 +105,8 @@ def _codec_options(codec, gop, b_frames, open_gop, extra):
         return {"g": str(gop), "deadline": "realtime", "cpu-used": "8", "crf": "10", "b": "1M"}
     if codec == "libsvtav1":
         return {"g": str(gop), "preset": "12", "svtav1-params": "lp=1"}
-    has_b_frames = codec in ("mpeg4", "mpeg2video")
-    return {"g": str(gop), "qmax": "3", "bf": str(b_frames if has_b_frames else 0), "sc_threshold": "1000000000"}
+    options = {"g": str(gop), "qmax": "3", "bf": str(b_frames if codec in ("mpeg4", "mpeg2video") else 0)}
+    return options if codec in ("ffv1", "mjpeg") else options | {"sc_threshold": "1000000000"}
 
 
 def _to_yuv(picture, matrix, full_range):
@@ -154,8 +154,8 @@ def remux(data, container="mp4", change=lambda number, packet: packet, cover_art
 
 def _add_cover_art(output):
     stream = output.add_stream("png")
-    stream.height = stream.width = 128
-    stream.pix_fmt = "rgb24"
+    stream.codec_context.height = stream.codec_context.width = 128
+    stream.codec_context.pix_fmt = "rgb24"
     stream.disposition = av.stream.Disposition.attached_pic
     return [*stream.encode(av.VideoFrame.from_ndarray(numbered_frame(999, 128, 128), "rgb24")), *stream.encode()]
 
@@ -170,7 +170,7 @@ def with_broken_packet(data, number):
 def decode_all(data):
     """Every frame as FFmpeg gives it from start to end, in RGB and as stored: the reference for the decoder."""
     with av.open(io.BytesIO(data)) as source:
-        source.streams.video[0].thread_count = 1
+        source.streams.video[0].codec_context.thread_count = 1
         return [
             frame.to_ndarray(format="rgb24", interpolation="BICUBIC", threads=1) for frame in source.decode(video=0)
         ]

@@ -219,7 +219,9 @@ def open_video(location: Location, on_packet: Callable[[], object]) -> Iterator[
             raise BadImageError(why_not_a_video(head))
         if is_cut_short(demuxer, window.read_at, window.length):
             raise BadImageError(TRUNCATED)
+        # A title that is not UTF-8 must not fail the file. From release 19, PyAV sees to that and has no such option.
+        lenient = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
         with av.open(
-            window, "r", demuxer, container_options=_OPTIONS, metadata_errors="replace", buffer_size=_BUFFER_BYTES
+            window, "r", demuxer, container_options=_OPTIONS, buffer_size=_BUFFER_BYTES, **lenient
         ) as container:
             yield VideoFile(container, window.length, on_packet)

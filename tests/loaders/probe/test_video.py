@@ -211,3 +211,9 @@ def test_without_pyav_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(JobError, match=r"pip install 'patchline\[video\]'"):
         probe(b"")
+
+
+def test_a_tag_that_is_not_utf8_does_no_harm():
+    data = clip(5, "matroska", muxer_options={"write_crc32": "0"})
+    assert b"Lavf" in data
+    assert probe(data.replace(b"Lavf", b"L\xe4vf")).num_frames == 5
