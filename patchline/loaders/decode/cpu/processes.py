@@ -1,6 +1,7 @@
 """The worker processes that decode, and the shared memory through which files go out and pixels come back."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import signal
@@ -26,16 +27,25 @@ _ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**26),
 }
+_CLOSE_ON_EXEC = 1
 _PIECES_PER_WRITE = 1024
 _KEPT_BLOCK_BYTES = 2**28  # A larger block is freed after its one use.
 _T = TypeVar("_T")
+
+
+def _create_memory_file() -> int:
+    """Call the C library's `memfd_create`, which the `os` module of conda's Python lacks."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"patchline", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 class SharedBlock:
     """An anonymous file in memory. Unlike one in /dev/shm, it is not held to a container's 64 MB, and cannot leak."""
 
     def __init__(self, size: int) -> None:
-        self._descriptor = descriptor = os.memfd_create("patchline")
+        self._descriptor = descriptor = _create_memory_file()
         weakref.finalize(self, os.close, descriptor)
         os.ftruncate(descriptor, size)
         self.path = f"/proc/{os.getpid()}/fd/{descriptor}"
@@ -123,6 +133,7 @@ class WorkerProcesses:
 
 def _started_pool(count: int, environment: Mapping[str, str] | None = None) -> Any:
     """A pool whose workers have shown that they can run, and can open our shared memory."""
+    block = SharedBlock(1)
     context = LokyContext()  # By name, it would be joblib's copy of loky in any program that imports scikit-learn.
     pool = loky.ProcessPoolExecutor(
         count,
@@ -131,7 +142,6 @@ def _started_pool(count: int, environment: Mapping[str, str] | None = None) -> A
         initargs=[os.getpid()],
         env={**_ENVIRONMENT, **(environment or {})},
     )
-    block = SharedBlock(1)
     # The first task starts the workers. They inherit this mask, so that Ctrl-C does not reach them as they import.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:

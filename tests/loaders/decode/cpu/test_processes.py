@@ -1,8 +1,10 @@
 """Worker processes only ever save time."""
 
+import os
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import loky
@@ -165,3 +167,10 @@ def test_they_end_with_a_killed_program(tmp_path):
     pids = (tmp_path / "pids").read_text().split()
     assert len(pids) == 2
     wait_until_ended(pids)
+
+
+def test_workers_start_in_a_python_without_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with closing(processes.WorkerProcesses(1)) as workers:
+        assert workers.start()
+        assert workers.run(os.getpid) != os.getpid()
