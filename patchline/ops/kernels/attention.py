@@ -27,15 +27,15 @@ from patchline.ops._triton import (
 
 # For each padded head_dim: the queries and keys in a tile, the warps, and the pipeline stages.
 _LARGE_TILES = {
-    64: (128, 64, 4, 3), 80: (128, 64, 4, 3), 96: (128, 64, 8, 3), 128: (128, 64, 8, 3), 256: (64, 32, 4, 2),
+    64: (64, 64, 4, 3), 80: (128, 64, 4, 3), 96: (128, 64, 8, 3), 128: (128, 64, 8, 3), 256: (64, 32, 4, 2),
     512: (64, 32, 8, 2),
 }  # fmt: skip
 _SMALL_TILES = {
     64: (128, 64, 4, 3), 80: (128, 32, 4, 3), 96: (128, 32, 4, 3), 128: (64, 32, 4, 3), 256: (32, 32, 4, 2),
     512: (16, 16, 4, 2),
 }  # fmt: skip
-# Where the softmax needs a running maximum, heads of 64 are faster in smaller tiles, of which more run at once.
-_UNBOUNDED_TILE_64 = (64, 32, 4, 3)
+# Where the softmax needs a running maximum, heads of 64 are faster with fewer keys at a time.
+_UNBOUNDED_TILE_64 = (64, 32, 4, 4)
 # Scores up to this need no running maximum: e^50, times a million keys with values of 10^10, still fits in float32,
 # and bfloat16 has the same range.
 _SAFE_SCORE = 50
@@ -43,7 +43,6 @@ _SAFE_SCORE = 50
 # saves a tenth of the time there, and none on EmbeddingGemma's long sequences with their bounded scores. The lengths
 # must not make this choice, because it changes the rounding, and an image's features would then depend on its batch.
 _TAIL_KEYS = 16
-_REST_TMA = True
 
 
 @dataclass(frozen=True)
@@ -204,9 +203,7 @@ def launch(
     if large and dim <= 64 and not bounded:
         queries, keys, warps, stages = _UNBOUNDED_TILE_64
     tiles = rest_tiles = None
-    if (
-        large and dim % 8 == 0 and columns <= min(dim, 256) and (_REST_TMA or not rest)
-    ):  # TMA loads start at multiples of 16 bytes.
+    if large and dim % 8 == 0 and columns <= min(dim, 256):  # TMA loads start at multiples of 16 bytes.
         tiles = TensorDescriptor.from_tensor(qkv.view(tokens, -1), [keys, columns])
         rest_tiles = TensorDescriptor.from_tensor(qkv.view(tokens, -1), [keys, rest]) if rest else None
     out = qkv.new_empty(tokens, q_heads, dim)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from patchline.errors import PatchlineError
 from patchline.ops._dispatch import Op
-from patchline.ops._triton import INTERPRETED, cdiv, jit, tl, two_blocks
+from patchline.ops._triton import INTERPRETED, cdiv, jit, power_of_2, tl, two_blocks
 from patchline.ops.kernels.float8 import (
     Matrix,
     empty_matrix,
@@ -18,8 +18,8 @@ from patchline.ops.kernels.float8 import (
     values_and_scales,
 )
 
-_SHAPE = (1, 1)
-_WIDEST_FOR_ONE_WARP = 2048
+_ROWS = 32 if INTERPRETED else 2  # The interpreter runs one program after the other.
+_WIDTH_PER_WARP = 1536  # A row that one warp holds is summed without shared memory.
 
 
 def reference(x: Tensor, shift: Tensor, weight: Tensor, bias: Tensor, eps: float, float8: bool) -> Matrix:
@@ -69,11 +69,9 @@ def launch(x: Tensor, shift: Tensor, weight: Tensor, bias: Tensor, eps: float, f
     rows, width = x.shape
     out = empty_matrix(x, width, float8)
     columns, rest = two_blocks(width)
-    block, warps = _SHAPE if width <= _WIDEST_FOR_ONE_WARP else (1, 4)
-    if INTERPRETED:
-        block = 32
-    _layer_norm_kernel[(cdiv(rows, block),)](
-        x, shift, weight, bias, *values_and_scales(out), rows, eps, width, block, columns, rest, num_warps=warps
+    warps = power_of_2(cdiv(width, _WIDTH_PER_WARP))
+    _layer_norm_kernel[(cdiv(rows, _ROWS),)](
+        x, shift, weight, bias, *values_and_scales(out), rows, eps, width, _ROWS, columns, rest, num_warps=warps
     )
     return out
 

@@ -10,8 +10,7 @@ from patchline.ops._rms import inverse_rms, rms_norm
 from patchline.ops._triton import cdiv, jit, power_of_2, tl
 from patchline.ops.kernels.float8 import Matrix, empty_matrix, quantize, store_quantized, values_and_scales
 
-_TILE = 2048
-_WARPS = 4
+_TILE = 1024  # the values that one warp takes. A row within one warp is summed without shared memory.
 
 
 def reference(
@@ -63,19 +62,9 @@ def launch(
     columns = power_of_2(width)
     block = max(1, _TILE // columns)
     _residual_norm_kernel[(cdiv(rows, block),)](
-        stream,
-        update,
-        post_weight,
-        pre_weight,
-        scale,
-        *values_and_scales(out),
-        rows,
-        eps,
-        width,
-        block,
-        columns,
-        num_warps=_WARPS,
-    )
+        stream, update, post_weight, pre_weight, scale, *values_and_scales(out), rows, eps, width, block, columns,
+        num_warps=cdiv(columns, _TILE),
+    )  # fmt: skip
     return out
 
 
