@@ -15,8 +15,19 @@ import torch
 
 import patchline
 from benchmarks import peers, video_peers
-from benchmarks.common import DEVICE, DTYPE, arguments, best, for_gpu, photo_paths, record, spread, steady_rate
-from benchmarks.loader import our_rate, passes
+from benchmarks.common import (
+    DEVICE,
+    DTYPE,
+    arguments,
+    best,
+    for_gpu,
+    photo_paths,
+    rate_by_the_clock,
+    record,
+    spread,
+    steady_rate,
+)
+from benchmarks.loader import passes
 from benchmarks.seeded import save_embedding_gemma
 from benchmarks.video_files import Format, write_clips, write_looped
 from patchline.io.model_files import ModelFiles
@@ -29,6 +40,7 @@ _ROWS: dict[str, list[Format]] = {
     "mixed sizes": [("libx264", 360, 640), ("libx264", 1280, 720), ("libx264", 480, 854), ("libx265", 1080, 1920)],
 }
 _FPS, _SECONDS, _DISTINCT, _BATCH_SIZE = 30, 10, 16, 8
+_WARM_UP_SECONDS, _WINDOW_SECONDS = 5.0, 2.0  # The worker processes and NVDEC start within the warm-up.
 _LOOPS = (6, 1440)  # a minute, and four hours
 # A new process loads one video. It prints its peak MB, which leaves out the worker processes.
 _PEAK_MEMORY = """
@@ -42,12 +54,13 @@ with open("/proc/self/status") as status:
 
 def loader_rates(paths: list[Path], model: str, smoke: bool) -> dict[str, dict[str, float]]:
     batch_size = 1 if smoke else _BATCH_SIZE
+    seconds = (0, 0) if smoke else (_WARM_UP_SECONDS, _WINDOW_SECONDS)
     with patchline.Loader(paths, model, media="video", batch_size=batch_size, device=DEVICE, strict=True) as loader:
-        rates = {"patchline": our_rate(passes(loader), smoke)}
+        rates = {"patchline": rate_by_the_clock(passes(loader), *seconds)}
     window = peers.whole_rounds(1 if smoke else 64, 1)
     rates["pyav"] = steady_rate(video_peers.pyav_alone(paths, window), window, peers.warm_up(1))
     if DEVICE == "cuda":  # On the CPU, DALI decodes neither H.264 nor HEVC.
-        rates["dali"] = our_rate(video_peers.dali_alone(paths, batch_size, _FPS), smoke)
+        rates["dali"] = rate_by_the_clock(video_peers.dali_alone(paths, batch_size, _FPS), 1, _WINDOW_SECONDS)
     return rates
 
 
@@ -82,7 +95,7 @@ def one_row(paths: list[Path], model: str, peer: Any, options: argparse.Namespac
     sizes = [1] if options.smoke else options.peer_batch_sizes
     return {
         "loader": loader_rates(paths, model, options.smoke),
-        "files_to_parquet": our_extraction(paths, model, 1 if options.smoke else 3),
+        "files_to_parquet": our_extraction(paths, model, 1 if options.smoke else options.repeats),
         "transformers_by_batch_size": {size: their_extraction(peer, paths, model, size) for size in sizes},
     }
 
@@ -91,6 +104,7 @@ def main() -> None:
     parser = arguments(__doc__, images=1024)
     parser.add_argument("--rows", nargs="+", choices=list(_ROWS), default=list(_ROWS))
     parser.add_argument("--peer-batch-sizes", type=int, nargs="+", default=[2, 8])
+    parser.add_argument("--repeats", type=int, default=3)
     options = for_gpu(parser)
     photos = photo_paths(options.photos)
     count, seconds, distinct = (2, 1, 2) if options.smoke else (options.images, _SECONDS, _DISTINCT)

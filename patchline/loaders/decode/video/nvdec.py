@@ -6,7 +6,6 @@ import select
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from concurrent.futures import BrokenExecutor
 
 from patchline.errors import first_line
 from patchline.loaders.decode.cpu.processes import SharedBlock, WorkerProcesses
@@ -26,6 +25,8 @@ _VIDEOS_BEFORE_NVDEC = 8  # of one format. For a rarer one, making a decoder wou
 _VIDEOS_AFTER_A_FAILURE = 64  # of that format, which go to the CPU before NVDEC is tried again
 _REMEMBERED_FORMATS = 4096
 _HANG_SECONDS = 60
+# loky would take the CUDA context and the decoders for a leak, and replace the process.
+_ENVIRONMENT = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
 WAY_OUT = "In a container, set NVIDIA_DRIVER_CAPABILITIES=compute,utility,video"
 
 
@@ -53,7 +54,7 @@ class Nvdec:
 
     def __init__(self, gpu: int) -> None:
         self._gpu = gpu
-        self._process = WorkerProcesses(1)
+        self._process = WorkerProcesses(1, _ENVIRONMENT)
         self._lock = threading.Lock()
         self._waits: dict[StreamFormat, int] = {}  # how many more videos of each format go to the CPU first
         self._starting: threading.Thread | None = None
@@ -73,14 +74,15 @@ class Nvdec:
     def decode(self, location: Location, info: VideoInfo, indices: Sequence[int], block: SharedBlock) -> bool:
         """Write some frames of a video that has a place into `block`, and return whether that worked."""
         try:
-            has_worked = self._run(location, info, indices, block)
-        except (BrokenExecutor, RuntimeError, TimeoutError) as error:
-            self._give_up(f"its worker process has failed ({first_line(error)})")
-            return False
-        if not has_worked:
+            answer = self._ask(location, info, indices, block)
+        except RuntimeError as error:  # The process has died, or has been closed.
+            answer = first_line(error)
+        if answer == nvdec_worker.REFUSED:
             with self._lock:
                 self._waits[info.format] = _VIDEOS_AFTER_A_FAILURE
-        return has_worked
+        elif answer != nvdec_worker.DECODED:
+            self._give_up(f"its worker process has failed ({answer})")
+        return answer == nvdec_worker.DECODED
 
     def close(self) -> None:
         self._is_closed = True
@@ -113,10 +115,10 @@ class Nvdec:
         except Exception as error:
             self._give_up(f"it does not start ({first_line(error)}). {WAY_OUT}")
 
-    def _run(self, location: Location, info: VideoInfo, indices: Sequence[int], block: SharedBlock) -> bool:
-        """The worker answers through a pipe. If it fails or dies, the pipe ends without a byte."""
+    def _ask(self, location: Location, info: VideoInfo, indices: Sequence[int], block: SharedBlock) -> str:
+        """Return the worker's answer. It comes by a pipe, since a task that waited would block the others."""
         reading, writing = os.pipe()
-        with open(reading, "rb", buffering=0) as pipe:
+        with open(reading, encoding="utf-8") as pipe:
             try:
                 path = f"/proc/{os.getpid()}/fd/{writing}"
                 self._process.run(nvdec_worker.start_decoding, location, info, indices, block.path, path)
@@ -125,8 +127,8 @@ class Nvdec:
             poll = select.poll()
             poll.register(pipe, select.POLLIN)
             if not poll.poll(1000 * _HANG_SECONDS):
-                raise TimeoutError(f"no answer in {_HANG_SECONDS} s")
-            return bool(pipe.read(1))
+                return f"no answer in {_HANG_SECONDS} s"
+            return pipe.read() or "it has ended"
 
     def _give_up(self, cause: str) -> None:
         with self._lock:

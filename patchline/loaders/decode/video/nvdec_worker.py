@@ -11,10 +11,12 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from patchline.errors import BadImageError
 from patchline.loaders.decode.video.frames import read_frames
 from patchline.loaders.probe.video_file import Location, import_av
 from patchline.loaders.probe.video_info import StreamFormat, VideoInfo
 
+DECODED, REFUSED = "decoded", "refused"
 _H264, _CHROMA_420 = 4, 1  # as NVIDIA's cuviddec.h numbers them
 
 
@@ -94,16 +96,24 @@ def set_up(gpu: int, decoders_per_engine: int) -> int:
 
 
 def start_decoding(location: Location, info: VideoInfo, indices: Sequence[int], block: str, pipe: str) -> None:
-    """Start a thread that writes the frames into the shared `block`, and then a byte to `pipe` if all went well."""
+    """Start a thread that writes the frames into the shared `block`, and then its answer to `pipe`.
+
+    The answer is `DECODED`, `REFUSED`, or the text of an error that is not the video's.
+    """
     done = os.open(pipe, os.O_WRONLY)
     pixels = os.open(block, os.O_WRONLY)
     threading.Thread(target=_decode, args=[location, info, indices, pixels, done], daemon=True).start()
 
 
 def _decode(location: Location, info: VideoInfo, indices: Sequence[int], pixels: int, done: int) -> None:
-    # Whatever goes wrong here, the CPU decodes the video again, and it alone says whether the file is at fault.
-    with contextlib.suppress(Exception), open(done, "wb", buffering=0) as pipe:
-        with open(pixels, "wb") as block, _decoders.borrow(info.format) as decoder:
-            for frame in read_frames(location, info, indices, decoder=decoder):
-                block.write(frame.data)
-        pipe.write(b"\1")
+    with open(done, "w", encoding="utf-8") as pipe:
+        try:
+            with open(pixels, "wb") as block, _decoders.borrow(info.format) as decoder:
+                for frame in read_frames(location, info, indices, decoder=decoder):
+                    block.write(frame.data)
+        except BadImageError:  # Only the CPU can say whether the file is at fault, or NVDEC lacks its format.
+            pipe.write(REFUSED)
+        except Exception as error:
+            pipe.write(repr(error))
+        else:
+            pipe.write(DECODED)

@@ -36,6 +36,18 @@ def set_up(gpu, decoders_per_engine):
     return _real_set_up(gpu, decoders_per_engine)
 
 
+def set_up_and_grow(*arguments):
+    """Take as much memory as a CUDA context does, for longer than loky waits between its checks for leaks."""
+    nvdec_worker.ballast = b"x" * 400_000_000
+    time.sleep(1.1)
+    return set_up(*arguments)
+
+
+def lose_the_decoders(*arguments):
+    del nvdec_worker._decoders
+    _real_start_decoding(*arguments)
+
+
 def crash(*arguments):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.kill(os.getpid(), signal.SIGSEGV)

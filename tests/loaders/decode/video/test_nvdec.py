@@ -50,12 +50,11 @@ ON_THE_CPU = {
 class WatchedDecoder(VideoDecoder):
     """Its NVDEC has started, takes a format's first video, and notes whether it has decoded each one."""
 
-    def __init__(self, has_gpu):
+    def __init__(self, set_up):
         super().__init__(1, gpu=0)
         self.outcomes = []
         with pytest.MonkeyPatch.context() as patch:
-            if not has_gpu:
-                patch.setattr(nvdec_worker, "set_up", software_nvdec.set_up)
+            patch.setattr(nvdec_worker, "set_up", set_up)
             self._nvdec._reserve(None)
             self._nvdec._starting.join()
 
@@ -78,7 +77,8 @@ def _no_waiting():
 
 @pytest.fixture(scope="module", params=["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
 def running(request, _no_waiting):
-    with closing(WatchedDecoder(request.param == "cuda")) as decoder:
+    set_up = nvdec_worker.set_up if request.param == "cuda" else software_nvdec.set_up_and_grow
+    with closing(WatchedDecoder(set_up)) as decoder:
         yield decoder
 
 
@@ -131,11 +131,11 @@ def test_the_cpu_judges_what_nvdec_cannot_decode(decoder):
     assert decoder.outcomes == [False, False, True]
 
 
-@pytest.mark.parametrize("fault", [software_nvdec.crash, software_nvdec.hang])
-def test_a_crash_or_a_hang_costs_no_file(monkeypatch, fault):
+@pytest.mark.parametrize("fault", [software_nvdec.crash, software_nvdec.hang, software_nvdec.lose_the_decoders])
+def test_a_fault_of_the_worker_costs_no_file(monkeypatch, fault):
     monkeypatch.setattr(nvdec_worker, "start_decoding", fault)
     monkeypatch.setattr(nvdec, "_HANG_SECONDS", 0.2)
-    with closing(WatchedDecoder(has_gpu=False)) as decoder:
+    with closing(WatchedDecoder(software_nvdec.set_up)) as decoder:
         with pytest.warns(UserWarning, match="without NVDEC.*its worker process has failed"):
             assert numbers_of(decoder.frames(make(), [7])) == [7]
         assert numbers_of(decoder.frames(make(), [8])) == [8]
