@@ -57,7 +57,7 @@ def loader_rates(paths: list[Path], model: str, smoke: bool) -> dict[str, dict[s
     seconds = (0, 0) if smoke else (_WARM_UP_SECONDS, _WINDOW_SECONDS)
     with patchline.Loader(paths, model, media="video", batch_size=batch_size, device=DEVICE, strict=True) as loader:
         rates = {"patchline": rate_by_the_clock(passes(loader), *seconds)}
-    window = peers.whole_rounds(1 if smoke else 64, 1)
+    window = peers.whole_rounds(1 if smoke else 45, 1)
     rates["pyav"] = steady_rate(video_peers.pyav_alone(paths, window), window, peers.warm_up(1))
     if DEVICE == "cuda":  # On the CPU, DALI decodes neither H.264 nor HEVC.
         rates["dali"] = rate_by_the_clock(video_peers.dali_alone(paths, batch_size, _FPS), 1, _WINDOW_SECONDS)
