@@ -71,3 +71,22 @@ def test_48_photos(outside_data, name):
     results = compare(name, paths)
     if name == SIGLIP:
         assert_same_zero_shot([path.stem.partition("_")[2].replace("_", " ") for path in paths], 1, *results)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS[:2])
+@torch.no_grad()
+def test_16_bits_cost_no_more_than_in_transformers_and_float16_next_to_nothing(outside_data, name):
+    exact = patchline.load_encoder(name, device="cpu")
+    (batch,) = patchline.Loader(sorted((outside_data / "photos").iterdir())[::4], exact.processor, device="cpu")
+    dtypes = ("bfloat16", "float16")
+    features = {dtype: patchline.load_encoder(name, device="cpu", dtype=dtype)(batch) for dtype in dtypes}
+    model = transformers.AutoModel.from_pretrained(name, dtype=torch.bfloat16)
+    outputs = (model.vision_model if name == SIGLIP else model)(**batch.to_hf(torch.bfloat16))
+    features["transformers"] = outputs.pooler_output
+    expected = exact(batch).double()
+    features["weights alone"] = exact.bfloat16().float()(batch)
+    cosines = {way: float(torch.cosine_similarity(x.double(), expected).mean()) for way, x in features.items()}
+    print(f"\n{name}:", {way: f"{cosine:.6f}" for way, cosine in cosines.items()})
+    assert 1 - cosines["bfloat16"] <= 1.5 * (1 - cosines["transformers"])
+    assert cosines["float16"] >= 0.9999
