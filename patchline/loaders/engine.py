@@ -38,7 +38,7 @@ WAITS = ("reading", "cpu_decoding", "batching")  # what a consumer can wait for,
 _BUDGETED_SAMPLES = 256  # in a chunk, with a token budget and no batch size
 _JOINED_STEPS, _JOINED_SAMPLES, _JOINED_PIXELS = 8, 512, 2**25  # the limits of a chunk that holds several steps
 _READ_THREADS, _PROBE_THREADS, _DECODE_THREADS = 3, 3, 8
-_NVDEC_THREADS = 16
+_NVDEC_THREADS = 16  # further ones, which wait for the videos on NVDEC. A GPU has up to eight engines.
 _MIN_READS = 32  # The read stage holds at least this many samples, however short the chunks are.
 _DECODING_BATCHES = 6  # The chunks in the decode stage have at most this many times `max_batch_pixels` together.
 

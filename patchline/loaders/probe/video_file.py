@@ -162,7 +162,8 @@ class VideoFile:
 
     def decode(self, packet: Any) -> list[Any]:
         """Give the decoder a packet, and return the frames that it has finished."""
-        if self._unsent_parameters:  # An earlier video may have replaced them from within its stream.
+        # A used decoder gets this file's parameter sets anew, since an earlier video's stream may have held others.
+        if self._unsent_parameters:
             padded = self._unsent_parameters + bytes(_PADDING_BYTES)
             parameters = import_av().packet.PacketSideData(_NEW_EXTRADATA, len(padded))
             parameters.update(padded)

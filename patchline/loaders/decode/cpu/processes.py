@@ -112,13 +112,13 @@ class WorkerProcesses:
 
         return wait
 
-    def run(self, task: Callable[..., _T], *args: Any) -> _T:
+    def run(self, task: Callable[..., _T], *args: Any, timeout: float | None = None) -> _T:
         """Call `task` in a started worker, and wait. After a BrokenExecutor, the workers must be started again."""
         pool = self._pool
         if pool is None:
             raise RuntimeError("the worker processes are closed")
         try:
-            result: _T = pool.submit(task, *args).result()
+            result: _T = pool.submit(task, *args).result(timeout)
         except BrokenExecutor:
             self.close()
             raise

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,6 +18,8 @@ from patchline.loaders.probe.video_file import Location, import_av
 from patchline.loaders.probe.video_info import StreamFormat, VideoInfo
 
 DECODED, REFUSED = "decoded", "refused"
+HEARTBEAT = b"."
+_HEARTBEAT_SECONDS = 1.0
 _H264, _CHROMA_420 = 4, 1  # as NVIDIA's cuviddec.h numbers them
 
 
@@ -81,7 +84,7 @@ def count_engines(gpu: int) -> int:
     del first
     capabilities = _Capabilities(_H264, _CHROMA_420)
     nvcuvid.cuvidGetDecoderCaps(ctypes.byref(capabilities))
-    return max(capabilities.engines, capabilities.is_supported)
+    return max(capabilities.engines, capabilities.is_supported)  # An old driver leaves the count at zero.
 
 
 _decoders: KeptDecoders
@@ -98,7 +101,8 @@ def set_up(gpu: int, decoders_per_engine: int) -> int:
 def start_decoding(location: Location, info: VideoInfo, indices: Sequence[int], block: str, pipe: str) -> None:
     """Start a thread that writes the frames into the shared `block`, and then its answer to `pipe`.
 
-    The answer is `DECODED`, `REFUSED`, or the text of an error that is not the video's.
+    The answer is `DECODED`, `REFUSED`, or the text of an error that is not the video's. Before it, a `HEARTBEAT`
+    comes now and then for as long as packets are read.
     """
     done = os.open(pipe, os.O_WRONLY)
     pixels = os.open(block, os.O_WRONLY)
@@ -106,14 +110,22 @@ def start_decoding(location: Location, info: VideoInfo, indices: Sequence[int], 
 
 
 def _decode(location: Location, info: VideoInfo, indices: Sequence[int], pixels: int, done: int) -> None:
-    with open(done, "w", encoding="utf-8") as pipe:
-        try:
-            with open(pixels, "wb") as block, _decoders.borrow(info.format) as decoder:
-                for frame in read_frames(location, info, indices, decoder=decoder):
-                    block.write(frame.data)
-        except BadImageError:  # Only the CPU can say whether the file is at fault, or NVDEC lacks its format.
-            pipe.write(REFUSED)
-        except Exception as error:
-            pipe.write(repr(error))
-        else:
-            pipe.write(DECODED)
+    last_beat = time.monotonic()
+
+    def beat() -> None:
+        nonlocal last_beat
+        if time.monotonic() > last_beat + _HEARTBEAT_SECONDS:
+            last_beat = time.monotonic()
+            os.write(done, HEARTBEAT)
+
+    try:
+        with open(pixels, "wb") as block, _decoders.borrow(info.format) as decoder:
+            for frame in read_frames(location, info, indices, on_packet=beat, decoder=decoder):
+                block.write(frame.data)
+        answer = DECODED
+    except BadImageError:  # Only the CPU can say whether the file is at fault, or NVDEC lacks its format.
+        answer = REFUSED
+    except Exception as error:
+        answer = repr(error)
+    with open(done, "wb", buffering=0) as pipe:
+        pipe.write(answer.encode(errors="replace"))

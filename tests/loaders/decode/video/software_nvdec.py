@@ -53,6 +53,22 @@ def crash(*arguments):
     os.kill(os.getpid(), signal.SIGSEGV)
 
 
+def stall(*arguments):
+    time.sleep(3600)
+
+
+def lack_handles(*arguments):
+    raise OSError(24, "Too many open files")
+
+
+def crawl(*arguments):
+    """Take two seconds over 40 packets."""
+    decode = Decoder.decode
+    Decoder.decode = lambda *arguments: time.sleep(0.05) or decode(*arguments)
+    nvdec_worker._HEARTBEAT_SECONDS = 0
+    _real_start_decoding(*arguments)
+
+
 def hang(*arguments):
     nvdec_worker.read_frames = lambda *arguments, **options: time.sleep(600)
     _real_start_decoding(*arguments)

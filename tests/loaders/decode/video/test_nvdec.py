@@ -1,6 +1,8 @@
 """NVDEC gives the CPU's pixels, and whatever it cannot do costs no file. Without a GPU, a stand-in takes its place."""
 
+import contextlib
 import functools
+import os
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -71,7 +73,6 @@ class WatchedDecoder(VideoDecoder):
 def _no_waiting():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(nvdec, "_VIDEOS_BEFORE_NVDEC", 0)
-        patch.setattr(nvdec, "_VIDEOS_AFTER_A_FAILURE", 0)
         yield
 
 
@@ -124,18 +125,71 @@ def test_parameters_from_within_one_video_do_not_reach_the_next(decoder):
 
 
 def test_the_cpu_judges_what_nvdec_cannot_decode(decoder):
-    assert numbers_of(decoder.frames(with_broken_packet(make(b_frames=0), COUNT - 1), [COUNT - 1])) == [COUNT - 2]
+    good = make(b_frames=0)
+    assert numbers_of(decoder.frames(with_broken_packet(good, COUNT - 1), [COUNT - 1])) == [COUNT - 2]
+    assert numbers_of(decoder.frames(good, [20])) == [20]
     with pytest.raises(BadImageError, match=r"^damaged: "):
-        decoder.frames(with_broken_packet(make(b_frames=0), 14), [20])
-    assert numbers_of(decoder.frames(make(b_frames=0), [20])) == [20]
-    assert decoder.outcomes == [False, False, True]
+        decoder.frames(with_broken_packet(good, 14), [20])
+    assert numbers_of(decoder.frames(good, [20])) == [20]
+    assert decoder.outcomes == [False, True, False, True]
 
 
-@pytest.mark.parametrize("fault", [software_nvdec.crash, software_nvdec.hang, software_nvdec.lose_the_decoders])
+def test_a_format_that_is_always_refused_is_tried_ever_more_rarely(monkeypatch):
+    data = make()
+    with closing(WatchedDecoder(software_nvdec.set_up)) as decoder:
+        tried = []
+        monkeypatch.setattr(decoder._nvdec, "_ask", lambda _, __, indices, ___: tried.extend(indices) or "refused")
+        for index in range(16):
+            decoder.frames(data, [index])
+    assert tried == [0, 1, 3, 12]
+
+
+def test_a_slow_video_is_no_hang(monkeypatch):
+    monkeypatch.setattr(nvdec_worker, "start_decoding", software_nvdec.crawl)
+    with closing(WatchedDecoder(software_nvdec.set_up)) as decoder:
+        monkeypatch.setattr(nvdec, "_HANG_SECONDS", 1)
+        assert (numbers_of(decoder.frames(make(gop=250), [COUNT - 1])), decoder.outcomes) == ([COUNT - 1], [True])
+
+
+def test_a_pipe_that_a_forked_child_holds_open_delays_nothing(monkeypatch):
+    real_pipe = os.pipe
+    with closing(WatchedDecoder(software_nvdec.set_up)) as decoder, contextlib.ExitStack() as held:
+        data = make()
+        info = decoder.probe(data)
+
+        def inherited_pipe():
+            reading, writing = real_pipe()
+            held.callback(os.close, os.dup(writing))
+            return reading, writing
+
+        monkeypatch.setattr(os, "pipe", inherited_pipe)
+        assert (numbers_of(decoder.decode(data, info, [5])), decoder.outcomes) == ([5], [True])
+
+
+def test_closing_does_not_wait_for_a_start_that_hangs(monkeypatch):
+    monkeypatch.setattr(nvdec_worker, "set_up", software_nvdec.stall)
+    monkeypatch.setattr(nvdec, "_HANG_SECONDS", 3600)
+    with closing(nvdec.Nvdec(0)) as engines:
+        assert engines._process.start()
+        with engines.place_for(probe(make())) as has_place:
+            assert not has_place
+    assert not engines._starting.is_alive()
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        software_nvdec.crash,
+        software_nvdec.hang,
+        software_nvdec.stall,
+        software_nvdec.lack_handles,
+        software_nvdec.lose_the_decoders,
+    ],
+)
 def test_a_fault_of_the_worker_costs_no_file(monkeypatch, fault):
     monkeypatch.setattr(nvdec_worker, "start_decoding", fault)
-    monkeypatch.setattr(nvdec, "_HANG_SECONDS", 0.2)
     with closing(WatchedDecoder(software_nvdec.set_up)) as decoder:
+        monkeypatch.setattr(nvdec, "_HANG_SECONDS", 0.2)
         with pytest.warns(UserWarning, match="without NVDEC.*its worker process has failed"):
             assert numbers_of(decoder.frames(make(), [7])) == [7]
         assert numbers_of(decoder.frames(make(), [8])) == [8]
