@@ -8,7 +8,7 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from http import HTTPStatus
 from http.client import (
     BadStatusLine,
@@ -83,7 +83,7 @@ class Response(io.RawIOBase):
         if self._credit <= 0:
             raise UnavailableError(f"the server sends less than {_MIN_BYTES_PER_SECOND:,} bytes a second", tries=1)
         started = time.monotonic()
-        with translated_errors():
+        with TranslatedErrors():
             piece = self._received.read1(limit)
             if not piece and self._received.length:
                 raise IncompleteRead(b"", self._received.length)
@@ -127,11 +127,11 @@ def exchange(is_secure: bool, host: str, port: int, method: str, target: str, he
 
     if (kept := _idle().pop(server, None)) is not None:
         # A server closes an idle connection whenever it likes, so that failure is not counted as a try.
-        with translated_errors(), contextlib.suppress(ConnectionError, ssl.SSLError):
+        with TranslatedErrors(), contextlib.suppress(ConnectionError, ssl.SSLError):
             return over(kept)
-    with translated_errors("no connection"):
+    with TranslatedErrors("no connection"):
         connection = _connect(server)
-    with translated_errors():
+    with TranslatedErrors():
         return over(connection)
 
 
@@ -151,20 +151,28 @@ def _tls_context() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
-@contextlib.contextmanager
-def translated_errors(failure: str = "the connection failed") -> Iterator[None]:
-    """Turn the errors of sockets and `http.client` into ours. The cause is kept: it may be a lack of file handles."""
-    try:
-        yield
-    except TimeoutError as error:
-        silence = f"the server was silent for {current_timeout():g} s (loader.url_timeout)"
-        raise UnavailableError(silence, tries=1) from error
-    except (OSError, HTTPException, ValueError) as error:
-        if isinstance(error, InvalidURL) or not isinstance(error, OSError | HTTPException):
+class TranslatedErrors:
+    """Turns the errors of sockets and `http.client` into ours. The cause is kept: it may be a lack of file handles.
+
+    As a generator it would form a cycle with the error in Python 3.12, and keep all its callers' data alive.
+    """
+
+    def __init__(self, failure: str = "the connection failed") -> None:
+        self._failure = failure
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, TimeoutError):
+            silence = f"the server was silent for {current_timeout():g} s (loader.url_timeout)"
+            raise UnavailableError(silence, tries=1) from error
+        if isinstance(error, OSError | HTTPException) and not isinstance(error, InvalidURL):
+            is_unknown_host = isinstance(error, socket.gaierror) and error.errno != socket.EAI_AGAIN
+            is_hopeless = is_unknown_host or isinstance(error, ssl.SSLCertVerificationError)
+            raise UnavailableError(f"{self._failure} ({_in_words(error)})", 1 if is_hopeless else None) from error
+        if isinstance(error, InvalidURL | ValueError):
             raise RefusedError(f"the URL or a header is malformed ({type(error).__name__})") from None
-        is_unknown_host = isinstance(error, socket.gaierror) and error.errno != socket.EAI_AGAIN
-        is_hopeless = is_unknown_host or isinstance(error, ssl.SSLCertVerificationError)
-        raise UnavailableError(f"{failure} ({_in_words(error)})", 1 if is_hopeless else None) from error
 
 
 def _in_words(error: Exception) -> str:

@@ -14,7 +14,7 @@ from http import HTTPStatus
 from http.client import HTTP_PORT, HTTPS_PORT, responses
 from urllib.parse import SplitResult, quote, unquote_to_bytes, urljoin, urlsplit
 
-from patchline.io.connections import Response, exchange, translated_errors
+from patchline.io.connections import Response, TranslatedErrors, exchange
 from patchline.io.retries import UNTIL_SERVED, RefusedError, UnavailableError
 from patchline.text import is_http
 
@@ -46,7 +46,7 @@ def send(method: str, url: str, headers: Mapping[str, str], accepted: tuple[int,
     """
     headers = _HEADERS | dict(headers)
     for _ in range(_MAX_REDIRECTS + 1):
-        with translated_errors():
+        with TranslatedErrors():
             parts = urlsplit(url)
             address = _address(parts)
             target = _target(parts)
@@ -62,12 +62,12 @@ def send(method: str, url: str, headers: Mapping[str, str], accepted: tuple[int,
         location = response.headers.get("Location")
         if not location or response.status >= HTTPStatus.BAD_REQUEST:
             raise _status_error(response, host)
-        with translated_errors():
+        with TranslatedErrors():
             # Headers are decoded as Latin-1, and a server that puts other letters into a URL means UTF-8.
             url = urljoin(url, location.encode("latin-1").decode(errors="surrogateescape"))
         if not is_http(url):
             raise RefusedError("it redirects to a URL that is not HTTP")
-        with translated_errors():
+        with TranslatedErrors():
             is_same_server = _address(urlsplit(url)) == address
         if not is_same_server:  # Credentials stay with the server that they were given for.
             headers = {name: text for name, text in headers.items() if name in _HEADERS or name == "Range"}

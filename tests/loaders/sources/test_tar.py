@@ -2,6 +2,7 @@
 
 import gc
 import io
+import itertools
 import os
 import random
 import tarfile
@@ -48,13 +49,14 @@ def read(path):
     return samples, [(x.id, x.reason.partition(":")[0]) for x in items if not isinstance(x, Sample)], shard.skipped
 
 
-def read_both_ways(folder, data):
+def read_both_ways(folder, data, only_samples=False):
     assert compiled.extension is not None
     path = write_files(folder, {"a.tar": data}) / "a.tar"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compiled, "extension", None)
         by_tarfile = read(path)
-    assert read(path) == by_tarfile
+    compared = slice(1 if only_samples else None)
+    assert read(path)[compared] == by_tarfile[compared]
     return by_tarfile
 
 
@@ -84,20 +86,33 @@ def with_checksum(data, at):
     return data[: at + 148] + b"%06o\0 " % sum(header) + data[at + 156 :]
 
 
+def tarfile_refuses_odd_records():
+    """Newer releases of Python call a malformed PAX record damage. Older ones ignore it, as the extension does."""
+    try:
+        tarfile.TarFile(fileobj=io.BytesIO(written(["a.jpg"]).replace(b"mtime=", b"mtime "))).close()
+    except tarfile.TarError:
+        return True
+    return False
+
+
 def test_they_agree_on_every_changed_field_and_every_cut(tmp_path):
     data = written(["a.jpg", "b.jpg"])[:4608]
     places = {0: range(100, 160), 512: range(20), 1024: [0, 5, *range(99, 160), *range(327, 348)]}
     files = [data[:length] for length in range(0, len(data), 128)]
+    with_odd_records = []
     for block, offsets in places.items():
         for at, value in ((block + offset, value) for offset in offsets for value in b"\0 18\x80\xff"):
             changed = data[:at] + bytes([value]) + data[at + 1 :]
-            files.append(changed if block == 512 or 148 <= at - block < 156 else with_checksum(changed, block))
-    files += [
-        with_checksum(data[: at + 156] + bytes([kind]) + data[at + 157 :], at)
-        for at in (0, 1024)
-        for kind in b"257LKSXgxV"
-    ]
+            if block == 512:
+                with_odd_records.append(changed)
+            else:
+                files.append(changed if 148 <= at - block < 156 else with_checksum(changed, block))
+    for at, kind in itertools.product((0, 1024), b"257LKSXgxV"):
+        changed = with_checksum(data[: at + 156] + bytes([kind]) + data[at + 157 :], at)
+        (with_odd_records if kind in b"Xgx" else files).append(changed)
     assert len({repr(read_both_ways(tmp_path, file)) for file in files}) > 20
+    for file in with_odd_records:
+        read_both_ways(tmp_path, file, only_samples=tarfile_refuses_odd_records())
 
 
 @pytest.mark.parametrize("seed", range(20))
