@@ -28,7 +28,7 @@ ACTIVATIONS = {
     "relu": "relu",
     "silu": "silu",
 }
-_ROUNDING_ROOM = 1.125  # Rounding a layer's input to FP8 can enlarge it by a sixteenth.
+_ROUNDING_ROOM = 1.125  # Rounding a layer's input to FP8 can enlarge it by a sixteenth, and this allows twice that.
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:

@@ -131,9 +131,10 @@ class AttentionPool(nn.Module):
 
 
 def _patches(images: Tensor, side: int) -> Tensor:
-    """Cut uint8 images into `[images, rows, columns, 3 * side * side]`, and drop a remainder as a convolution does."""
+    """Cut images into `[images, rows, columns, 3 * side * side]`, and drop a remainder as a convolution does."""
     # Moving eight pixels as one integer is several times faster.
-    is_wide = images.is_contiguous() and side % 8 == images.shape[3] % 8 == images.storage_offset() % 8 == 0
+    is_aligned = all(count % 8 == 0 for count in (side, images.shape[3], images.storage_offset(), *images.stride()[:3]))
+    is_wide = is_aligned and images.stride(3) == 1 and images.dtype == torch.uint8
     words, across = (images.view(torch.int64), side // 8) if is_wide else (images, side)
     patches = words.unfold(2, side, side).unfold(3, across, across).permute(0, 2, 3, 1, 4, 5)
     return patches.flatten(3).contiguous().view(images.dtype)
