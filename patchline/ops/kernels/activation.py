@@ -12,16 +12,7 @@ from torch import Tensor
 from patchline.errors import PatchlineError
 from patchline.ops._dispatch import Op
 from patchline.ops._triton import cdiv, is_ampere_or_later, jit, tl, two_blocks
-from patchline.ops.kernels.float8 import (
-    Matrix,
-    Quantized,
-    empty_matrix,
-    quantize,
-    row_peaks,
-    store_scales,
-    to_float8,
-    values_and_scales,
-)
+from patchline.ops.kernels.float8 import Matrix, Quantized, empty_matrix, quantize, store_two_blocks, values_and_scales
 
 _TILE = 2048
 
@@ -110,12 +101,7 @@ def _activation_kernel(
     inside, rest_inside = (row < rows) & (column < WIDTH), (row < rows) & (rest_column < WIDTH)
     values = _load_activated(x, row, column, inside, WIDTH, RUN, FUNCTION, PTX)
     rest = _load_activated(x, row, rest_column, rest_inside, WIDTH, RUN, FUNCTION, PTX)
-    if scales is not None:
-        peaks = tl.maximum(row_peaks(values, inside), row_peaks(rest, rest_inside))
-        factors = store_scales(scales + row, peaks, row < rows)
-        values, rest = to_float8(values * factors), to_float8(rest * factors)
-    tl.store(out + row * WIDTH + column, values.to(out.dtype.element_ty), mask=inside)
-    tl.store(out + row * WIDTH + rest_column, rest.to(out.dtype.element_ty), mask=rest_inside)
+    store_two_blocks(out, scales, row, rows, values, column, inside, rest, rest_column, rest_inside, WIDTH)
 
 
 def launch(x: Tensor, function: str, run: int | None, out: Matrix) -> None:

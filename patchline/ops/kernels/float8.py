@@ -127,3 +127,17 @@ def store_quantized(
     """Store whole float32 rows as FP8, with their scales."""
     factors = store_scales(scales, row_peaks(values, inside), row_inside)
     tl.store(target, to_float8(values * factors), mask=inside)
+
+
+@jit()
+def store_two_blocks(
+    out: tl.tensor, scales: tl.tensor, row: tl.tensor, rows: tl.tensor, values: tl.tensor, column: tl.tensor,
+    inside: tl.tensor, rest: tl.tensor, rest_column: tl.tensor, rest_inside: tl.tensor, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """Store float32 rows that are held as the `two_blocks` of their width. With `scales`, they are stored as FP8."""
+    if scales is not None:
+        peaks = tl.maximum(row_peaks(values, inside), row_peaks(rest, rest_inside))
+        factors = store_scales(scales + row, peaks, row < rows)
+        values, rest = to_float8(values * factors), to_float8(rest * factors)
+    tl.store(out + row * WIDTH + column, values.to(out.dtype.element_ty), mask=inside)
+    tl.store(out + row * WIDTH + rest_column, rest.to(out.dtype.element_ty), mask=rest_inside)

@@ -8,15 +8,7 @@ from torch import Tensor
 from patchline.errors import PatchlineError
 from patchline.ops._dispatch import Op
 from patchline.ops._triton import INTERPRETED, cdiv, jit, power_of_2, tl, two_blocks
-from patchline.ops.kernels.float8 import (
-    Matrix,
-    empty_matrix,
-    quantize,
-    row_peaks,
-    store_scales,
-    to_float8,
-    values_and_scales,
-)
+from patchline.ops.kernels.float8 import Matrix, empty_matrix, quantize, store_two_blocks, values_and_scales
 
 _ROWS = 32 if INTERPRETED else 2  # The interpreter runs one program after the other.
 _WIDTH_PER_WARP = 1536  # A row that one warp holds is summed without shared memory.
@@ -57,12 +49,7 @@ def _layer_norm_kernel(
     factor = tl.rsqrt((tl.sum(values * values, 1) + tl.sum(rest * rest, 1)) / WIDTH + eps)[:, None]
     values = _affine(values * factor, weight, bias, column, WIDTH)
     rest = _affine(rest * factor, weight, bias, rest_column, WIDTH)
-    if scales is not None:
-        peaks = tl.maximum(row_peaks(values, inside), row_peaks(rest, rest_inside))
-        factors = store_scales(scales + row, peaks, row < rows)
-        values, rest = to_float8(values * factors), to_float8(rest * factors)
-    tl.store(out + row * WIDTH + column, values.to(out.dtype.element_ty), mask=inside)
-    tl.store(out + row * WIDTH + rest_column, rest.to(out.dtype.element_ty), mask=rest_inside)
+    store_two_blocks(out, scales, row, rows, values, column, inside, rest, rest_column, rest_inside, WIDTH)
 
 
 def launch(x: Tensor, shift: Tensor, weight: Tensor, bias: Tensor, eps: float, float8: bool) -> Matrix:
