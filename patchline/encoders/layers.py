@@ -14,7 +14,6 @@ from patchline.errors import PatchlineError
 from patchline.ops.kernels.activation import activate
 from patchline.ops.kernels.attention import Sequences, attention
 from patchline.ops.kernels.float8 import ALIGNMENT, FLOAT8, Matrix, Quantized, linear, quantize
-from patchline.ops.kernels.gemm import tiling_for
 from patchline.ops.kernels.layer_norm import layer_norm
 from patchline.ops.kernels.linear_activation import linear_activation
 from patchline.ops.kernels.qkv_norm_rope import rope_
@@ -43,14 +42,6 @@ def segment_mean(values: Tensor, counts: Sequence[int]) -> Tensor:
     """Average each run of `counts[i]` packed rows, in float32."""
     lengths = upload(torch.tensor(counts), values.device)
     return torch.segment_reduce(values.float(), "mean", lengths=lengths, unsafe=True)
-
-
-def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """Compute the tanh GELU of `F.linear(x, weight, bias)`. On a GPU, it runs in the epilogue of cuBLAS's GEMM."""
-    # PyTorch has no public name for that epilogue. On the CPU its private one computes the exact GELU instead.
-    if x.is_cuda and hasattr(torch, "_addmm_activation"):
-        return torch._addmm_activation(bias, x, weight.T, use_gelu=True)
-    return F.gelu(F.linear(x, weight, bias), approximate="tanh")
 
 
 class Float8Weight(nn.Module):
@@ -138,8 +129,6 @@ class Mlp(nn.Module):
         """Compute the activations between the two linear layers."""
         if self.gated or self.up.bias is None:
             return activate(self.up(x), self.activation, gated=self.gated, float8=isinstance(x, Quantized))
-        if self.activation == "tanh_gelu" and isinstance(x, Tensor) and tiling_for(x) is None:
-            return linear_gelu(x, self.up.weight, self.up.bias)
         return linear_activation(x, operand(self.up.weight), self.up.bias, self.activation, self.limit)
 
 

@@ -1,7 +1,8 @@
 import torch
 import torch.nn.functional as F
 
-from patchline.encoders.layers import linear_gelu, segment_mean
+from patchline.encoders.layers import segment_mean
+from patchline.ops.kernels.linear_activation import linear_gelu
 from tests.helpers import randn
 
 

@@ -12,15 +12,7 @@ from patchline.ops._dispatch import Op
 from patchline.ops._triton import jit, tl
 from patchline.ops.kernels.activation import activate_into, activated, allows_ptx, in_float8
 from patchline.ops.kernels.float8 import Matrix, Quantized, empty_matrix, linear
-from patchline.ops.kernels.gemm import (
-    check_operands,
-    empty_product,
-    launch_tiles,
-    rounded_for,
-    store_tile,
-    tile_product,
-    tiling_for,
-)
+from patchline.ops.kernels.gemm import check_operands, launch_tiles, rounded_for, store_tile, tile_product, tiling_for
 
 Like = TypeVar("Like", bound=Matrix)
 
@@ -69,8 +61,9 @@ def launch(x: Matrix, weight: Matrix, function: str) -> Matrix:
     if tiling is None:
         _op.last = "reference"
         return reference(x, weight, function)
-    out = empty_product(x, len(weight) // 2)
-    launch_tiles(_geglu_kernel, tiling, x, weight, out, FUNCTION=function, PTX=allows_ptx(x), RUN=_RUN)
+    out = launch_tiles(
+        _geglu_kernel, tiling, x, weight, len(weight) // 2, FUNCTION=function, PTX=allows_ptx(x), RUN=_RUN
+    )
     return in_float8(out) if isinstance(x, Quantized) else out
 
 

@@ -96,18 +96,29 @@ def store_tile(
         tl.store(out + token.to(tl.int64) * WIDTH + unit, tile, mask=(token < tokens) & (unit < WIDTH))
 
 
-def launch_tiles(kernel: Any, tiling: Tiling, x: Matrix, weight: Matrix, out: Tensor, **arguments: object) -> Tensor:
+def launch_tiles(
+    kernel: Any,
+    tiling: Tiling,
+    x: Matrix,
+    weight: Matrix,
+    width: int,
+    dtype: torch.dtype | None = None,
+    **arguments: object,
+) -> Tensor:
     """Launch a GEMM kernel with the arguments of `tile_product`, `out`, `tiles` and `arguments`, and return `out`.
+
+    `out` has `width` columns, and the dtype of `x` unless `dtype` gives another.
 
     With TMA the kernel is persistent. It should loop over its tiles with `flatten=TMA`, which lets the next tile's
     loads overlap this tile's epilogue. Without TMA, each tile has a program of its own.
     """
     (left, x_scales), (right, weight_scales) = values_and_scales(x), values_and_scales(weight)
+    out = left.new_empty(len(x), width, dtype=dtype or x.dtype)
     rows, columns, step = tiling.rows, tiling.columns, tiling.step
     programs = tiles = cdiv(len(x), rows) * cdiv(len(weight), columns)
     matrices: list[Any] = [left, right, out]
     if tiling.tma:
-        blocks = ([rows, step], [columns, step], [rows, columns * out.shape[1] // len(weight)])
+        blocks = ([rows, step], [columns, step], [rows, columns * width // len(weight)])
         matrices = list(map(TensorDescriptor.from_tensor, matrices, blocks))
         programs = min(tiles, torch.cuda.get_device_properties(x.device).multi_processor_count if out.is_cuda else 2)
     # Only pointers and scales need the number of tokens, since a descriptor knows where its matrix ends.
@@ -117,10 +128,6 @@ def launch_tiles(kernel: Any, tiling: Tiling, x: Matrix, weight: Matrix, out: Te
         **arguments, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     return out
-
-
-def empty_product(x: Matrix, width: int, dtype: torch.dtype | None = None) -> Tensor:
-    return torch.empty(len(x), width, dtype=dtype or x.dtype, device=x.device)
 
 
 def check_operands(x: Matrix, weight: Matrix) -> None:

@@ -1,28 +1,31 @@
-"""A plain MLP's first half, `activation(x @ weight.T + bias)`, where cuBLAS cannot fuse the activation."""
+"""A plain MLP's first half, `activation(x @ weight.T + bias)`, with the activation in the GEMM's epilogue."""
 
 from __future__ import annotations
 
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from patchline.ops._dispatch import Op
 from patchline.ops._triton import jit, tl
 from patchline.ops.kernels.activation import FUNCTIONS, activate, activate_into, activated, allows_ptx
 from patchline.ops.kernels.float8 import FLOAT8, LARGEST, Matrix, Quantized, linear, to_float8
-from patchline.ops.kernels.gemm import (
-    check_operands,
-    empty_product,
-    launch_tiles,
-    rounded_for,
-    store_tile,
-    tile_product,
-    tiling_for,
-)
+from patchline.ops.kernels.gemm import check_operands, launch_tiles, rounded_for, store_tile, tile_product, tiling_for
+
+
+def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Compute the tanh GELU of `F.linear(x, weight, bias)`. On a GPU, it runs in the epilogue of cuBLAS's GEMM."""
+    # PyTorch has no public name for that epilogue. On the CPU its private one computes the exact GELU instead.
+    if x.is_cuda and hasattr(torch, "_addmm_activation"):
+        return torch._addmm_activation(bias, x, weight.T, use_gelu=True)
+    return F.gelu(F.linear(x, weight, bias), approximate="tanh")
 
 
 def reference(x: Matrix, weight: Matrix, bias: Tensor, function: str, limit: float) -> Matrix:
+    if function == "tanh_gelu" and isinstance(x, Tensor) and isinstance(weight, Tensor):
+        return linear_gelu(x, weight, bias)
     hidden = linear(x, weight, bias)
     if isinstance(x, Quantized):
         return activate(hidden, function, float8=True)
@@ -59,11 +62,10 @@ def launch(x: Matrix, weight: Matrix, bias: Tensor, function: str, limit: float)
     if tiling is None or not is_aligned or (is_float8 and not 0 < limit < math.inf):
         _op.last = "reference"
         return reference(x, weight, bias, function, limit)
-    out = empty_product(x, len(weight), FLOAT8 if is_float8 else None)
     factor = LARGEST / limit if is_float8 else None
-    launch_tiles(
-        _linear_activation_kernel, tiling, x, weight, out, bias=bias, factor=factor, FUNCTION=function,
-        PTX=allows_ptx(x),
+    out = launch_tiles(
+        _linear_activation_kernel, tiling, x, weight, len(weight), FLOAT8 if is_float8 else None, bias=bias,
+        factor=factor, FUNCTION=function, PTX=allows_ptx(x),
     )  # fmt: skip
     if factor is None:
         return out

@@ -10,15 +10,7 @@ from patchline.errors import PatchlineError
 from patchline.ops._dispatch import Op
 from patchline.ops._triton import INTERPRETED, jit, tl
 from patchline.ops.kernels.float8 import Matrix, linear
-from patchline.ops.kernels.gemm import (
-    check_operands,
-    empty_product,
-    launch_tiles,
-    rounded_for,
-    store_tile,
-    tile_product,
-    tiling_for,
-)
+from patchline.ops.kernels.gemm import check_operands, launch_tiles, rounded_for, store_tile, tile_product, tiling_for
 from patchline.ops.kernels.qkv_norm_rope import Rope, qkv_norm_rope_
 
 
@@ -78,9 +70,9 @@ def launch(x: Matrix, weight: Matrix, q_norm: Tensor, k_norm: Tensor, rope: Rope
         _op.last = "reference"
         return reference(x, weight, q_norm, k_norm, rope, heads, eps)
     qkv = launch_tiles(
-        _qkv_projection_kernel, tiling, x, weight, empty_product(x, width), q_norm=q_norm, k_norm=k_norm,
-        positions=rope.positions, tokens=len(x), eps=eps, LOG2_THETA=math.log2(rope.theta), K_START=k_start,
-        V_START=v_start, DIM=dim, PTX=not INTERPRETED,
+        _qkv_projection_kernel, tiling, x, weight, width, q_norm=q_norm, k_norm=k_norm, positions=rope.positions,
+        tokens=len(x), eps=eps, LOG2_THETA=math.log2(rope.theta), K_START=k_start, V_START=v_start, DIM=dim,
+        PTX=not INTERPRETED,
     )  # fmt: skip
     return qkv.view(len(x), -1, dim)
 
