@@ -60,7 +60,7 @@ def loader_rates(paths: list[Path], model: str, smoke: bool) -> dict[str, dict[s
     window = peers.whole_rounds(1 if smoke else 45, 1)
     rates["pyav"] = steady_rate(video_peers.pyav_alone(paths, window), window, peers.warm_up(1))
     if DEVICE == "cuda":  # On the CPU, DALI decodes neither H.264 nor HEVC.
-        rates["dali"] = rate_by_the_clock(video_peers.dali_alone(paths, batch_size, _FPS), 1, _WINDOW_SECONDS)
+        rates["dali"] = rate_by_the_clock(video_peers.dali_alone(paths, batch_size, _FPS), *seconds)
     return rates
 
 
