@@ -111,8 +111,9 @@ def test_they_agree_on_every_changed_field_and_every_cut(tmp_path):
         changed = with_checksum(data[: at + 156] + bytes([kind]) + data[at + 157 :], at)
         (with_odd_records if kind in b"Xgx" else files).append(changed)
     assert len({repr(read_both_ways(tmp_path, file)) for file in files}) > 20
+    only_samples = tarfile_refuses_odd_records()
     for file in with_odd_records:
-        read_both_ways(tmp_path, file, only_samples=tarfile_refuses_odd_records())
+        read_both_ways(tmp_path, file, only_samples)
 
 
 @pytest.mark.parametrize("seed", range(20))
