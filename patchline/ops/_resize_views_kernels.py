@@ -14,13 +14,41 @@ from torch import Tensor
 
 from patchline.devices import upload
 from patchline.ops._linear_filters import LINEAR_FILTERS, filter_table
-from patchline.ops._triton import cdiv, jit, tl
-from patchline.ops._views import REVERSED, TRANSPOSED, Resample, ViewLayout, starts_of
+from patchline.ops._triton import cdiv, constant, jit, tl
+from patchline.ops._views import VIEW, Resample, ViewLayout
 
 _RADIUS = {"nearest": 0, "bilinear": 1, "bicubic": 2, "lanczos": 3}
 _FILTER_BLOCK = 256
 _PIXEL_BLOCK = 512
 _MAX_PROGRAMS = 2**15  # Past this, each program takes several blocks of pixels.
+
+# The kernels read a table with a row for each view. They work out the rest themselves, which spares the host's time.
+_ROW = np.dtype(
+    [
+        *VIEW.descr,
+        ("address", np.int64),  # of the image
+        ("taps", np.int64, 2),  # how many source pixels each resized one reads
+        ("filters", np.int64, 2),  # where each axis's filter starts
+        ("interim", np.int64),  # the first pixel of the view between the two passes
+        ("out", np.int64),  # its first pixel in the output
+    ]
+)
+
+
+def _columns(*names: str) -> list[int]:
+    """Where these fields start in a row, counted in int64 values."""
+    return [constant(_ROW.fields[name][1] // 8) for name in names]
+
+
+_WIDTH = constant(_ROW.itemsize // 8)
+_STORED, _ORIENTATION, _CORNER, _SIZE, _RESIZED = _columns("stored", "orientation", "corner", "size", "resized")
+_START, _LENGTH, _OFFSET, _CANVAS, _FLIP, _FILL = _columns("start", "length", "offset", "canvas", "flip", "fill")
+_ADDRESS, _TAPS, _FILTERS, _INTERIM, _OUT = _columns("address", "taps", "filters", "interim", "out")
+
+
+@jit()
+def _int32(pointer: tl.tensor) -> tl.tensor:
+    return tl.load(pointer).to(tl.int32)
 
 
 @jit()
@@ -62,18 +90,19 @@ def _weight_totals(
 
 @jit()
 def _tabulate_kernel(
-    axes: tl.tensor, filters: tl.tensor, RADIUS: tl.constexpr, IN_FLOAT: tl.constexpr, BLOCK: tl.constexpr
+    views: tl.tensor, filters: tl.tensor, RADIUS: tl.constexpr, IN_FLOAT: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     """Write one axis's filter as int32 `[1 + taps, canvas]`: each position's first source pixel, then its weights.
 
     Weights have 22 fractional bits. Those of the padding are zero, and a flip reverses the positions.
     """
-    axis = axes + 9 * tl.program_id(0)
-    size, resized = tl.load(axis).to(tl.int32), tl.load(axis + 1).to(tl.int32)
-    start, length = tl.load(axis + 2).to(tl.int32), tl.load(axis + 3).to(tl.int32)
-    offset, canvas = tl.load(axis + 4).to(tl.int32), tl.load(axis + 5).to(tl.int32)
-    flip, taps = tl.load(axis + 6), tl.load(axis + 7).to(tl.int32)
-    table = filters + tl.load(axis + 8)
+    view = views + _WIDTH * tl.program_id(0)
+    axis = view + tl.program_id(1)
+    size, resized, taps = _int32(axis + _SIZE), _int32(axis + _RESIZED), _int32(axis + _TAPS)
+    start, length = _int32(axis + _START), _int32(axis + _LENGTH)
+    offset, canvas = _int32(axis + _OFFSET), _int32(axis + _CANVAS)
+    flip = _int32(view + _FLIP) * tl.program_id(1)
+    table = filters + tl.load(axis + _FILTERS)
     step = size.to(tl.float64) / resized.to(tl.float64)
 
     # torch keeps as many fractional bits as leave the largest weight of the whole axis within int16.
@@ -116,23 +145,51 @@ def _store_level(pointer: tl.tensor, total: tl.tensor, mask: tl.tensor) -> None:
         tl.store(pointer, tl.minimum(tl.maximum(level, 0), 255).to(tl.uint8), mask=mask)
 
 
-@jit("passes")
+@jit()
+def _region(view: tl.tensor) -> tuple:
+    """The view's first pixel, and the steps in bytes down and across the upright image.
+
+    The three tests of the orientation are those that `_views.TRANSPOSED` and `_views.REVERSED` tabulate.
+    """
+    orientation, rows, columns = tl.load(view + _ORIENTATION), tl.load(view + _STORED), tl.load(view + _STORED + 1)
+    is_transposed, is_upside_down, is_mirrored = orientation > 4, (orientation - 1) & 2 != 0, orientation & 2 != 0
+    down, across = tl.where(is_transposed, 3, 3 * columns), tl.where(is_transposed, 3 * columns, 3)
+    top, left = tl.load(view + _CORNER), tl.load(view + _CORNER + 1)
+    top = tl.where(is_upside_down, tl.where(is_transposed, columns, rows) - 1 - top, top)
+    left = tl.where(is_mirrored, tl.where(is_transposed, rows, columns) - 1 - left, left)
+    first = tl.load(view + _ADDRESS).to(tl.pointer_type(tl.uint8)) + top * down + left * across
+    return first, tl.where(is_upside_down, -down, down), tl.where(is_mirrored, -across, across)
+
+
+@jit()
+def _is_image(view: tl.tensor, y: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """Which places of the finished canvas are no padding."""
+    row = y - _int32(view + _OFFSET)
+    column = tl.where(_int32(view + _FLIP) != 0, _int32(view + _CANVAS + 1) - 1 - x, x) - _int32(view + _OFFSET + 1)
+    return (row >= 0) & (column >= 0) & (row < _int32(view + _LENGTH)) & (column < _int32(view + _LENGTH + 1))
+
+
+@jit()
 def _resample_kernel(
-    passes: tl.tensor, filters: tl.tensor, out: tl.tensor, VERTICAL: tl.constexpr, SOURCE: tl.constexpr,
+    views: tl.tensor, filters: tl.tensor, interim: tl.tensor, out: tl.tensor, VERTICAL: tl.constexpr,
     CHANNELS_FIRST: tl.constexpr, PATCH: tl.constexpr, MERGE: tl.constexpr, FILLS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Resize one axis of a view. The source is an address and two strides, which say how it is cropped and turned.
+    """Resize a view's width from its image into `interim`, or with `VERTICAL` its height from there into `out`.
 
-    Padding is black, because its weights are zero. With `FILLS`, a second table follows `passes` and gives its colour.
+    Padding is black, because its weights are zero. With `FILLS`, it gets the view's colour.
     """
-    row = passes + 9 * tl.program_id(0)
-    source = tl.load(row).to(tl.pointer_type(SOURCE))
-    along, across = tl.load(row + 1), tl.load(row + 2)
-    last, taps = tl.load(row + 3).to(tl.int32) - 1, tl.load(row + 4).to(tl.int32)
-    table = filters + tl.load(row + 5)
-    height, width = tl.load(row + 6).to(tl.int32), tl.load(row + 7).to(tl.int32)
-    target = out + tl.load(row + 8)
+    view = views + _WIDTH * tl.program_id(0)
+    width = _int32(view + _CANVAS + 1)
+    if VERTICAL:
+        axis, height = view, _int32(view + _CANVAS)
+        source, along, across = interim + 3 * tl.load(view + _INTERIM), 3 * width.to(tl.int64), 3
+        target = out + 3 * tl.load(view + _OUT)
+    else:
+        axis, height = view + 1, _int32(view + _SIZE)
+        source, across, along = _region(view)
+        target = interim + 3 * tl.load(view + _INTERIM)
+    last, taps, table = _int32(axis + _SIZE) - 1, _int32(axis + _TAPS), filters + tl.load(axis + _FILTERS)
 
     for block in range(tl.program_id(1) * BLOCK, height * width, tl.num_programs(1) * BLOCK):
         present = block + tl.arange(0, BLOCK) < height * width
@@ -145,7 +202,7 @@ def _resample_kernel(
                 y, x = pixel % height, pixel // height
             position, other, positions = x, y, width
         line, first = source + other * across, tl.load(table + position)
-        red = tl.zeros((BLOCK,), tl.float32 if SOURCE == tl.float32 else tl.int32)  # noqa: SIM300
+        red = tl.zeros((BLOCK,), tl.float32 if source.dtype.element_ty == tl.float32 else tl.int32)
         green, blue = red, red
         for tap in range(taps):
             weight = tl.load(table + (1 + tap) * positions + position).to(red.dtype)
@@ -155,12 +212,10 @@ def _resample_kernel(
             blue += weight * tl.load(read + 2).to(red.dtype)
 
         if FILLS:
-            fill = row + 9 * tl.num_programs(0)
-            is_image = (y >= tl.load(fill)) & (x >= tl.load(fill + 1))
-            is_image &= (y < tl.load(fill + 2)) & (x < tl.load(fill + 3))
-            red = tl.where(is_image, red, tl.load(fill + 4).to(red.dtype))
-            green = tl.where(is_image, green, tl.load(fill + 5).to(red.dtype))
-            blue = tl.where(is_image, blue, tl.load(fill + 6).to(red.dtype))
+            is_image, fill = _is_image(view, y, x), _int32(view + _FILL)
+            red = tl.where(is_image, red, ((fill & 255) << 22).to(red.dtype))
+            green = tl.where(is_image, green, ((fill >> 8 & 255) << 22).to(red.dtype))
+            blue = tl.where(is_image, blue, ((fill >> 16) << 22).to(red.dtype))
 
         if PATCH:
             window = (y // (MERGE * PATCH)) * (width // (MERGE * PATCH)) + x // (MERGE * PATCH)
@@ -179,28 +234,6 @@ def _resample_kernel(
         _store_level(write + 2 * channel, blue, present)
 
 
-def _regions(buffers: Sequence[Tensor], views: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The address of each view's first pixel, and its `[views, 2]` steps in bytes down and across the upright image."""
-    stored, transposed = views["stored"], TRANSPOSED[views["orientation"], None]
-    strides = np.full_like(stored, 3)
-    strides[:, 0] *= stored[:, 1]
-    strides = np.where(transposed, strides[:, ::-1], strides)
-    is_reversed = REVERSED[views["orientation"]]
-    far_corner = np.where(transposed, stored[:, ::-1], stored) - 1 - views["corner"]
-    first_pixel = (np.where(is_reversed, far_corner, views["corner"]) * strides).sum(1)
-    addresses = np.array([buffer.data_ptr() for buffer in buffers])[views["buffer"]] + views["at"]
-    return addresses + first_pixel, np.where(is_reversed, -strides, strides)
-
-
-def _fills(views: np.ndarray) -> np.ndarray:
-    """For each view, where the image starts and ends on the finished canvas, and the padding's colour as a sum."""
-    first = views["offset"].copy()
-    is_flipped = views["flip"] != 0
-    first[is_flipped, 1] = (views["canvas"] - first - views["length"])[is_flipped, 1]
-    colour = (views["fill"][:, None] >> [0, 8, 16]) & 255
-    return np.hstack([first, first + views["length"], colour << 22, np.zeros_like(first)])
-
-
 def launch(
     buffers: Sequence[Tensor], views: np.ndarray, resample: Resample, in_float: bool, layout: ViewLayout
 ) -> Tensor:
@@ -209,42 +242,33 @@ def launch(
     is_linear = resample in LINEAR_FILTERS
     if is_linear:
         in_float = True
-        on_host = [filter_table(view, axis, resample == "gaussian") for view in views for axis in (0, 1)]
-        taps = np.array([len(axis) - 1 for axis in on_host]).reshape(count, 2)
-        filters = upload(torch.from_numpy(np.concatenate(on_host, axis=None)), device)
+        on_host = [filter_table(view, axis, resample == "gaussian") for axis in (0, 1) for view in views]
+        taps = np.array([len(axis) - 1 for axis in on_host]).reshape(2, count).T
     else:
         reach = 2 * _RADIUS[resample] * np.maximum(size / views["resized"], 1)
-        taps = np.ceil(reach).astype(np.int64).clip(1, size)
-        filters = torch.empty(int(((1 + taps) * canvas).sum()), dtype=torch.int32, device=device)
-    filter_starts = starts_of(((1 + taps) * canvas).ravel()).reshape(count, 2)
+        taps = np.minimum(np.maximum(np.ceil(reach).astype(np.int64), 1), size)
+
+    # The room that each view takes among the vertical filters, the horizontal ones, the interim and the output.
     # Between the two passes, a view has the region's rows and the canvas's columns.
-    interim_areas, areas = size[:, 0] * canvas[:, 1], canvas.prod(1)
-    interim_starts = starts_of(3 * interim_areas)
-    between = torch.float32 if in_float else torch.uint8
-    interim = torch.empty(3 * int(interim_areas.sum()), dtype=between, device=device)
-    out = torch.empty(3 * int(areas.sum()), dtype=torch.uint8, device=device)
+    lengths = np.concatenate([(1 + taps) * canvas, size[:, :1] * canvas[:, 1:], canvas[:, :1] * canvas[:, 1:]], 1)
+    ends = lengths.cumsum(0)
+    ends[:, 1] += ends[-1, 0]  # The horizontal filters follow the vertical ones.
+    _, filter_length, interim_area, area = ends[-1].tolist()
+    addresses = np.array([buffer.data_ptr() for buffer in buffers])[views["buffer"]] + views["at"]
+    given = np.ascontiguousarray(views).view(np.int64).reshape(count, -1)[:, : VIEW.itemsize // 8]
+    table = upload(torch.from_numpy(np.concatenate([given, addresses[:, None], taps, ends - lengths], 1)), device)
 
-    # The columns of these three tables are in the order in which the kernels load them.
-    placement = [views[field] for field in ("size", "resized", "start", "length", "offset", "canvas")]
-    axes = np.stack([*placement, views["flip"][:, None] * [0, 1], taps, filter_starts], -1)
-    addresses, strides = _regions(buffers, views)
-    horizontal = [addresses, strides[:, 1], strides[:, 0], size[:, 1], taps[:, 1], filter_starts[:, 1]]
-    horizontal += [size[:, 0], canvas[:, 1], interim_starts]
-    vertical = [interim.data_ptr() + interim_starts * interim.itemsize, 3 * canvas[:, 1], np.full(count, 3)]
-    vertical += [size[:, 0], taps[:, 0], filter_starts[:, 0], canvas[:, 0], canvas[:, 1], starts_of(3 * areas)]
-    has_fills = bool(views["fill"].any())
-    tables = [axes.reshape(-1, 9), np.transpose(horizontal), np.transpose(vertical)]
-    table = np.ascontiguousarray(np.concatenate([*tables, _fills(views)] if has_fills else tables))
-    on_device = upload(torch.from_numpy(table), device).tensor_split([2 * count, 3 * count])
-
-    def grid(pixels: np.ndarray) -> tuple[int, int]:
-        return count, min(cdiv(int(pixels.max()), _PIXEL_BLOCK), cdiv(_MAX_PROGRAMS, count))
-
-    if not is_linear:
-        _tabulate_kernel[(2 * count,)](on_device[0], filters, _RADIUS[resample], in_float, _FILTER_BLOCK)
-    _resample_kernel[grid(interim_areas)](
-        on_device[1], filters, interim, False, tl.uint8, False, 0, 1, False, _PIXEL_BLOCK
+    if is_linear:
+        filters = upload(torch.from_numpy(np.concatenate(on_host, axis=None)), device)
+    else:
+        filters = torch.empty(filter_length, dtype=torch.int32, device=device)
+        _tabulate_kernel[count, 2](table, filters, _RADIUS[resample], in_float, _FILTER_BLOCK)
+    interim = torch.empty(3 * interim_area, dtype=torch.float32 if in_float else torch.uint8, device=device)
+    out = torch.empty(3 * area, dtype=torch.uint8, device=device)
+    horizontal, vertical = (
+        (count, min(cdiv(pixels, _PIXEL_BLOCK), cdiv(_MAX_PROGRAMS, count))) for pixels in lengths.max(0)[2:].tolist()
     )
-    source_type = tl.float32 if in_float else tl.uint8
-    _resample_kernel[grid(areas)](on_device[2], filters, out, True, source_type, *layout, has_fills, _PIXEL_BLOCK)
+    _resample_kernel[horizontal](table, filters, interim, out, False, False, 0, 1, False, _PIXEL_BLOCK)
+    has_fills = np.count_nonzero(views["fill"]) > 0
+    _resample_kernel[vertical](table, filters, interim, out, True, *layout, bool(has_fills), _PIXEL_BLOCK)
     return out
