@@ -26,6 +26,13 @@ class Views(NamedTuple):
         """Which rows of the table are in the batch, and not only the source of another."""
         return self.table["depth"] == 0
 
+    def show(self, stored: np.ndarray, orientations: np.ndarray) -> None:
+        """Fill in how the images lie in memory, from their sizes and orientations by the chunk's rows."""
+        shows_image = self.table["source"] == 0  # The other rows resize an earlier view.
+        rows = self.rows[shows_image]
+        self.table["stored"][shows_image] = stored[rows]
+        self.table["orientation"][shows_image] = orientations[rows]
+
     def split(self, count: int) -> list["Views"]:
         """Undo a planner's repeating: the views for each of its `count` view numbers, without their random numbers."""
         return [
@@ -81,9 +88,7 @@ class ViewPlanner:
                 chunk.reject(row, reason or "")
             chunk.reject_whole_samples()
             return self._processor_views(chunk)
-        shows_image = table["source"] == 0
-        table["stored"][shows_image] = chunk.headers["size"][views.rows[shows_image]]
-        table["orientation"][shows_image] = chunk.headers["orientation"][views.rows[shows_image]]
+        views.show(chunk.headers["size"], chunk.headers["orientation"])
         return views
 
     def _over_budget(self, chunk: Chunk, views: Views) -> dict[int, str | None]:

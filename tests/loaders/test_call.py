@@ -15,6 +15,7 @@ from transformers.image_utils import load_image
 import patchline
 from patchline import PatchlineError
 from patchline.loaders.call import routes, staged
+from patchline.loaders.call.nvjpeg import hardware_decoder
 from patchline.processors.families import FAMILIES
 from tests.helpers import PHOTOS, encode, jpeg, picture
 
@@ -154,17 +155,59 @@ def test_mistakes(family, images, options, message):
 
 
 @pytest.mark.parametrize("family", ["CLIP", "Detr", "Qwen2VL", "LlavaOnevision", "Llava", "Owlv2"])
-def test_the_direct_route_gives_what_the_stages_give(family, monkeypatch):
+def test_the_direct_route_gives_what_the_stages_give(family, device, monkeypatch):
     small = {"Detr": {"size": {"shortest_edge": 40, "longest_edge": 60}}, "Owlv2": {"size": 48}}.get(family, {})
     processor = patchline.load_processor({"image_processor_type": f"{family}ImageProcessor"}, **small)
     turn = Image.Exif()
     turn[274] = 6
-    images = [jpeg(exif=turn), encode(picture(1).convert("LA"), "PNG"), picture(2, (30, 90)), np.array(picture(3))]
+    images = [jpeg(exif=turn), picture(2, (30, 90)), jpeg(4, (77, 131), subsampling=0), np.array(picture(3))]
+    images += [encode(picture(5).convert("L")), jpeg(6, (101, 67), subsampling=1), PHOTOS[0]]
+    images += [torch.from_numpy(np.array(picture(7))).to(device).permute(2, 0, 1).contiguous()]
+    if device == "cpu":
+        images.append(encode(picture(1).convert("LA"), "PNG"))
+    elif hardware_decoder(torch.device("cuda", 0)) is None:
+        pytest.skip("this GPU has no hardware JPEG decoder")
     with monkeypatch.context() as patch:
         patch.delattr(routes, "load_in_stages")
-        direct = processor(images, return_tensors="pt")
+        direct = processor(images, return_tensors="pt", device=device)
     monkeypatch.setattr(routes, "load_directly", lambda *_: None)
-    assert_same(direct, processor(images, return_tensors="pt"), atol=0)
+    assert_same(direct, processor(images, return_tensors="pt", device=device), atol=0)
+
+
+def test_other_peoples_files_give_the_same_on_both_routes(clip, device, outside_data, monkeypatch):
+    def outcome(file):
+        try:
+            return clip[0](file, return_tensors="pt", device=device).pixel_values.cpu().numpy().tobytes()
+        except PatchlineError as error:
+            return str(error)
+
+    files = sorted(path for path in outside_data.glob("images/**/*") if path.suffix.lower() in (".jpg", ".jpeg"))
+    direct = list(map(outcome, files))
+    monkeypatch.setattr(routes, "load_directly", lambda *_: None)
+    assert files
+    assert [file.name for file, first in zip(files, direct, strict=True) if outcome(file) != first] == []
+
+
+@pytest.mark.gpu
+def test_calls_on_several_streams_beside_queued_work_keep_their_own_pixels(clip):
+    files = [jpeg(seed, (400 + 8 * seed, 300)) for seed in range(24)]
+
+    def pixels(some):
+        return clip[0](some, return_tensors="pt", device="cuda").pixel_values
+
+    def on_a_busy_stream(first):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            busy = torch.ones(4096, 4096, device="cuda")
+            results = []
+            for at in range(first, len(files), 4):
+                busy = busy @ busy
+                results.append(pixels(files[first : at + 1]))
+            return [result.cpu() for result in results]
+
+    expected = torch.cat([pixels(file).cpu() for file in files])
+    with ThreadPoolExecutor(4) as threads:
+        for first, results in enumerate(threads.map(on_a_busy_stream, range(4))):
+            assert all(result.equal(expected[first : first + len(result)]) for result in results)
 
 
 def test_a_class_that_does_not_convert_to_rgb_keeps_a_grey_images_one_channel():

@@ -1,23 +1,25 @@
-"""A call on the CPU that decodes and resizes image by image, in the calling thread.
+"""A call that decodes and resizes in the calling thread, without the loader's stages.
 
-The loader's stages are built for chunks of hundreds, and cost about a millisecond even for one image. This route gives
-the same pixels without that cost, for local images with nothing wrong. It leaves all others to the stages, so only
-those decide what is a bad image and why.
+The stages are built for chunks of hundreds, and cost a millisecond or more even for one image. This route gives the
+same pixels without that cost, for local images with nothing wrong. It leaves all others to the stages, so only those
+decide what is a bad image and why.
 """
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image, ImageFile
+from torch import Tensor
 
 from patchline.batch import Batch
 from patchline.batch_ops import shaped
 from patchline.configs.job import LoaderConfig
 from patchline.errors import BadImageError
 from patchline.io.files import is_remote
+from patchline.loaders.call.nvjpeg import hardware_decoder
 from patchline.loaders.chunk import HEADER
 from patchline.loaders.decode.cpu import pillow
 from patchline.loaders.decode.decoded import Decoded
@@ -26,59 +28,107 @@ from patchline.loaders.geometry_table import GeometryTable
 from patchline.loaders.pixels import Pixels
 from patchline.loaders.probe import compiled
 from patchline.loaders.probe.pillow_header import blame_the_file
+from patchline.loaders.probe.prober import is_always_for_hardware
 from patchline.loaders.sample import Reject, Sample, images_of, read_bytes
 from patchline.loaders.views import Views
-from patchline.ops._views import TRANSPOSED
+from patchline.ops._views import starts_of, upright_sizes
 from patchline.processors.plan import Processor
 
 _LIMITS = LoaderConfig()
-_CPU = torch.device("cpu")
+_MAX_GPU_IMAGES = 256  # The hardware decoder keeps buffers for the largest batch that it has had.
 
 
 class _LeftToStages(Exception):
     """An image needs more than this route does."""
 
 
-def load_directly(processor: Processor, samples: Sequence[Sample | Reject]) -> Batch | None:
-    """Load the samples as one batch, or return None if the stages must do that."""
-    if any(isinstance(sample, Reject) or any(map(is_remote, images_of(sample))) for sample in samples):
-        return None
+class _Opened(NamedTuple):
+    """An image at its stored size and orientation."""
+
+    content: Tensor | bytes  # flat RGB pixels on the device, or a JPEG for the hardware decoder
+    height: int
+    width: int
+    orientation: int
+
+
+class _Resized(NamedTuple):
+    """The views of some images. A view is one resize of an image, such as its grid of tiles or its thumbnail."""
+
+    pixels: Tensor
+    canvases: np.ndarray  # each view's height and width
+    view_counts: np.ndarray  # for each image
+    sizes: np.ndarray  # each image's upright height and width
+
+
+def load_directly(processor: Processor, samples: Sequence[Sample | Reject], device: torch.device) -> Batch | None:
+    """Load the samples as one batch, or return None if the stages must do that. `device` must be the current one."""
     image_counts = [len(images_of(sample)) for sample in samples]
+    images = [image for sample in samples for image in images_of(sample)]
+    if any(isinstance(sample, Reject) for sample in samples) or any(map(is_remote, images)):
+        return None
+    counts = np.array([count for count in image_counts for _ in range(count)])
     try:
-        results = [
-            _resize(processor, _decode(image, processor.whitens_transparency), count)
-            for sample, count in zip(samples, image_counts, strict=True)
-            for image in images_of(sample)
-        ]
+        resized = (_one_by_one if device.type == "cpu" else _all_at_once)(processor, images, counts, device)
     except (BadImageError, _LeftToStages):
         return None
-    parts, canvases, sizes = zip(*results, strict=True)
-    pixels, grids = shaped(parts[0] if len(parts) == 1 else torch.cat(parts), np.concatenate(canvases), processor)
+    pixels, grids = shaped(resized.pixels, resized.canvases, processor)
     return Batch(
         ids=[sample.id for sample in samples],
         pixels=pixels,
         grids=grids,
-        sizes=list(sizes),
+        sizes=[(width, height) for height, width in resized.sizes.tolist()],
         metadata=[{} for _ in samples],
         processor=processor,
         image_counts=image_counts,
-        grid_counts=list(map(len, canvases)),
+        grid_counts=resized.view_counts.tolist(),
     )
 
 
-def _decode(image: Any, whitens: bool) -> pillow.StoredImage:
+def _one_by_one(processor: Processor, images: list[Any], counts: np.ndarray, device: torch.device) -> _Resized:
+    """On the CPU, an image is resized while it is still in the cache."""
+    parts = [
+        _resize(processor, [_open(image, processor.whitens_transparency, device)], counts[at : at + 1], device)
+        for at, image in enumerate(images)
+    ]
+    pixels, *tables = zip(*parts, strict=True)
+    return parts[0] if len(parts) == 1 else _Resized(torch.cat(pixels), *map(np.concatenate, tables))
+
+
+def _all_at_once(processor: Processor, images: list[Any], counts: np.ndarray, device: torch.device) -> _Resized:
+    """On a GPU, one launch serves all images. The stages cut a call that is too large for that into chunks."""
+    if len(images) > _MAX_GPU_IMAGES:
+        raise _LeftToStages
+    opened, room = [], _LIMITS.max_batch_pixels
+    for image in images:
+        opened.append(_open(image, processor.whitens_transparency, device))
+        room -= opened[-1].height * opened[-1].width
+        if room < 0:
+            raise _LeftToStages
+    return _resize(processor, opened, counts, device)
+
+
+def _open(image: Any, whitens: bool, device: torch.device) -> _Opened:
+    """Read an image. On the CPU, this decodes it too."""
     if isinstance(image, Pixels):
-        return pillow.StoredImage(_rgb_values(image, whitens), image.orientation)
-    # With this setting, which libraries turn on, Pillow passes bad files as half-blank.
-    if compiled.extension is None or ImageFile.LOAD_TRUNCATED_IMAGES:
+        _check_size(*image.size)
+        return _Opened(_flat(_rgb_values(image, whitens), device), *image.size, image.orientation)
+    if compiled.extension is None:
         raise _LeftToStages
     content = read_bytes(Sample("", image), _LIMITS.max_file_bytes)
-    headers = np.zeros(1, HEADER)
-    compiled.extension.probe_files([content], headers)
-    if headers["flaw"][0]:
+    header = np.zeros(1, HEADER)
+    compiled.extension.probe_files([content], header)
+    route, height, width, orientation, flaw, _ = header.view(np.int64).tolist()
+    if flaw:
         raise _LeftToStages
-    _check_size(*headers["size"][0].tolist())
-    return pillow.decode(content, whitens)
+    _check_size(height, width)
+    if device.type != "cpu" and is_always_for_hardware(route, height, width):
+        return _Opened(content, height, width, orientation)
+    # With this setting, which libraries turn on, Pillow passes bad files as half-blank.
+    if device.type != "cpu" or ImageFile.LOAD_TRUNCATED_IMAGES:
+        raise _LeftToStages
+    stored = pillow.decode(content, whitens)
+    height, width, _ = stored.pixels.shape
+    return _Opened(_flat(stored.pixels, device), height, width, stored.orientation)
 
 
 def _check_size(height: int, width: int) -> None:
@@ -87,12 +137,11 @@ def _check_size(height: int, width: int) -> None:
         raise _LeftToStages
 
 
-def _rgb_values(image: Pixels, whitens: bool) -> np.ndarray:
+def _rgb_values(image: Pixels, whitens: bool) -> np.ndarray | Tensor:
     """Return an image in memory as `[height, width, 3]`."""
-    _check_size(*image.size)
-    values = image.values
-    if isinstance(values, torch.Tensor):  # It is on a GPU.
-        raise _LeftToStages
+    values = image.completed()
+    if isinstance(values, Tensor):  # It is on a GPU.
+        return values.expand(-1, -1, 3)
     if isinstance(values, Image.Image):
         with blame_the_file("PIL image"):
             return np.asarray(pillow.to_rgb(values, whitens))
@@ -102,27 +151,44 @@ def _rgb_values(image: Pixels, whitens: bool) -> np.ndarray:
     return np.stack([values[:, :, channel % values.shape[2]] for channel in range(3)], 2)
 
 
-def _resize(
-    processor: Processor, image: pillow.StoredImage, count: int
-) -> tuple[torch.Tensor, np.ndarray, tuple[int, int]]:
-    """Return the bytes of an image's views, their canvases, and its upright width and height.
+def _flat(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.to(device).contiguous().view(-1)
+    writable = np.require(values, requirements=["C", "W"])  # torch warns of arrays that are not.
+    return torch.from_numpy(writable.reshape(-1)).to(device)
 
-    A view is one resize of the image, such as its grid of tiles or its thumbnail, and has a row in the table that
-    `ops.resize_views` reads. `count` is the number of images in its sample.
-    """
-    stored = image.pixels.shape[:2]
-    height, width = stored[::-1] if TRANSPOSED[image.orientation] else stored
-    table, _ = _geometries(processor).look_up(np.array([[height, width]]), np.array([count]))
-    if not len(table):  # The processor refuses this size.
+
+def _resize(processor: Processor, images: list[_Opened], counts: np.ndarray, device: torch.device) -> _Resized:
+    """`counts` has, for each image, the number of images in its sample."""
+    shapes = np.array([image[1:] for image in images], np.int64)
+    stored, orientations = shapes[:, :2], shapes[:, 2]
+    decoded = _decode(images, stored, device)  # A GPU decodes while the views are planned.
+    sizes = upright_sizes(stored, orientations)
+    table, lengths = _geometries(processor).look_up(sizes, counts)
+    if not lengths.all():  # The processor refuses a size.
         raise _LeftToStages
-    shows_image = table["source"] == 0  # The other rows resize an earlier view.
-    table["stored"][shows_image] = stored
-    table["orientation"][shows_image] = image.orientation
-    views = Views(table, np.zeros(len(table), np.int64), None)
-    first = np.zeros(1, np.int64)
-    writable = np.require(image.pixels, requirements=["C", "W"])  # torch warns of arrays that are not.
-    decoded = Decoded(rows=first, starts=first, pixels=torch.from_numpy(writable.reshape(-1)))
-    return render(processor, [decoded], views, None, _CPU), table["canvas"][views.is_output], (width, height)
+    views = Views(table, np.arange(len(images)).repeat(lengths), None)
+    views.show(stored, orientations)
+    is_output = views.is_output
+    view_counts = np.bincount(views.rows[is_output])
+    return _Resized(render(processor, decoded, views, None, device), table["canvas"][is_output], view_counts, sizes)
+
+
+def _decode(images: list[_Opened], stored: np.ndarray, device: torch.device) -> list[Decoded]:
+    contents = list(enumerate(image.content for image in images))
+    decoded = [Decoded(np.array([row]), np.zeros(1, np.int64), x) for row, x in contents if isinstance(x, Tensor)]
+    jpegs = {row: content for row, content in contents if isinstance(content, bytes)}
+    if jpegs:
+        if (decoder := hardware_decoder(device)) is None:
+            raise _LeftToStages
+        rows = np.array(list(jpegs))
+        sizes = stored[rows]
+        try:
+            pixels = decoder.decode(list(jpegs.values()), sizes)
+        except OSError as error:
+            raise _LeftToStages from error
+        decoded.append(Decoded(rows, starts_of(3 * sizes[:, 0] * sizes[:, 1]), pixels))
+    return decoded
 
 
 @functools.lru_cache(maxsize=8)

@@ -167,9 +167,10 @@ def _resolved(origin: Origin) -> Processor:
 def _load(processor: Processor, samples: list[list[NamedImage]], device: torch.device) -> Batch:
     """Load the samples as one batch, or raise an error that names the first bad image."""
     items = [as_sample(images, index, processor.whitens_transparency) for index, images in enumerate(samples)]
-    if device.type == "cpu" and (batch := load_directly(processor, items)) is not None:
-        return batch
-    collated = load_in_stages(processor, items, device)
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        if (batch := load_directly(processor, items, device)) is not None:
+            return batch
+        collated = load_in_stages(processor, items, device)
     if collated.rejects:
         if any(len(images) > 1 for images in samples):
             # A reject has its sample's name. Loading the images singly raises an error with the bad image's own.

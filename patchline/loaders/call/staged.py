@@ -1,6 +1,5 @@
 """A call that runs the loader's stages in the calling thread, with decoders that stay open for the next call."""
 
-import contextlib
 import functools
 import os
 import weakref
@@ -22,10 +21,11 @@ _CPU_THREADS = 2  # With more, a call would start worker processes, which a prog
 
 
 def load_in_stages(processor: Processor, samples: list[Sample | Reject], device: torch.device) -> Collated:
-    """Load the samples as one batch, which is complete on the device when this returns."""
-    # The stages make their device the thread's current one, and this thread is the caller's.
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        collated = _open_stages(processor, device).load(Step(samples))
+    """Load the samples as one batch, which is complete on the device when this returns.
+
+    The stages leave `device` as the thread's current one.
+    """
+    collated = _open_stages(processor, device).load(Step(samples))
     for batch in collated.batches:
         batch.processor = processor  # The stages may have been opened for an equal one from another model.
     return collated

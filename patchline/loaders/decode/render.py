@@ -58,7 +58,8 @@ def _resize_chains(processor: Processor, buffers: Sequence[Tensor], table: np.nd
     """Make the sources, with one call for each depth and filter, and then all the outputs in one call."""
     buffers = list(buffers)
     is_source = table["depth"] > 0
-    for depth, resample in sorted(set(table[["depth", "resample"]][is_source].tolist())):
+    source_calls = set(zip(table["depth"][is_source].tolist(), table["resample"][is_source].tolist(), strict=True))
+    for depth, resample in sorted(source_calls):
         is_made = (table["depth"] == depth) & (table["resample"] == resample)
         starts = np.zeros(len(table), np.int64)
         starts[is_made] = starts_of(3 * table["canvas"][is_made].prod(1))
@@ -68,7 +69,7 @@ def _resize_chains(processor: Processor, buffers: Sequence[Tensor], table: np.nd
         table["at"][shows_one] = starts[sources[shows_one]]
         made = resize_views(buffers, table[is_made], RESAMPLES[resample], processor.resizes_in_float, CHANNELS_LAST)
         buffers.append(made)
-    outputs = table[~is_source] if is_source.any() else table
+    outputs = table[~is_source] if source_calls else table
     return resize_views(buffers, outputs, processor.resample, processor.resizes_in_float, layout)
 
 

@@ -30,6 +30,12 @@ def flaw_reason(header: np.void) -> str:
     return "truncated: the JPEG ends before its end-of-image marker"
 
 
+def is_always_for_hardware(route: int, height: int, width: int) -> bool:
+    """Whether a file with this header goes to a GPU's hardware decoder, however many threads the loader has."""
+    is_baseline = route in (Route.FULL_CHROMA, Route.SUBSAMPLED)
+    return is_baseline and min(height, width) >= _SMALLEST_SIDE_FOR_DALI and height * width < _LARGE_PIXELS
+
+
 class Prober:
     """Call it with a chunk that has been read, from any thread. It decodes nothing."""
 

@@ -37,7 +37,7 @@ def stub_gpu(monkeypatch):
     monkeypatch.delenv("PATCHLINE_FORCE_REFERENCE")
     nvjpeg = mock.Mock(nvjpegGetHardwareDecoderInfo=report_engines)
     nvjpeg.nvjpegCreateEx.return_value = 0
-    monkeypatch.setattr(driver, "_nvjpeg", lambda: nvjpeg)
+    monkeypatch.setattr(driver, "load_nvjpeg", lambda: nvjpeg)
     monkeypatch.setattr(machine.nvdec, "count_engines", lambda gpu: 5)
     return nvjpeg
 

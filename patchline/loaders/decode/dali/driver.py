@@ -18,7 +18,7 @@ from patchline.drivers import dali_cuda_for_driver
 
 HARDWARE_SWITCH = "PATCHLINE_NO_HARDWARE_DECODER"
 _LIBRARY = "libnvjpeg.so.{cuda}"
-_HARDWARE_BACKEND, _SUCCESS = 3, 0
+HARDWARE_BACKEND, SUCCESS = 3, 0
 
 
 def hardware_is_off() -> bool:
@@ -26,7 +26,7 @@ def hardware_is_off() -> bool:
     return os.environ.get(HARDWARE_SWITCH, "") not in ("", "0")
 
 
-def _nvjpeg() -> ctypes.CDLL | None:
+def load_nvjpeg() -> ctypes.CDLL | None:
     """DALI will use whichever copy is loaded, so this looks where DALI would, in the same order."""
     try:
         dali = importlib.util.find_spec("nvidia.dali")
@@ -57,14 +57,14 @@ class NvjpegHandle:
             self._opening.start()
 
     def _open(self) -> None:
-        if (nvjpeg := _nvjpeg()) is None:
+        if (nvjpeg := load_nvjpeg()) is None:
             return
         torch.cuda.set_device(self._device)
         handle, state = ctypes.c_void_p(), ctypes.c_void_p()
-        if nvjpeg.nvjpegCreateEx(_HARDWARE_BACKEND, None, None, 0, ctypes.byref(handle)) == _SUCCESS:
+        if nvjpeg.nvjpegCreateEx(HARDWARE_BACKEND, None, None, 0, ctypes.byref(handle)) == SUCCESS:
             self._held.callback(nvjpeg.nvjpegDestroy, handle)
             self._opened = nvjpeg, handle
-            if nvjpeg.nvjpegJpegStateCreate(handle, ctypes.byref(state)) == _SUCCESS:
+            if nvjpeg.nvjpegJpegStateCreate(handle, ctypes.byref(state)) == SUCCESS:
                 self._held.callback(nvjpeg.nvjpegJpegStateDestroy, state)
 
     def wait(self) -> None:

@@ -24,7 +24,7 @@ DESTROY, DESTROY_STATE = "nvjpegDestroy", "nvjpegJpegStateDestroy"
 )
 def test_only_what_was_made_is_destroyed_and_only_once(monkeypatch, handle_status, state_status, expected):
     nvjpeg = mock.Mock(**{f"{CREATE}.return_value": handle_status, f"{CREATE_STATE}.return_value": state_status})
-    monkeypatch.setattr(driver, "_nvjpeg", lambda: nvjpeg)
+    monkeypatch.setattr(driver, "load_nvjpeg", lambda: nvjpeg)
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     handle = NvjpegHandle(torch.device("cuda", 0))
@@ -35,7 +35,7 @@ def test_only_what_was_made_is_destroyed_and_only_once(monkeypatch, handle_statu
 
 @pytest.mark.parametrize(("device", "wanted"), [("cpu", True), ("cuda:0", False)])
 def test_nothing_is_loaded_unless_dali_decodes_on_a_gpu(monkeypatch, device, wanted):
-    monkeypatch.setattr(driver, "_nvjpeg", find := mock.Mock())
+    monkeypatch.setattr(driver, "load_nvjpeg", find := mock.Mock())
     with contextlib.closing(NvjpegHandle(torch.device(device), wanted=wanted)) as handle:
         handle.wait()
     find.assert_not_called()
@@ -45,7 +45,7 @@ def test_nvjpeg_may_be_missing(monkeypatch):
     pytest.importorskip("nvidia.dali")
     monkeypatch.setattr(driver, "_LIBRARY", "libmissing.so")
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    assert driver._nvjpeg() is None
+    assert driver.load_nvjpeg() is None
     with contextlib.closing(NvjpegHandle(torch.device("cuda", 0))) as handle:
         handle.wait()
 
@@ -55,7 +55,7 @@ def test_the_users_library_path_comes_before_the_wheel(monkeypatch):
     stub_driver.install(monkeypatch, 13000, "13.0")
     monkeypatch.setenv("LD_LIBRARY_PATH", "/first::/second")
     monkeypatch.setattr(ctypes, "CDLL", load := mock.Mock(side_effect=OSError))
-    driver._nvjpeg()
+    driver.load_nvjpeg()
     assert [Path(call.args[0]).parent.name for call in load.call_args_list] == ["first", "second", "lib", "lib64", ""]
 
 
@@ -65,7 +65,7 @@ def test_nvjpeg_is_that_of_the_drivers_cuda(monkeypatch, cuda, file):
     stub_driver.install(monkeypatch, cuda, "12.6")
     monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
     monkeypatch.setattr(ctypes, "CDLL", str)
-    assert driver._nvjpeg().endswith(f"/nvidia/{file}")
+    assert driver.load_nvjpeg().endswith(f"/nvidia/{file}")
 
 
 @pytest.mark.gpu
