@@ -37,6 +37,7 @@ _ROW = np.dtype(
 
 def _columns(*names: str) -> list[int]:
     """Where these fields start in a row, counted in int64 values."""
+    assert _ROW.fields is not None
     return [constant(_ROW.fields[name][1] // 8) for name in names]
 
 
