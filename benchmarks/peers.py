@@ -1,6 +1,7 @@
 """The usual ways to load images, each as an unbroken pass."""
 
 import functools
+import gc
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -33,6 +34,7 @@ def warm_up(batch_size: int) -> int:
 
 def data_loader(items: Any, batch_size: int, window: int, **options: Any) -> Iterable[Any]:
     """It goes round `items`, and its workers are still busy when the last window ends."""
+    gc.collect()  # A forked worker would abort if it collected a CUDA tensor that an earlier row has left in a cycle.
     order = [index % len(items) for index in range(warm_up(batch_size) + (WINDOWS + 1) * window)]
     options |= {"num_workers": workers(), "prefetch_factor": _PREFETCH, "pin_memory": DEVICE == "cuda"}
     return torch.utils.data.DataLoader(items, batch_size, sampler=order, **options)

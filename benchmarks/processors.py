@@ -47,7 +47,7 @@ _WORK = {
 }
 _CALLED_FAMILY = "Siglip"
 _CALL_SIZES = (1, 32)
-_CALL_WARM_UP_SECONDS, _WINDOW_SECONDS = 4.0, 2.0
+_WINDOW_SECONDS, _CALL_SECONDS = 2.0, 1.0  # A call warms up for as long as one of its windows.
 
 Call = Callable[[list[str]], object]
 
@@ -87,7 +87,7 @@ def call_rates(paths: list[Path], model: Path, count: int, smoke: bool) -> dict[
             call(list(itertools.islice(names, count)))
             return count
 
-        return rate_by_the_clock(iter(one_call, None), *((0, 0) if smoke else (_CALL_WARM_UP_SECONDS, _WINDOW_SECONDS)))
+        return rate_by_the_clock(iter(one_call, None), *((0, 0) if smoke else (_CALL_SECONDS, _CALL_SECONDS)))
 
     ours = functools.partial(patchline.load_processor(model), return_tensors="pt", device=DEVICE, dtype=DTYPE)
     return {

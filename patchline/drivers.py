@@ -5,6 +5,7 @@ the driver, so patchline's requirements give the builds for CUDA 13.
 """
 
 import ctypes
+import functools
 import importlib
 import importlib.util
 import sys
@@ -19,6 +20,7 @@ _SUCCESS = 0
 _UPDATE_DRIVER = f"install an NVIDIA driver for CUDA {_OLDEST_CUDA} or newer"
 
 
+@functools.cache
 def _driver() -> ctypes.CDLL | None:
     try:
         return ctypes.CDLL("libcuda.so.1")

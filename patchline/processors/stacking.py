@@ -180,8 +180,9 @@ def _other_input(key: str, batch: Packed, sizes: Grids, values: "Tensor") -> Any
 
     match key:
         case "pixel_mask":
-            rows = on_device([np.arange(values.shape[2]) < height for height, _ in sizes])
-            columns = on_device([np.arange(values.shape[3]) < width for _, width in sizes])
+            heights, widths = on_device(sizes).T[:, :, None]
+            rows = (torch.arange(values.shape[2], device=values.device) < heights).long()
+            columns = torch.arange(values.shape[3], device=values.device) < widths
             return rows[:, :, None] * columns[:, None]
         case "image_sizes" | "reshaped_input_sizes":
             return on_device(sizes)

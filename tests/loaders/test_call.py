@@ -16,6 +16,7 @@ import patchline
 from patchline import PatchlineError
 from patchline.loaders.call import routes, staged
 from patchline.loaders.call.nvjpeg import hardware_decoder
+from patchline.loaders.chunk import Route
 from patchline.processors.families import FAMILIES
 from tests.helpers import PHOTOS, encode, jpeg, picture
 
@@ -165,7 +166,7 @@ def test_the_direct_route_gives_what_the_stages_give(family, device, monkeypatch
     images += [torch.from_numpy(np.array(picture(7))).to(device).permute(2, 0, 1).contiguous()]
     if device == "cpu":
         images.append(encode(picture(1).convert("LA"), "PNG"))
-    elif hardware_decoder(torch.device("cuda", 0)) is None:
+    elif hardware_decoder(torch.device("cuda", 0), Route.SUBSAMPLED) is None:
         pytest.skip("this GPU has no hardware JPEG decoder")
     with monkeypatch.context() as patch:
         patch.delattr(routes, "load_in_stages")

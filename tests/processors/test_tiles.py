@@ -96,8 +96,11 @@ def call(model, files, **options):
 def mean_error(model, files, **route):
     processor = patchline.load_processor(model)
     if processor.resample == "lanczos" and not transformers.utils.is_torchvision_greater_or_equal("0.27"):
-        pytest.skip("needs torchvision's Lanczos")
-    return pixel_error(batch_of(files, processor, **route), call(model, files))[0]
+        theirs = transformers.AutoImageProcessor.from_pretrained(model, backend="pil")  # Only that has Lanczos then.
+        expected = theirs([list(map(reference_image, sample)) for sample in files], return_tensors="pt")
+    else:
+        expected = call(model, files)
+    return pixel_error(batch_of(files, processor, **route), expected)[0]
 
 
 def test_every_class_has_a_case():
@@ -162,9 +165,9 @@ def test_class_defaults(tmp_path, family):
 
 
 @pytest.mark.parametrize("name", STORED)
-def test_real_processor_files(outside_data, name):
+def test_real_processor_files(outside_data, device, name):
     files = [[file_of(0, (1100, 640))], [photo.read_bytes() for photo in PHOTOS[:2]]]
-    assert mean_error(outside_data / "processors" / name, files) <= 0.05
+    assert mean_error(outside_data / "processors" / name, files, device=device) <= 0.05
 
 
 @pytest.mark.hub

@@ -6,6 +6,7 @@ decide what is a bad image and why.
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,8 +20,8 @@ from patchline.batch_ops import shaped
 from patchline.configs.job import LoaderConfig
 from patchline.errors import BadImageError
 from patchline.io.files import is_remote
-from patchline.loaders.call.nvjpeg import hardware_decoder
-from patchline.loaders.chunk import HEADER
+from patchline.loaders.call.nvjpeg import Jpeg, hardware_decoder
+from patchline.loaders.chunk import HEADER, Route
 from patchline.loaders.decode.cpu import pillow
 from patchline.loaders.decode.decoded import Decoded
 from patchline.loaders.decode.render import render
@@ -31,7 +32,7 @@ from patchline.loaders.probe.pillow_header import blame_the_file
 from patchline.loaders.probe.prober import is_always_for_hardware
 from patchline.loaders.sample import Reject, Sample, images_of, read_bytes
 from patchline.loaders.views import Views
-from patchline.ops._views import starts_of, upright_sizes
+from patchline.ops._views import upright_sizes
 from patchline.processors.plan import Processor
 
 _LIMITS = LoaderConfig()
@@ -49,6 +50,7 @@ class _Opened(NamedTuple):
     height: int
     width: int
     orientation: int
+    route: Route = Route.IN_MEMORY
 
 
 class _Resized(NamedTuple):
@@ -122,7 +124,7 @@ def _open(image: Any, whitens: bool, device: torch.device) -> _Opened:
         raise _LeftToStages
     _check_size(height, width)
     if device.type != "cpu" and is_always_for_hardware(route, height, width):
-        return _Opened(content, height, width, orientation)
+        return _Opened(content, height, width, orientation, Route(route))
     # With this setting, which libraries turn on, Pillow passes bad files as half-blank.
     if device.type != "cpu" or ImageFile.LOAD_TRUNCATED_IMAGES:
         raise _LeftToStages
@@ -160,9 +162,8 @@ def _flat(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
 
 def _resize(processor: Processor, images: list[_Opened], counts: np.ndarray, device: torch.device) -> _Resized:
     """`counts` has, for each image, the number of images in its sample."""
-    shapes = np.array([image[1:] for image in images], np.int64)
-    stored, orientations = shapes[:, :2], shapes[:, 2]
-    decoded = _decode(images, stored, device)  # A GPU decodes while the views are planned.
+    stored = np.array([(image.height, image.width) for image in images])
+    orientations = np.array([image.orientation for image in images])
     sizes = upright_sizes(stored, orientations)
     table, lengths = _geometries(processor).look_up(sizes, counts)
     if not lengths.all():  # The processor refuses a size.
@@ -171,23 +172,25 @@ def _resize(processor: Processor, images: list[_Opened], counts: np.ndarray, dev
     views.show(stored, orientations)
     is_output = views.is_output
     view_counts = np.bincount(views.rows[is_output])
-    return _Resized(render(processor, decoded, views, None, device), table["canvas"][is_output], view_counts, sizes)
+    pixels = render(processor, _decode(images, device), views, None, device)
+    return _Resized(pixels, table["canvas"][is_output], view_counts, sizes)
 
 
-def _decode(images: list[_Opened], stored: np.ndarray, device: torch.device) -> list[Decoded]:
-    contents = list(enumerate(image.content for image in images))
-    decoded = [Decoded(np.array([row]), np.zeros(1, np.int64), x) for row, x in contents if isinstance(x, Tensor)]
-    jpegs = {row: content for row, content in contents if isinstance(content, bytes)}
-    if jpegs:
-        if (decoder := hardware_decoder(device)) is None:
+def _decode(images: list[_Opened], device: torch.device) -> list[Decoded]:
+    decoded = []
+    jpegs = defaultdict(list)
+    for row, image in enumerate(images):
+        if isinstance(image.content, Tensor):
+            decoded.append(Decoded(np.array([row]), np.zeros(1, np.int64), image.content))
+        else:
+            jpegs[image.route].append(Jpeg(row, image.content, image.height, image.width))
+    for route, files in jpegs.items():
+        if (decoder := hardware_decoder(device, route)) is None:
             raise _LeftToStages
-        rows = np.array(list(jpegs))
-        sizes = stored[rows]
         try:
-            pixels = decoder.decode(list(jpegs.values()), sizes)
+            decoded.append(decoder.decode(files))
         except OSError as error:
             raise _LeftToStages from error
-        decoded.append(Decoded(rows, starts_of(3 * sizes[:, 0] * sizes[:, 1]), pixels))
     return decoded
 
 

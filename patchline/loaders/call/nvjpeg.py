@@ -6,58 +6,72 @@ batch between several threads, which for one image takes longer than the decodin
 
 import ctypes
 import functools
+import itertools
+import struct
 import threading
 from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from patchline.drivers import dali_problem
+from patchline.loaders.chunk import Route
 from patchline.loaders.decode.dali.driver import HARDWARE_BACKEND, SUCCESS, hardware_is_off, load_nvjpeg
-from patchline.ops._views import starts_of
+from patchline.loaders.decode.decoded import Decoded
 
 # These are the values and the layout of nvjpeg.h.
 _LIBJPEG_UPSAMPLING = 1 << 5
 _INTERLEAVED_RGB = 5
 _CHROMA_444 = 0
-_IMAGE = np.dtype([("channel", np.uint64, 4), ("pitch", np.uint64, 4)])
+_IMAGE = struct.Struct("Q24xQ24x")  # an image's address and its bytes per row, each as the first of four channels
 
 _OPENING = threading.Lock()
 
 
-class HardwareDecoder:
-    """Decodes baseline JPEGs on torch's current stream. Any thread may use it."""
+class Jpeg(NamedTuple):
+    """A file to decode, with its stored size by its header."""
 
-    def __init__(self, nvjpeg: ctypes.CDLL, device: torch.device) -> None:
+    row: int  # its place in the call
+    content: bytes
+    height: int
+    width: int
+
+
+class HardwareDecoder:
+    """Decodes the JPEGs of one route on torch's current stream. Any thread may use it.
+
+    As in the loader, each route has a decoder of its own, since a batch that mixes them takes twice as long.
+    """
+
+    def __init__(self, nvjpeg: ctypes.CDLL, device: torch.device, route: Route) -> None:
         """Raises OSError if the GPU has no hardware decoder."""
+        flags = _LIBJPEG_UPSAMPLING if route == Route.SUBSAMPLED else 0
         self._nvjpeg = nvjpeg
         self._device = device
         self._lock = threading.Lock()
         self._finished = torch.cuda.Event()  # The latest batch has the decoder's buffers and its files until then.
         self._files: Sequence[bytes] = ()
         self._handle, self._state, self._header = c_void_p(), c_void_p(), c_void_p()
-        self._call("nvjpegCreateEx", HARDWARE_BACKEND, None, None, _LIBJPEG_UPSAMPLING, byref(self._handle))
+        self._call("nvjpegCreateEx", HARDWARE_BACKEND, None, None, flags, byref(self._handle))
         self._call("nvjpegJpegStateCreate", self._handle, byref(self._state))
         self._call("nvjpegJpegStreamCreate", self._handle, byref(self._header))
         # However little this reserves, it makes nvJPEG keep its buffers from one batch to the next.
         self._call("nvjpegDecodeBatchedPreAllocate", self._handle, self._state, 1, 1, 1, _CHROMA_444, _INTERLEAVED_RGB)
 
-    def decode(self, files: Sequence[bytes], sizes: np.ndarray) -> torch.Tensor:
-        """Decode files of these `[files, 2]` heights and widths into flat uint8, one RGB image after the other.
-
-        Raises OSError if the decoder refuses any of them. The decoder's device must be the current one.
-        """
-        count, lengths = len(files), 3 * sizes[:, 0] * sizes[:, 1]
-        pixels = torch.empty(sum(lengths.tolist()), dtype=torch.uint8, device=self._device)
-        images = np.zeros(count, _IMAGE)
-        images["channel"][:, 0] = pixels.data_ptr() + starts_of(lengths)
-        images["pitch"][:, 0] = 3 * sizes[:, 1]
-        batch = (c_char_p * count)(*files), (c_size_t * count)(*map(len, files)), images.tobytes()
+    def decode(self, jpegs: Sequence[Jpeg]) -> Decoded:
+        """Raises OSError if the decoder refuses any of the files. The decoder's device must be the current one."""
+        count, files = len(jpegs), [jpeg.content for jpeg in jpegs]
+        *starts, length = itertools.accumulate((3 * jpeg.height * jpeg.width for jpeg in jpegs), initial=0)
+        pixels = torch.empty(length, dtype=torch.uint8, device=self._device)
+        address = pixels.data_ptr()
+        images = b"".join(_IMAGE.pack(address + at, 3 * jpeg.width) for at, jpeg in zip(starts, jpegs, strict=True))
+        batch = (c_char_p * count)(*files), (c_size_t * count)(*map(len, files)), images
         stream = torch.cuda.current_stream(self._device)
         with self._lock:
-            for file, size in zip(files, sizes.tolist(), strict=True):
-                self._check(file, size)
+            for jpeg in jpegs:
+                self._check(jpeg)
             self._finished.synchronize()
             self._files = files
             self._call("nvjpegDecodeBatchedInitialize", self._handle, self._state, count, 1, _INTERLEAVED_RGB)
@@ -65,15 +79,15 @@ class HardwareDecoder:
                 self._call("nvjpegDecodeBatched", self._handle, self._state, *batch, c_void_p(stream.cuda_stream))
             finally:
                 self._finished.record(stream)
-        return pixels
+        return Decoded(np.array([jpeg.row for jpeg in jpegs]), np.array(starts), pixels)
 
-    def _check(self, file: bytes, size: list[int]) -> None:
+    def _check(self, jpeg: Jpeg) -> None:
         """nvJPEG must read the same size as we did, since it is not told how much room its output has."""
         height, width, refusal = c_uint(), c_uint(), c_int()
-        self._call("nvjpegJpegStreamParseHeader", self._handle, file, c_size_t(len(file)), self._header)
+        self._call("nvjpegJpegStreamParseHeader", self._handle, jpeg.content, c_size_t(len(jpeg.content)), self._header)
         self._call("nvjpegJpegStreamGetFrameDimensions", self._header, byref(width), byref(height))
         self._call("nvjpegDecodeBatchedSupported", self._handle, self._header, byref(refusal))
-        if refusal.value or [height.value, width.value] != size:
+        if refusal.value or (height.value, width.value) != (jpeg.height, jpeg.width):
             raise OSError("the hardware decoder does not take this JPEG")
 
     def _call(self, function: str, *arguments: object) -> None:
@@ -81,16 +95,16 @@ class HardwareDecoder:
             raise OSError(f"{function} has failed with status {status}")
 
 
-def hardware_decoder(device: torch.device) -> HardwareDecoder | None:
+def hardware_decoder(device: torch.device, route: Route) -> HardwareDecoder | None:
     """The decoder of the current device, which lasts as long as the process. None where DALI would not use one."""
     with _OPENING:
-        return None if hardware_is_off() else _open(device)
+        return None if hardware_is_off() else _open(device, route)
 
 
 @functools.cache
-def _open(device: torch.device) -> HardwareDecoder | None:
+def _open(device: torch.device, route: Route) -> HardwareDecoder | None:
     nvjpeg = None if dali_problem(device) else load_nvjpeg()
     try:
-        return None if nvjpeg is None else HardwareDecoder(nvjpeg, device)
+        return None if nvjpeg is None else HardwareDecoder(nvjpeg, device, route)
     except OSError:
         return None
