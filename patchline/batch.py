@@ -1,7 +1,7 @@
 """What loaders produce and encoders take: packed uint8 pixels, and their way to transformers' tensors."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -173,17 +173,8 @@ class Batch:
         Example:
             >>> on_host = batch.to("cpu")
         """
-
-        @functools.cache  # A batch shares tensors with its views.
-        def move(tensor: Tensor) -> Tensor:
-            return tensor.to(device, non_blocking=non_blocking)
-
-        def moved(batch: Batch) -> Batch:
-            tensors = {name: move(value) for name, value in vars(batch).items() if isinstance(value, Tensor)}
-            lists = {name: list(map(move, x)) for name in ("boxes", "box_indices") if (x := getattr(batch, name))}
-            return replaced(batch, **tensors, **lists, views=list(map(moved, batch.views)))
-
-        return moved(self)
+        # A batch shares tensors with its views, so each is moved once.
+        return _moved(self, functools.cache(lambda tensor: tensor.to(device, non_blocking=non_blocking)))
 
     def to_hf(
         self, dtype: torch.dtype = torch.float32, *, text: str | Sequence[str] | None = None, **text_options: Any
@@ -223,6 +214,12 @@ class Batch:
             return inputs | clip_inputs
         videos = None if clips is None else Videos(clips, clip_inputs)
         return with_text(stills, inputs, text, text_options, dtype, videos)
+
+
+def _moved(batch: Batch, move: Callable[[Tensor], Tensor]) -> Batch:
+    tensors = {name: move(value) for name, value in vars(batch).items() if isinstance(value, Tensor)}
+    lists = {name: list(map(move, x)) for name in ("boxes", "box_indices") if (x := getattr(batch, name))}
+    return replaced(batch, **tensors, **lists, views=[_moved(view, move) for view in batch.views])
 
 
 def _image_tensors(batch: Batch, dtype: torch.dtype) -> dict[str, Any]:

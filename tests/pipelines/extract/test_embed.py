@@ -1,6 +1,8 @@
 import datetime
+import gc
 import json
 import time
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -151,6 +153,23 @@ def test_a_run_in_which_nothing_decodes_fails_every_time(tmp_path, tiny_model):
     for _ in range(2):
         with pytest.raises(PatchlineError, match=r"no usable image.*empty"):
             embed([b""], tmp_path, tiny_model)
+
+
+def test_pixels_are_freed_without_the_garbage_collector(tmp_path, tiny_model, monkeypatch):
+    """Otherwise they fill the GPU between its runs, and a forked DataLoader worker aborts when it collects them."""
+    encode, seen = EmbeddingGemma2._encode, []
+
+    def watched(self, batch):
+        seen.append(weakref.ref(batch.pixels))
+        return encode(self, batch)
+
+    monkeypatch.setattr(EmbeddingGemma2, "_encode", watched)
+    gc.disable()
+    try:
+        embed([jpeg(0), b"", jpeg(1)[:900], jpeg(2)], tmp_path, tiny_model)
+        assert [pixels() is None for pixels in seen] == [True, True]
+    finally:
+        gc.enable()
 
 
 def test_running_out_of_memory_shrinks_the_batch(tmp_path, tiny_model, device, monkeypatch):
