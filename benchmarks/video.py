@@ -75,10 +75,10 @@ def our_extraction(paths: list[Path], model: str, repeats: int) -> dict[str, flo
 
 
 def their_extraction(peer: Any, paths: list[Path], model: str, batch_size: int) -> dict[str, float]:
-    window = peers.whole_rounds(1, batch_size)
+    window = peers.whole_rounds(7 * batch_size, 1)
     batches = video_peers.hugging_face(paths, model, batch_size, window)
     counts = (len(reference.reference_features(peer, gemma_clip_inputs(peer, batch)).cpu()) for batch in batches)
-    return steady_rate(counts, window, peers.warm_up(batch_size))
+    return steady_rate(counts, window, peers.warm_up(1))
 
 
 def peak_memory(clip: Path, model: str, scratch: Path) -> dict[str, int]:
@@ -101,9 +101,9 @@ def one_row(paths: list[Path], model: str, peer: Any, options: argparse.Namespac
 
 
 def main() -> None:
-    parser = arguments(__doc__, images=1024)
+    parser = arguments(__doc__, images=2048)
     parser.add_argument("--rows", nargs="+", choices=list(_ROWS), default=list(_ROWS))
-    parser.add_argument("--peer-batch-sizes", type=int, nargs="+", default=[2, 8])
+    parser.add_argument("--peer-batch-sizes", type=int, nargs="+", default=[8])
     parser.add_argument("--repeats", type=int, default=3)
     options = for_gpu(parser)
     photos = photo_paths(options.photos)

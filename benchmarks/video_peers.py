@@ -1,6 +1,7 @@
 """The usual ways to load a frame a second from videos, each as an unbroken pass."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,14 @@ def _process(processor: Any, paths: list[Path]) -> dict[str, torch.Tensor]:
     return dict(inputs) | {"pixel_values_videos": inputs["pixel_values_videos"].to(DTYPE)}
 
 
-def hugging_face(paths: Sequence[Path], model: str, batch_size: int, window: int) -> Any:
-    """DataLoader's batches, from PyAV and EmbeddingGemma 2's video processor."""
-    processor = transformers.EmbeddingGemma2VideoProcessor.from_pretrained(model)
-    return data_loader(paths, batch_size, window, collate_fn=functools.partial(_process, processor))
+def hugging_face(paths: Sequence[Path], model: str, batch_size: int, window: int) -> Iterator[dict[str, torch.Tensor]]:
+    """Batches from DataLoader with PyAV and EmbeddingGemma 2's video processor. They are joined on the device."""
+    process = functools.partial(_process, transformers.EmbeddingGemma2VideoProcessor.from_pretrained(model))
+    clips = iter(data_loader(paths, 1, window + batch_size, collate_fn=process))
+    while batch := list(itertools.islice(clips, batch_size)):
+        yield {key: torch.cat([_for_the_model(clip[key]) for clip in batch]) for key in batch[0]}
+
+
+def _for_the_model(values: torch.Tensor) -> torch.Tensor:
+    """Counts stay on the host, where the prompt is made of them."""
+    return values.to(DEVICE, non_blocking=True) if values.ndim > 1 else values

@@ -61,6 +61,27 @@ class SharedBlock:
             at = end
 
 
+class SpareBlocks:
+    """Shared memory that is used again, since fresh pages cost more than filling them does. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._blocks: deque[SharedBlock] = deque()
+
+    def take(self, size: int) -> SharedBlock:
+        """A block of at least `size` bytes. After an error, drop it, since a worker may still be writing to it."""
+        with contextlib.suppress(IndexError):
+            if len((block := self._blocks.pop()).memory) >= size:
+                return block
+        return SharedBlock(1 << size.bit_length())
+
+    def keep(self, block: SharedBlock) -> None:
+        if len(block.memory) <= _KEPT_BLOCK_BYTES:
+            self._blocks.append(block)
+
+    def clear(self) -> None:
+        self._blocks.clear()
+
+
 class WorkerProcesses:
     """A pool that starts on request, and again after a worker has died. Any thread may use it."""
 
@@ -70,7 +91,7 @@ class WorkerProcesses:
         self._can_start = sys.platform == "linux" and not getattr(sys, "frozen", False)
         self._pool: Any = None
         self._lock = threading.Lock()
-        self._spare_blocks: deque[SharedBlock] = deque()
+        self._spare_blocks = SpareBlocks()
 
     def start(self) -> bool:
         """Start the workers unless they are running. False where none can start, as in a daemonic process."""
@@ -84,15 +105,10 @@ class WorkerProcesses:
 
     @contextlib.contextmanager
     def block(self, size: int) -> Iterator[SharedBlock]:
-        """At least `size` bytes. After an error the block is dropped, since workers may still be writing to it."""
-        block = None
-        with contextlib.suppress(IndexError):
-            block = self._spare_blocks.pop()
-        if block is None or len(block.memory) < size:
-            block = SharedBlock(1 << size.bit_length())
+        """At least `size` bytes. The block is used again, unless there is an error."""
+        block = self._spare_blocks.take(size)
         yield block
-        if len(block.memory) <= _KEPT_BLOCK_BYTES:
-            self._spare_blocks.append(block)
+        self._spare_blocks.keep(block)
 
     def submit(self, block: SharedBlock, files: Sequence[SharedFile], whiten: bool) -> Callable[[], list[Outcome]]:
         """Start decoding `files`. The returned function waits for their outcomes."""

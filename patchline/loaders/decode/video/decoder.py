@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import math
 import os
 import queue
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from typing import Any, TypeVar
@@ -15,7 +17,7 @@ from patchline.errors import BadImageError
 from patchline.io.files import File
 from patchline.io.remote_files import HttpFile
 from patchline.io.waiting import current_timeout
-from patchline.loaders.decode.cpu.processes import SharedBlock, WorkerProcesses
+from patchline.loaders.decode.cpu.processes import SharedBlock, SpareBlocks, WorkerProcesses
 from patchline.loaders.decode.video import worker
 from patchline.loaders.decode.video.frames import read_frames
 from patchline.loaders.decode.video.nvdec import Nvdec
@@ -50,12 +52,13 @@ class VideoDecoder:
     """
 
     def __init__(self, threads: int, max_pixels: int | None = None, gpu: int | None = None) -> None:
-        self._nvdec = None if gpu is None else Nvdec(gpu)
+        self._nvdec = None if gpu is None else Nvdec(gpu, max(threads, 1))
         self._max_pixels = max_pixels
         self._workers = [WorkerProcesses(1) for _ in range(max(threads, 1))]
         self._idle: queue.LifoQueue[WorkerProcesses] = queue.LifoQueue()
         for each in self._workers:
             self._idle.put(each)
+        self._blocks = SpareBlocks()
         self._is_closed = False
 
     def probe(self, location: Location) -> VideoInfo:
@@ -95,8 +98,8 @@ class VideoDecoder:
             indices: The frames, in ascending order. They may repeat.
 
         Returns:
-            A uint8 array of [len(indices), height, width, 3]. It is the caller's own, and holds a file handle to its
-            shared memory until it is freed.
+            A uint8 array of [len(indices), height, width, 3]. It is the caller's own. Once it is freed, its shared
+            memory serves a later call.
 
         Raises:
             BadImageError: If the file cannot be used. A fault of the machine is raised as another error.
@@ -109,14 +112,14 @@ class VideoDecoder:
         if frames != sorted(frames) or frames[0] < 0 or frames[-1] >= info.num_frames:
             raise IndexError(f"frame indices must ascend from 0 to {info.num_frames - 1}")
         if (block := self._decode_on_nvdec(location, info, frames)) is not None:
-            return block.memory.reshape(shape)
+            return self._lend(block, shape)
         with self._idle_worker() as process:
             if process is None:
                 pixels = read_frames(location, info, frames, self._max_pixels)
                 return np.fromiter(pixels, np.dtype((np.uint8, shape[1:])))
-            block = SharedBlock(int(np.prod(shape)))
+            block = self._blocks.take(math.prod(shape))
             self._run(process, worker.decode_shared, location, info, frames, self._max_pixels, block.path)
-            return block.memory.reshape(shape)
+            return self._lend(block, shape)
 
     def close(self) -> None:
         """End the workers. Calls that are under way or come later raise RuntimeError."""
@@ -125,16 +128,23 @@ class VideoDecoder:
             each.close()
         if self._nvdec is not None:
             self._nvdec.close()
+        self._blocks.clear()
+
+    def _lend(self, block: SharedBlock, shape: tuple[int, ...]) -> np.ndarray:
+        """The start of a block as an array. The block is kept for a later call once no view of that array is left."""
+        array = np.frombuffer(block.memory.data, np.uint8, math.prod(shape))
+        weakref.finalize(array, self._blocks.keep, block).atexit = False
+        return array.reshape(shape)
 
     def _decode_on_nvdec(self, location: Location, info: VideoInfo, frames: Sequence[int]) -> SharedBlock | None:
         if self._nvdec is None:
             return None
-        with self._nvdec.place_for(info) as has_place:
-            if not has_place:
+        with self._nvdec.place_for(info) as process:
+            if process is None:
                 return None
-            block = SharedBlock(3 * len(frames) * info.height * info.width)
+            block = self._blocks.take(3 * len(frames) * info.height * info.width)
             with _seen_from_a_worker(location) as place:
-                return block if self._nvdec.decode(place, info, frames, block) else None
+                return block if self._nvdec.decode(process, place, info, frames, block) else None
 
     @contextlib.contextmanager
     def _idle_worker(self) -> Iterator[WorkerProcesses | None]:

@@ -1,15 +1,18 @@
-"""Which videos go to NVDEC, and handing them to its worker process. What it does not decode, the CPU does."""
+"""Which videos go to NVDEC, and handing them to its worker processes. What it does not decode, the CPU does."""
 
 import contextlib
+import math
 import os
 import select
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from queue import SimpleQueue
 
 from patchline.loaders.decode.cpu.processes import SharedBlock, WorkerProcesses
 from patchline.loaders.decode.video import nvdec_worker
+from patchline.loaders.decode.video.nvdec_worker import ENGINES_PER_PROCESS
 from patchline.loaders.probe.video_file import Location
 from patchline.loaders.probe.video_info import StreamFormat, VideoInfo
 
@@ -20,7 +23,9 @@ _PIXEL_FORMATS = {
     "vp9": ("yuv420p",),
 }
 _VIDEOS_PER_ENGINE = 2  # at a time, so that an engine has work while a thread converts a frame
-_DECODERS_PER_ENGINE = 5
+_WAITING_PER_PLACE = 1  # A video that waits for one other is still done as soon as on the CPU, and leaves that free.
+_DECODERS_PER_ENGINE = 6
+_CORES_PER_PROCESS = 4  # So many are kept busy by indexing, converting and uploading one process's videos.
 _VIDEOS_BEFORE_NVDEC = 8  # of one format. For a rarer one, making a decoder would cost more than it saves.
 _LONGEST_WAIT = 256  # in videos of a format that NVDEC keeps refusing
 _REMEMBERED_FORMATS = 4096
@@ -55,37 +60,42 @@ class _Record:
 
 
 class Nvdec:
-    """One GPU's video decoders. Their process starts in the background once a format has proved common.
+    """One GPU's video decoders. Their processes start in the background once a format has proved common.
 
-    Any thread may use it. It is a process of its own so that a crash or a hang of the driver costs no file. After
+    Any thread may use it. They are processes of their own so that a crash or a hang of the driver costs no file. After
     any such fault it closes itself, and has no place for further videos.
     """
 
-    def __init__(self, gpu: int) -> None:
+    def __init__(self, gpu: int, cores: int) -> None:
         self._gpu = gpu
-        self._process = WorkerProcesses(1, _ENVIRONMENT)
+        self._processes = [WorkerProcesses(1, _ENVIRONMENT) for _ in range(math.ceil(cores / _CORES_PER_PROCESS))]
+        self._free: SimpleQueue[WorkerProcesses] = SimpleQueue()  # a process for each video that could start now
         self._lock = threading.Lock()
         self._records: dict[StreamFormat, _Record] = {}
         self._starting: threading.Thread | None = None
-        self._room = 0  # for further videos at this moment
+        self._room = 0  # for further videos at this moment, counting those that would have to wait
         self._is_closed = False
 
     @contextlib.contextmanager
-    def place_for(self, info: VideoInfo) -> Iterator[bool]:
-        """Reserve a place for a video, and say whether NVDEC has one. This never waits."""
+    def place_for(self, info: VideoInfo) -> Iterator[WorkerProcesses | None]:
+        """Wait for a process that can take a video now. Gives None at once if NVDEC has no room, or does not suit."""
         if not (suits_nvdec(info) and self._reserve(info.format)):
-            yield False
+            yield None
             return
+        process = self._free.get()
         try:
-            yield True
+            yield process
         finally:
+            self._free.put(process)
             with self._lock:
                 self._room += 1
 
-    def decode(self, location: Location, info: VideoInfo, indices: Sequence[int], block: SharedBlock) -> bool:
-        """Write some frames of a video that has a place into `block`, and return whether that worked."""
+    def decode(
+        self, process: WorkerProcesses, location: Location, info: VideoInfo, indices: Sequence[int], block: SharedBlock
+    ) -> bool:
+        """Have the process from `place_for` write some frames into `block`, and return whether that worked."""
         try:
-            answer = self._ask(location, info, indices, block)
+            answer = _ask(process, location, info, indices, block)
         except Exception as error:
             answer = repr(error)
         if answer not in (nvdec_worker.DECODED, nvdec_worker.REFUSED):
@@ -101,7 +111,7 @@ class Nvdec:
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-        self._process.close()  # This also ends a start that hangs in the driver.
+        self._end_processes()  # This also ends a start that hangs in the driver.
         if self._starting is not None and self._starting is not threading.current_thread():
             self._starting.join()
 
@@ -116,49 +126,76 @@ class Nvdec:
                 record.wait -= 1
                 return False
             if self._starting is None:
-                self._starting = threading.Thread(target=self._start, name="patchline-nvdec", daemon=True)
-                self._starting.start()
+                self._starting = _started(self._start)
             if not self._room:
                 return False
             self._room -= 1
             return True
 
     def _start(self) -> None:
+        """Start one process, which counts the engines, and then the others side by side."""
+        first, *others = self._processes
+        engines = self._start_one(first, 0)
+        firsts = range(ENGINES_PER_PROCESS, engines, ENGINES_PER_PROCESS)
+        threads = [_started(self._start_one, *share) for share in zip(others, firsts, strict=False)]
+        for thread in threads:
+            thread.join()
+
+    def _start_one(self, process: WorkerProcesses, first_engine: int) -> int:
+        """Offer the places for a process's share of the engines. Returns the GPU's number of them, or 0 on failure."""
+        engines = 0
         try:
-            if not self._process.start():
+            if not process.start():
                 self._give_up("no worker process can start here")
             elif not self._is_closed:
-                engines = self._process.run(nvdec_worker.set_up, self._gpu, _DECODERS_PER_ENGINE, timeout=_HANG_SECONDS)
-                with self._lock:
-                    self._room = engines * _VIDEOS_PER_ENGINE
+                engines = process.run(nvdec_worker.set_up, self._gpu, _DECODERS_PER_ENGINE, timeout=_HANG_SECONDS)
         except Exception as error:
             self._give_up(f"it does not start ({error!r}). {WAY_OUT}")
         if self._is_closed:  # `close` may have come before there was a process to end.
-            self._process.close()
-
-    def _ask(self, location: Location, info: VideoInfo, indices: Sequence[int], block: SharedBlock) -> str:
-        """Return the worker's answer. It comes by a pipe, since a task that waited would block the others."""
-        reading, writing = os.pipe()
-        with open(reading, "rb", buffering=0) as pipe:
-            try:
-                paths = block.path, f"/proc/{os.getpid()}/fd/{writing}"
-                self._process.run(nvdec_worker.start_decoding, location, info, indices, *paths, timeout=_HANG_SECONDS)
-            finally:
-                os.close(writing)
-            # A forked child may hold the pipe open, so this must not wait for the pipe's end.
-            poll = select.poll()
-            poll.register(pipe, select.POLLIN)
-            while poll.poll(1000 * _HANG_SECONDS):
-                message = pipe.read(select.PIPE_BUF)
-                if not message:
-                    return "it has ended"
-                if answer := message.lstrip(nvdec_worker.HEARTBEAT):
-                    return answer.decode(errors="replace")
-            return f"no sign of life in {_HANG_SECONDS} s"
+            process.close()
+            return 0
+        for _ in range(min(engines - first_engine, ENGINES_PER_PROCESS) * _VIDEOS_PER_ENGINE):
+            self._free.put(process)
+            with self._lock:
+                self._room += 1 + _WAITING_PER_PLACE
+        return engines
 
     def _give_up(self, cause: str) -> None:
         with self._lock:
             was_closed, self._is_closed = self._is_closed, True
         if not was_closed:
-            self._process.close()
+            self._end_processes()
             warnings.warn(f"videos are decoded without NVDEC, which is slower, because {cause}", stacklevel=1)
+
+    def _end_processes(self) -> None:
+        for process in self._processes:
+            process.close()
+
+
+def _started(function: Callable[..., object], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=function, args=arguments, name="patchline-nvdec", daemon=True)
+    thread.start()
+    return thread
+
+
+def _ask(
+    process: WorkerProcesses, location: Location, info: VideoInfo, indices: Sequence[int], block: SharedBlock
+) -> str:
+    """Return the worker's answer. It comes by a pipe, since a task that waited would block the others."""
+    reading, writing = os.pipe()
+    with open(reading, "rb", buffering=0) as pipe:
+        try:
+            paths = block.path, f"/proc/{os.getpid()}/fd/{writing}"
+            process.run(nvdec_worker.start_decoding, location, info, indices, *paths, timeout=_HANG_SECONDS)
+        finally:
+            os.close(writing)
+        # A forked child may hold the pipe open, so this must not wait for the pipe's end.
+        poll = select.poll()
+        poll.register(pipe, select.POLLIN)
+        while poll.poll(1000 * _HANG_SECONDS):
+            message = pipe.read(select.PIPE_BUF)
+            if not message:
+                return "it has ended"
+            if answer := message.lstrip(nvdec_worker.HEARTBEAT):
+                return answer.decode(errors="replace")
+        return f"no sign of life in {_HANG_SECONDS} s"

@@ -1,4 +1,4 @@
-"""The worker process that drives NVDEC. It decodes several videos at once in threads, which share one CUDA context.
+"""A worker process that drives NVDEC. It decodes several videos at once in threads, which share one CUDA context.
 
 Making a decoder takes longer than decoding a clip with it, so decoders are kept for later videos of the same format.
 """
@@ -17,6 +17,8 @@ from patchline.loaders.decode.video.frames import read_frames
 from patchline.loaders.probe.video_file import Location, import_av
 from patchline.loaders.probe.video_info import StreamFormat, VideoInfo
 
+# Each packet takes the interpreter lock several times, so one process's threads cannot keep more engines busy.
+ENGINES_PER_PROCESS = 2
 DECODED, REFUSED = "decoded", "refused"
 HEARTBEAT = b"."
 _HEARTBEAT_SECONDS = 1.0
@@ -91,10 +93,10 @@ _decoders: KeptDecoders
 
 
 def set_up(gpu: int, decoders_per_engine: int) -> int:
-    """Prepare this process for `start_decoding`, and return the number of engines."""
+    """Prepare this process for `start_decoding`, and return the GPU's number of engines."""
     global _decoders
     engines = count_engines(gpu)
-    _decoders = KeptDecoders(gpu, engines * decoders_per_engine)
+    _decoders = KeptDecoders(gpu, min(engines, ENGINES_PER_PROCESS) * decoders_per_engine)
     return engines
 
 

@@ -30,10 +30,14 @@ class Decoder:
         ]
 
 
-def set_up(gpu, decoders_per_engine):
+def set_up(gpu, decoders_per_engine, engines=1):
     nvdec_worker._open_on_gpu = Decoder
-    nvdec_worker.count_engines = lambda gpu: 1
+    nvdec_worker.count_engines = lambda gpu: engines
     return _real_set_up(gpu, decoders_per_engine)
+
+
+def set_up_three_engines(*arguments):
+    return set_up(*arguments, engines=3)
 
 
 def set_up_and_grow(*arguments):

@@ -5,7 +5,9 @@ import functools
 import os
 import random
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
 
 import numpy as np
@@ -53,7 +55,7 @@ class WatchedDecoder(VideoDecoder):
     """Its NVDEC has started, takes a format's first video, and notes whether it has decoded each one."""
 
     def __init__(self, set_up):
-        super().__init__(1, gpu=0)
+        super().__init__(8, gpu=0)
         self.outcomes = []
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(nvdec_worker, "set_up", set_up)
@@ -107,6 +109,42 @@ def test_videos_share_decoders_without_mixing_their_frames(decoder):
     assert any(decoder.outcomes)
 
 
+def test_engines_are_shared_out_among_processes_and_as_many_videos_again_may_wait(monkeypatch):
+    data, decoding, go_on = make(), [], threading.Event()
+    info, real_ask = probe(data), nvdec._ask
+
+    def ask(process, *arguments):
+        decoding.append(process)
+        go_on.wait(60)
+        return real_ask(process, *arguments)
+
+    monkeypatch.setattr(nvdec, "_ask", ask)
+    with closing(WatchedDecoder(software_nvdec.set_up_three_engines)) as decoder, ThreadPoolExecutor(13) as threads:
+        futures = [threads.submit(decoder.decode, data, info, [index]) for index in range(13)]
+        next(as_completed(futures, 60))  # This one found no room, and went to the CPU.
+        assert sorted(Counter(decoding).values()) == [2, 4]
+        go_on.set()
+        assert [numbers_of(future.result()) for future in futures] == [[index] for index in range(13)]
+    assert decoder.outcomes == [False] + [True] * 12
+
+
+def test_videos_that_wait_for_a_worker_that_fails_go_to_the_cpu(monkeypatch):
+    monkeypatch.setattr(nvdec_worker, "start_decoding", software_nvdec.hang)
+    data = make()
+    with closing(WatchedDecoder(software_nvdec.set_up)) as decoder, ThreadPoolExecutor(4) as threads:
+        monkeypatch.setattr(nvdec, "_HANG_SECONDS", 1)
+        with pytest.warns(UserWarning, match="without NVDEC"):
+            found = list(threads.map(lambda index: numbers_of(decoder.frames(data, [index])), range(4)))
+    assert found == [[0], [1], [2], [3]]
+
+
+def test_frames_keep_their_memory_while_any_view_of_them_lives(decoder):
+    data = make()
+    kept = decoder.frames(data, [3, 4])[1:, ::-1][:, ::-1]
+    addresses = {decoder.frames(data, [7, 8]).ctypes.data for _ in range(3)}
+    assert (numbers_of(kept), len(addresses)) == ([4], 1)
+
+
 def test_parameters_from_within_one_video_do_not_reach_the_next(decoder):
     noise = np.random.default_rng(0).integers(0, 40, (SIZE["height"], SIZE["width"], 3), np.uint8)
     pictures = [numbered_frame(number, **SIZE) // 2 + noise for number in range(24)]
@@ -138,7 +176,7 @@ def test_a_format_that_is_always_refused_is_tried_ever_more_rarely(monkeypatch):
     data = make()
     with closing(WatchedDecoder(software_nvdec.set_up)) as decoder:
         tried = []
-        monkeypatch.setattr(decoder._nvdec, "_ask", lambda _, __, indices, ___: tried.extend(indices) or "refused")
+        monkeypatch.setattr(nvdec, "_ask", lambda _, __, ___, indices, ____: tried.extend(indices) or "refused")
         for index in range(16):
             decoder.frames(data, [index])
     assert tried == [0, 1, 3, 12]
@@ -169,8 +207,8 @@ def test_a_pipe_that_a_forked_child_holds_open_delays_nothing(monkeypatch):
 def test_closing_does_not_wait_for_a_start_that_hangs(monkeypatch):
     monkeypatch.setattr(nvdec_worker, "set_up", software_nvdec.stall)
     monkeypatch.setattr(nvdec, "_HANG_SECONDS", 3600)
-    with closing(nvdec.Nvdec(0)) as engines:
-        assert engines._process.start()
+    with closing(nvdec.Nvdec(0, cores=1)) as engines:
+        assert engines._processes[0].start()
         with engines.place_for(probe(make())) as has_place:
             assert not has_place
     assert not engines._starting.is_alive()
@@ -205,7 +243,7 @@ def test_a_machine_without_nvdec_gets_one_warning_and_its_frames():
 
 def test_a_rare_format_does_not_start_nvdec(monkeypatch):
     monkeypatch.setattr(nvdec, "_VIDEOS_BEFORE_NVDEC", 2)
-    with closing(nvdec.Nvdec(0)) as engines:
+    with closing(nvdec.Nvdec(0, cores=1)) as engines:
         for info in [probe(make()), probe(make(matrix="bt709"))] * 2:
             with engines.place_for(info) as has_place:
                 assert not has_place
