@@ -7,7 +7,7 @@ import functools
 import json
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,11 @@ from torchvision.transforms import v2
 
 import patchline
 from benchmarks import peers
-from benchmarks.common import DEVICE, DTYPE, arguments, best, copy_photos, for_gpu, record, steady_rate
+from benchmarks.common import DEVICE, DTYPE, arguments, best, copy_photos, for_gpu, rate_by_the_clock, record, steady_rate
 
+_BATCH_SIZE = 128
+_PEER_BATCH_SIZE = 32  # Its workers transform one image at a time, so a larger batch only takes longer to warm up.
+_WARM_UP_SECONDS, _WINDOW_SECONDS = 3.0, 1.0
 _JITTER = {"brightness": 0.4, "contrast": 0.4, "saturation": 0.2, "hue": 0.1}
 _SHARED = {"flip": True, "jitter_probability": 0.8, "grayscale": 0.2, **_JITTER}
 _VIEWS = [
@@ -59,12 +62,15 @@ def _by_data_loader(images: ImageFolder, model: Path, batch_size: int, window: i
         yield [norm(view.to(DEVICE, non_blocking=True), DTYPE) for view in views]
 
 
+def _counts(batches: Iterator[list[Tensor]]) -> Generator[int, None, None]:
+    return (len(views[0]) for views in batches)
+
+
 def main() -> None:
     options = for_gpu(arguments(__doc__, images=40960))
-    batch_size = 2 if options.smoke else 128
-    window = peers.whole_rounds(options.images // 12, batch_size)
+    batch_size, peer_batch_size = (2, 2) if options.smoke else (_BATCH_SIZE, _PEER_BATCH_SIZE)
+    window = peers.whole_rounds(2 * peers.workers() * peer_batch_size, peer_batch_size)
     transform = functools.partial(_all_views, [_transform(entry) for entry in _VIEWS for _ in range(entry["count"])])
-    rates = {}
     with tempfile.TemporaryDirectory() as scratch:
         model, data = Path(scratch), Path(scratch, "data")
         settings = {"image_processor_type": "ViTImageProcessor", "resample": 3}
@@ -72,17 +78,18 @@ def main() -> None:
         data.mkdir()
         copy_photos(options.photos, data / "photos", options.images)
         as_tensors = ImageFolder(data, transform, loader=functools.partial(decode_image, mode="RGB"))
-        feeds = {
-            "patchline": _by_patchline(data, model, batch_size),
-            "data_loader_on_pil_images": _by_data_loader(ImageFolder(data, transform), model, batch_size, window),
-            "data_loader_on_tensors": _by_data_loader(as_tensors, model, batch_size, window),
-        }
-        for name in list(feeds):  # Each is dropped before the next starts, and its workers with it.
-            rates[name] = steady_rate((len(views[0]) for views in feeds.pop(name)), window, peers.warm_up(batch_size))
+        seconds = (0, 0) if options.smoke else (_WARM_UP_SECONDS, _WINDOW_SECONDS)
+        rates = {"patchline": rate_by_the_clock(_counts(_by_patchline(data, model, batch_size)), *seconds)}
+        print(rates, file=sys.stderr)
+        data_sets = {"data_loader_on_pil_images": ImageFolder(data, transform), "data_loader_on_tensors": as_tensors}
+        for name, images in data_sets.items():
+            counts = _counts(_by_data_loader(images, model, peer_batch_size, window))
+            rates[name] = steady_rate(counts, window, peers.warm_up(peer_batch_size))
+            counts.close()  # Its workers must end before the next ones start.
             print(name, rates[name], file=sys.stderr)
     peer = best({name: rate for name, rate in rates.items() if name != "patchline"})
     ratios = {"DINO's ten views / DataLoader": rates["patchline"]["median"] / peer}
-    record({"images": options.images, "batch_size": batch_size, "images_per_s": rates}, options, ratios)
+    record({"images": options.images, "batch_sizes": [batch_size, peer_batch_size], "images_per_s": rates}, options, ratios)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import re
 import warnings
 
 import loky
+import numpy as np
 import torch
 
 from patchline.drivers import torch_problem
@@ -14,6 +15,7 @@ from patchline.errors import PatchlineError
 
 DEVICE_NAME = re.compile(r"auto|cpu|cuda(:(0|[1-9]\d?))?")
 _MAX_THREADS = 32
+_PINNED_PIECE_BYTES = 2**24
 
 
 def resolve_device(device: str | torch.device) -> torch.device:
@@ -67,6 +69,22 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def upload_bytes(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Bring a large flat uint8 array to `device`. On a GPU, it may be overwritten as soon as this returns.
+
+    The driver's own staging would hold up other threads' launches, so this goes through pinned memory, piece by piece.
+    """
+    if device.type != "cuda":
+        return torch.from_numpy(values).to(device)
+    result = torch.empty(len(values), dtype=torch.uint8, device=device)
+    for start in range(0, len(values), _PINNED_PIECE_BYTES):
+        piece = values[start : start + _PINNED_PIECE_BYTES]
+        pinned = torch.empty(len(piece), dtype=torch.uint8, pin_memory=True)
+        np.copyto(pinned.numpy(), piece)  # torch's copy would start a team of threads for each of the loader's.
+        result[start : start + len(piece)].copy_(pinned, non_blocking=True)
+    return result
 
 
 def usable_cores() -> int:

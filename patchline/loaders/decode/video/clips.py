@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from patchline.configs.job import LoaderConfig
+from patchline.devices import upload_bytes
 from patchline.errors import BadImageError
 from patchline.loaders.chunk import POSITION, Chunk, FinishedChunk, Resized, Route, Times
 from patchline.loaders.clip_frames import frames_of, random_window, sample_clip
@@ -127,7 +128,7 @@ class ClipDecoder:
         length = max(run_pixels(self.config) // frame_pixels, 1)
         for run in np.split(wanted, range(length, len(wanted), length)):
             frames = self.threads.submit(self.decoder.decode, location, info, run).result()
-            pixels = torch.from_numpy(frames.reshape(-1)).to(self.stream.device)
+            pixels = upload_bytes(frames.reshape(-1), self.stream.device)
             rendered = []
             for plan, (clip, views) in zip(self.plans, planned, strict=True):
                 rows = np.flatnonzero(np.isin(clip.frames, run))
