@@ -18,7 +18,17 @@ from torchvision.transforms import v2
 
 import patchline
 from benchmarks import peers
-from benchmarks.common import DEVICE, DTYPE, arguments, best, copy_photos, for_gpu, rate_by_the_clock, record, steady_rate
+from benchmarks.common import (
+    DEVICE,
+    DTYPE,
+    arguments,
+    best,
+    copy_photos,
+    for_gpu,
+    rate_by_the_clock,
+    record,
+    steady_rate,
+)
 
 _BATCH_SIZE = 128
 _PEER_BATCH_SIZE = 32  # Its workers transform one image at a time, so a larger batch only takes longer to warm up.
@@ -89,7 +99,9 @@ def main() -> None:
             print(name, rates[name], file=sys.stderr)
     peer = best({name: rate for name, rate in rates.items() if name != "patchline"})
     ratios = {"DINO's ten views / DataLoader": rates["patchline"]["median"] / peer}
-    record({"images": options.images, "batch_sizes": [batch_size, peer_batch_size], "images_per_s": rates}, options, ratios)
+    record(
+        {"images": options.images, "batch_sizes": [batch_size, peer_batch_size], "images_per_s": rates}, options, ratios
+    )
 
 
 if __name__ == "__main__":
