@@ -26,6 +26,11 @@ _REMEMBERED_SIZES = 2**16
 _MAX_RESIZED_SIDE, _MAX_PASS_PIXELS = 2**24, 2**30
 
 
+def peak_pixels(table: np.ndarray) -> np.ndarray:
+    """Each view's pixels at its largest, which is either between the resize's two passes or after them."""
+    return np.maximum(table["size"][:, 0], table["canvas"][:, 0]) * table["canvas"][:, 1]
+
+
 class GeometryTable(dict[tuple[int, int, int], bytes]):
     """Maps an upright height and width, and the number of images in the sample, to rows of `PLANNED`.
 

@@ -26,7 +26,7 @@ class Views(NamedTuple):
         """Which rows of the table are in the batch, and not only the source of another."""
         return self.table["depth"] == 0
 
-    def show(self, stored: np.ndarray, orientations: np.ndarray) -> None:
+    def set_stored(self, stored: np.ndarray, orientations: np.ndarray) -> None:
         """Fill in how the images lie in memory, from their sizes and orientations by the chunk's rows."""
         shows_image = self.table["source"] == 0  # The other rows resize an earlier view.
         rows = self.rows[shows_image]
@@ -88,7 +88,7 @@ class ViewPlanner:
                 chunk.reject(row, reason or "")
             chunk.reject_whole_samples()
             return self._processor_views(chunk)
-        views.show(chunk.headers["size"], chunk.headers["orientation"])
+        views.set_stored(chunk.headers["size"], chunk.headers["orientation"])
         return views
 
     def _over_budget(self, chunk: Chunk, views: Views) -> dict[int, str | None]:

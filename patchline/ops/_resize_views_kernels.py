@@ -98,7 +98,7 @@ def _tabulate_kernel(
     Weights have 22 fractional bits. Those of the padding are zero, and a flip reverses the positions.
     """
     view = views + _WIDTH * tl.program_id(0)
-    axis = view + tl.program_id(1)
+    axis = view + tl.program_id(1)  # From here, a pair's column gives the value for this program's axis.
     size, resized, taps = _int32(axis + _SIZE), _int32(axis + _RESIZED), _int32(axis + _TAPS)
     start, length = _int32(axis + _START), _int32(axis + _LENGTH)
     offset, canvas = _int32(axis + _OFFSET), _int32(axis + _CANVAS)
@@ -148,18 +148,19 @@ def _store_level(pointer: tl.tensor, total: tl.tensor, mask: tl.tensor) -> None:
 
 @jit()
 def _region(view: tl.tensor) -> tuple:
-    """The view's first pixel, and the steps in bytes down and across the upright image.
+    """The view's first pixel, and the steps in bytes down and to the right in the upright image.
 
     The three tests of the orientation are those that `_views.TRANSPOSED` and `_views.REVERSED` tabulate.
     """
     orientation, rows, columns = tl.load(view + _ORIENTATION), tl.load(view + _STORED), tl.load(view + _STORED + 1)
-    is_transposed, is_upside_down, is_mirrored = orientation > 4, (orientation - 1) & 2 != 0, orientation & 2 != 0
-    down, across = tl.where(is_transposed, 3, 3 * columns), tl.where(is_transposed, 3 * columns, 3)
+    is_transposed = orientation > 4
+    is_upside_down, is_mirrored = ((orientation - 1) & 2) != 0, (orientation & 2) != 0
+    down, right = tl.where(is_transposed, 3, 3 * columns), tl.where(is_transposed, 3 * columns, 3)
     top, left = tl.load(view + _CORNER), tl.load(view + _CORNER + 1)
     top = tl.where(is_upside_down, tl.where(is_transposed, columns, rows) - 1 - top, top)
     left = tl.where(is_mirrored, tl.where(is_transposed, rows, columns) - 1 - left, left)
-    first = tl.load(view + _ADDRESS).to(tl.pointer_type(tl.uint8)) + top * down + left * across
-    return first, tl.where(is_upside_down, -down, down), tl.where(is_mirrored, -across, across)
+    first = tl.load(view + _ADDRESS).to(tl.pointer_type(tl.uint8)) + top * down + left * right
+    return first, tl.where(is_upside_down, -down, down), tl.where(is_mirrored, -right, right)
 
 
 @jit()
@@ -182,13 +183,15 @@ def _resample_kernel(
     """
     view = views + _WIDTH * tl.program_id(0)
     width = _int32(view + _CANVAS + 1)
+    # `along` is the source's step on the axis that is resized, and `across` its step on the other one.
     if VERTICAL:
         axis, height = view, _int32(view + _CANVAS)
         source, along, across = interim + 3 * tl.load(view + _INTERIM), 3 * width.to(tl.int64), 3
         target = out + 3 * tl.load(view + _OUT)
     else:
         axis, height = view + 1, _int32(view + _SIZE)
-        source, across, along = _region(view)
+        source, down, right = _region(view)
+        along, across = right, down
         target = interim + 3 * tl.load(view + _INTERIM)
     last, taps, table = _int32(axis + _SIZE) - 1, _int32(axis + _TAPS), filters + tl.load(axis + _FILTERS)
 
@@ -251,13 +254,16 @@ def launch(
 
     # The room that each view takes among the vertical filters, the horizontal ones, the interim and the output.
     # Between the two passes, a view has the region's rows and the canvas's columns.
-    lengths = np.concatenate([(1 + taps) * canvas, size[:, :1] * canvas[:, 1:], canvas[:, :1] * canvas[:, 1:]], 1)
+    filter_lengths = (1 + taps) * canvas
+    interim_areas, areas = size[:, :1] * canvas[:, 1:], canvas[:, :1] * canvas[:, 1:]
+    lengths = np.concatenate([filter_lengths, interim_areas, areas], 1)
     ends = lengths.cumsum(0)
     ends[:, 1] += ends[-1, 0]  # The horizontal filters follow the vertical ones.
     _, filter_length, interim_area, area = ends[-1].tolist()
     addresses = np.array([buffer.data_ptr() for buffer in buffers])[views["buffer"]] + views["at"]
     given = np.ascontiguousarray(views).view(np.int64).reshape(count, -1)[:, : VIEW.itemsize // 8]
-    table = upload(torch.from_numpy(np.concatenate([given, addresses[:, None], taps, ends - lengths], 1)), device)
+    rows = np.concatenate([given, addresses[:, None], taps, ends - lengths], 1)  # in the order of `_ROW`
+    table = upload(torch.from_numpy(rows), device)
 
     if is_linear:
         filters = upload(torch.from_numpy(np.concatenate(on_host, axis=None)), device)

@@ -1,5 +1,6 @@
 """Calling a processor or an encoder on images, against transformers on the same arguments."""
 
+import contextlib
 import io
 import pickle
 import threading
@@ -14,9 +15,10 @@ from transformers.image_utils import load_image
 
 import patchline
 from patchline import PatchlineError
-from patchline.loaders.call import routes, staged
-from patchline.loaders.call.nvjpeg import hardware_decoder
-from patchline.loaders.chunk import Route
+from patchline.configs.job import LoaderConfig
+from patchline.loaders.call import direct, routes, staged
+from patchline.loaders.decode.dali.driver import NvjpegHandle
+from patchline.loaders.pixels import Pixels
 from patchline.processors.families import FAMILIES
 from tests.helpers import PHOTOS, encode, jpeg, picture
 
@@ -32,6 +34,12 @@ def clip():
 def assert_same(ours, theirs, atol=1e-5):
     assert isinstance(ours, transformers.BatchFeature)
     torch.testing.assert_close(dict(ours), dict(theirs), atol=atol, rtol=0, check_device=False)
+
+
+def skip_without_a_hardware_decoder():
+    with contextlib.closing(NvjpegHandle(torch.device("cuda", 0))) as handle:
+        if not handle.engines():
+            pytest.skip("this GPU has no hardware JPEG decoder")
 
 
 def test_every_kind_of_image(clip, device, tmp_path):
@@ -166,13 +174,21 @@ def test_the_direct_route_gives_what_the_stages_give(family, device, monkeypatch
     images += [torch.from_numpy(np.array(picture(7))).to(device).permute(2, 0, 1).contiguous()]
     if device == "cpu":
         images.append(encode(picture(1).convert("LA"), "PNG"))
-    elif hardware_decoder(torch.device("cuda", 0), Route.SUBSAMPLED) is None:
-        pytest.skip("this GPU has no hardware JPEG decoder")
+    else:
+        skip_without_a_hardware_decoder()
     with monkeypatch.context() as patch:
         patch.delattr(routes, "load_in_stages")
-        direct = processor(images, return_tensors="pt", device=device)
+        directly = processor(images, return_tensors="pt", device=device)
     monkeypatch.setattr(routes, "load_directly", lambda *_: None)
-    assert_same(direct, processor(images, return_tensors="pt", device=device), atol=0)
+    assert_same(directly, processor(images, return_tensors="pt", device=device), atol=0)
+
+
+@pytest.mark.parametrize(("count", "is_direct"), [(1, True), (3, False)])
+def test_a_call_whose_views_are_too_large_for_one_launch_is_left_to_the_stages(clip, count, is_direct, monkeypatch):
+    monkeypatch.setattr(direct, "_LIMITS", LoaderConfig(max_batch_pixels=2 * 32 * 32))
+    monkeypatch.setattr(direct, "_one_by_one", direct._all_at_once)
+    samples = [patchline.Sample(str(index), Pixels(picture(index, (8, 8)))) for index in range(count)]
+    assert (direct.load_directly(clip[0], samples, torch.device("cpu")) is not None) == is_direct
 
 
 def test_other_peoples_files_give_the_same_on_both_routes(clip, device, outside_data, monkeypatch):
@@ -183,14 +199,16 @@ def test_other_peoples_files_give_the_same_on_both_routes(clip, device, outside_
             return str(error)
 
     files = sorted(path for path in outside_data.glob("images/**/*") if path.suffix.lower() in (".jpg", ".jpeg"))
-    direct = list(map(outcome, files))
+    directly = list(map(outcome, files))
     monkeypatch.setattr(routes, "load_directly", lambda *_: None)
     assert files
-    assert [file.name for file, first in zip(files, direct, strict=True) if outcome(file) != first] == []
+    assert [file.name for file, first in zip(files, directly, strict=True) if outcome(file) != first] == []
 
 
 @pytest.mark.gpu
-def test_calls_on_several_streams_beside_queued_work_keep_their_own_pixels(clip):
+def test_calls_on_several_streams_beside_queued_work_keep_their_own_pixels(clip, monkeypatch):
+    skip_without_a_hardware_decoder()
+    monkeypatch.delattr(routes, "load_in_stages")
     files = [jpeg(seed, (400 + 8 * seed, 300)) for seed in range(24)]
 
     def pixels(some):

@@ -20,12 +20,12 @@ from patchline.batch_ops import shaped
 from patchline.configs.job import LoaderConfig
 from patchline.errors import BadImageError
 from patchline.io.files import is_remote
-from patchline.loaders.call.nvjpeg import Jpeg, hardware_decoder
+from patchline.loaders.call.nvjpeg import HardwareDecoder, Jpeg, hardware_decoder
 from patchline.loaders.chunk import HEADER, Route
 from patchline.loaders.decode.cpu import pillow
 from patchline.loaders.decode.decoded import Decoded
 from patchline.loaders.decode.render import render
-from patchline.loaders.geometry_table import GeometryTable
+from patchline.loaders.geometry_table import GeometryTable, peak_pixels
 from patchline.loaders.pixels import Pixels
 from patchline.loaders.probe import compiled
 from patchline.loaders.probe.pillow_header import blame_the_file
@@ -46,11 +46,11 @@ class _LeftToStages(Exception):
 class _Opened(NamedTuple):
     """An image at its stored size and orientation."""
 
-    content: Tensor | bytes  # flat RGB pixels on the device, or a JPEG for the hardware decoder
+    content: Pixels | bytes  # The bytes are a JPEG for `decoder`.
     height: int
     width: int
     orientation: int
-    route: Route = Route.IN_MEMORY
+    decoder: HardwareDecoder | None = None
 
 
 class _Resized(NamedTuple):
@@ -68,9 +68,9 @@ def load_directly(processor: Processor, samples: Sequence[Sample | Reject], devi
     images = [image for sample in samples for image in images_of(sample)]
     if any(isinstance(sample, Reject) for sample in samples) or any(map(is_remote, images)):
         return None
-    counts = np.array([count for count in image_counts for _ in range(count)])
+    sample_sizes = np.array([count for count in image_counts for _ in range(count)])
     try:
-        resized = (_one_by_one if device.type == "cpu" else _all_at_once)(processor, images, counts, device)
+        resized = (_one_by_one if device.type == "cpu" else _all_at_once)(processor, images, sample_sizes, device)
     except (BadImageError, _LeftToStages):
         return None
     pixels, grids = shaped(resized.pixels, resized.canvases, processor)
@@ -86,17 +86,17 @@ def load_directly(processor: Processor, samples: Sequence[Sample | Reject], devi
     )
 
 
-def _one_by_one(processor: Processor, images: list[Any], counts: np.ndarray, device: torch.device) -> _Resized:
+def _one_by_one(processor: Processor, images: list[Any], sample_sizes: np.ndarray, device: torch.device) -> _Resized:
     """On the CPU, an image is resized while it is still in the cache."""
     parts = [
-        _resize(processor, [_open(image, processor.whitens_transparency, device)], counts[at : at + 1], device)
+        _resize(processor, [_open(image, processor.whitens_transparency, device)], sample_sizes[at : at + 1], device)
         for at, image in enumerate(images)
     ]
     pixels, *tables = zip(*parts, strict=True)
     return parts[0] if len(parts) == 1 else _Resized(torch.cat(pixels), *map(np.concatenate, tables))
 
 
-def _all_at_once(processor: Processor, images: list[Any], counts: np.ndarray, device: torch.device) -> _Resized:
+def _all_at_once(processor: Processor, images: list[Any], sample_sizes: np.ndarray, device: torch.device) -> _Resized:
     """On a GPU, one launch serves all images. The stages cut a call that is too large for that into chunks."""
     if len(images) > _MAX_GPU_IMAGES:
         raise _LeftToStages
@@ -106,31 +106,33 @@ def _all_at_once(processor: Processor, images: list[Any], counts: np.ndarray, de
         room -= opened[-1].height * opened[-1].width
         if room < 0:
             raise _LeftToStages
-    return _resize(processor, opened, counts, device)
+    return _resize(processor, opened, sample_sizes, device)
 
 
 def _open(image: Any, whitens: bool, device: torch.device) -> _Opened:
     """Read an image. On the CPU, this decodes it too."""
     if isinstance(image, Pixels):
         _check_size(*image.size)
-        return _Opened(_flat(_rgb_values(image, whitens), device), *image.size, image.orientation)
+        return _Opened(image, *image.size, image.orientation)
     if compiled.extension is None:
         raise _LeftToStages
     content = read_bytes(Sample("", image), _LIMITS.max_file_bytes)
     header = np.zeros(1, HEADER)
     compiled.extension.probe_files([content], header)
-    route, height, width, orientation, flaw, _ = header.view(np.int64).tolist()
-    if flaw:
+    if header["flaw"].item():
         raise _LeftToStages
+    [(height, width)] = header["size"].tolist()
     _check_size(height, width)
-    if device.type != "cpu" and is_always_for_hardware(route, height, width):
-        return _Opened(content, height, width, orientation, Route(route))
-    # With this setting, which libraries turn on, Pillow passes bad files as half-blank.
-    if device.type != "cpu" or ImageFile.LOAD_TRUNCATED_IMAGES:
+    if device.type == "cpu":
+        # With this setting, which libraries turn on, Pillow passes bad files as half-blank.
+        if ImageFile.LOAD_TRUNCATED_IMAGES:
+            raise _LeftToStages
+        stored = pillow.decode(content, whitens)
+        return _open(Pixels(stored.pixels, stored.orientation), whitens, device)
+    route = Route(header["route"].item())
+    if not is_always_for_hardware(route, height, width) or (decoder := hardware_decoder(device, route)) is None:
         raise _LeftToStages
-    stored = pillow.decode(content, whitens)
-    height, width, _ = stored.pixels.shape
-    return _Opened(_flat(stored.pixels, device), height, width, stored.orientation)
+    return _Opened(content, height, width, header["orientation"].item(), decoder)
 
 
 def _check_size(height: int, width: int) -> None:
@@ -160,38 +162,39 @@ def _flat(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     return torch.from_numpy(writable.reshape(-1)).to(device)
 
 
-def _resize(processor: Processor, images: list[_Opened], counts: np.ndarray, device: torch.device) -> _Resized:
-    """`counts` has, for each image, the number of images in its sample."""
+def _resize(processor: Processor, images: list[_Opened], sample_sizes: np.ndarray, device: torch.device) -> _Resized:
+    """`sample_sizes` has, for each image, the number of images in its sample."""
     stored = np.array([(image.height, image.width) for image in images])
     orientations = np.array([image.orientation for image in images])
     sizes = upright_sizes(stored, orientations)
-    table, lengths = _geometries(processor).look_up(sizes, counts)
-    if not lengths.all():  # The processor refuses a size.
+    table, table_rows = _geometries(processor).look_up(sizes, sample_sizes)
+    is_any_size_refused = not table_rows.all()
+    if is_any_size_refused or peak_pixels(table).sum() > _LIMITS.max_batch_pixels:
         raise _LeftToStages
-    views = Views(table, np.arange(len(images)).repeat(lengths), None)
-    views.show(stored, orientations)
+    views = Views(table, np.arange(len(images)).repeat(table_rows), None)
+    views.set_stored(stored, orientations)
     is_output = views.is_output
     view_counts = np.bincount(views.rows[is_output])
-    pixels = render(processor, _decode(images, device), views, None, device)
+    decoded = _decode(images, processor.whitens_transparency, device)
+    pixels = render(processor, decoded, views, None, device)
     return _Resized(pixels, table["canvas"][is_output], view_counts, sizes)
 
 
-def _decode(images: list[_Opened], device: torch.device) -> list[Decoded]:
+def _decode(images: list[_Opened], whitens: bool, device: torch.device) -> list[Decoded]:
+    """Bring the images' pixels to the device."""
     decoded = []
-    jpegs = defaultdict(list)
+    jpegs: dict[HardwareDecoder, list[Jpeg]] = defaultdict(list)
     for row, image in enumerate(images):
-        if isinstance(image.content, Tensor):
-            decoded.append(Decoded(np.array([row]), np.zeros(1, np.int64), image.content))
+        if isinstance(image.content, Pixels):
+            pixels = _flat(_rgb_values(image.content, whitens), device)
+            decoded.append(Decoded(np.array([row]), np.zeros(1, np.int64), pixels))
         else:
-            jpegs[image.route].append(Jpeg(row, image.content, image.height, image.width))
-    for route, files in jpegs.items():
-        if (decoder := hardware_decoder(device, route)) is None:
-            raise _LeftToStages
-        try:
-            decoded.append(decoder.decode(files))
-        except OSError as error:
-            raise _LeftToStages from error
-    return decoded
+            assert image.decoder is not None
+            jpegs[image.decoder].append(Jpeg(row, image.content, image.height, image.width))
+    try:
+        return decoded + [decoder.decode(files) for decoder, files in jpegs.items()]
+    except OSError as error:
+        raise _LeftToStages from error
 
 
 @functools.lru_cache(maxsize=8)

@@ -4,6 +4,7 @@ This is the library that DALI uses, with the same settings, so the pixels are th
 batch between several threads, which for one image takes longer than the decoding.
 """
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -25,6 +26,7 @@ from patchline.loaders.decode.decoded import Decoded
 _LIBJPEG_UPSAMPLING = 1 << 5
 _INTERLEAVED_RGB = 5
 _CHROMA_444 = 0
+_LACKS_MEMORY = (5, 6)  # the statuses for a failure to allocate and for a failed CUDA call
 _IMAGE = struct.Struct("Q24xQ24x")  # an image's address and its bytes per row, each as the first of four channels
 
 _OPENING = threading.Lock()
@@ -54,11 +56,17 @@ class HardwareDecoder:
         self._finished = torch.cuda.Event()  # The latest batch has the decoder's buffers and its files until then.
         self._files: Sequence[bytes] = ()
         self._handle, self._state, self._header = c_void_p(), c_void_p(), c_void_p()
-        self._call("nvjpegCreateEx", HARDWARE_BACKEND, None, None, flags, byref(self._handle))
-        self._call("nvjpegJpegStateCreate", self._handle, byref(self._state))
-        self._call("nvjpegJpegStreamCreate", self._handle, byref(self._header))
-        # However little this reserves, it makes nvJPEG keep its buffers from one batch to the next.
-        self._call("nvjpegDecodeBatchedPreAllocate", self._handle, self._state, 1, 1, 1, _CHROMA_444, _INTERLEAVED_RGB)
+        with contextlib.ExitStack() as on_failure:
+            self._call("nvjpegCreateEx", HARDWARE_BACKEND, None, None, flags, byref(self._handle))
+            on_failure.callback(nvjpeg.nvjpegDestroy, self._handle)
+            self._call("nvjpegJpegStateCreate", self._handle, byref(self._state))
+            on_failure.callback(nvjpeg.nvjpegJpegStateDestroy, self._state)
+            self._call("nvjpegJpegStreamCreate", self._handle, byref(self._header))
+            on_failure.callback(nvjpeg.nvjpegJpegStreamDestroy, self._header)
+            # However little this reserves, it makes nvJPEG keep its buffers from one batch to the next.
+            one_pixel = 1, 1, 1, _CHROMA_444, _INTERLEAVED_RGB
+            self._call("nvjpegDecodeBatchedPreAllocate", self._handle, self._state, *one_pixel)
+            on_failure.pop_all()
 
     def decode(self, jpegs: Sequence[Jpeg]) -> Decoded:
         """Raises OSError if the decoder refuses any of the files. The decoder's device must be the current one."""
@@ -92,13 +100,14 @@ class HardwareDecoder:
 
     def _call(self, function: str, *arguments: object) -> None:
         if (status := getattr(self._nvjpeg, function)(*arguments)) != SUCCESS:
-            raise OSError(f"{function} has failed with status {status}")
+            raise OSError(status, f"{function} has failed")
 
 
 def hardware_decoder(device: torch.device, route: Route) -> HardwareDecoder | None:
     """The decoder of the current device, which lasts as long as the process. None where DALI would not use one."""
-    with _OPENING:
+    with _OPENING, contextlib.suppress(OSError):
         return None if hardware_is_off() else _open(device, route)
+    return None
 
 
 @functools.cache
@@ -106,5 +115,7 @@ def _open(device: torch.device, route: Route) -> HardwareDecoder | None:
     nvjpeg = None if dali_problem(device) else load_nvjpeg()
     try:
         return None if nvjpeg is None else HardwareDecoder(nvjpeg, device, route)
-    except OSError:
+    except OSError as error:
+        if error.errno in _LACKS_MEMORY:
+            raise  # An error is not cached, so the next call tries again.
         return None

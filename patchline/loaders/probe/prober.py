@@ -9,7 +9,7 @@ import numpy as np
 from patchline.configs.job import LoaderConfig
 from patchline.errors import BadImageError
 from patchline.loaders.chunk import Chunk, Flaw, Route
-from patchline.loaders.geometry_table import GeometryTable
+from patchline.loaders.geometry_table import GeometryTable, peak_pixels
 from patchline.loaders.pixels import Pixels
 from patchline.loaders.probe import compiled
 from patchline.loaders.probe.pillow_header import open_image
@@ -115,8 +115,7 @@ class Prober:
         resized = np.zeros(len(rows), np.int64)
         for geometries in self._geometries:
             views, lengths = geometries.look_up(sizes, chunk.positions["count"][rows])
-            largest = np.maximum(views["size"][:, 0], views["canvas"][:, 0]) * views["canvas"][:, 1]
-            np.add.at(resized, np.arange(len(rows)).repeat(lengths), largest)
+            np.add.at(resized, np.arange(len(rows)).repeat(lengths), peak_pixels(views))
         routes = chunk.headers["route"][rows]
         decoded = sizes.prod(1) * np.where((routes == Route.PILLOW) | (routes == Route.IN_MEMORY), _HOST_COPIES, 1)
         costs[rows] = np.maximum(decoded, resized)
