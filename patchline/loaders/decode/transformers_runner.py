@@ -1,5 +1,6 @@
 """Where transformers processes a batch: in the calling thread at first, and then in worker processes."""
 
+import os
 import time
 from concurrent.futures import BrokenExecutor
 from typing import Any, BinaryIO, NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from patchline.batch import Batch
 from patchline.errors import PatchlineError, first_line
+from patchline.loaders.decode.cpu.descriptors import SharedDescriptor
 from patchline.loaders.decode.cpu.processes import WorkerProcesses
 from patchline.loaders.side_stream import SideStream
 from patchline.processors import fallback
@@ -62,14 +64,14 @@ class TransformersRunner:
             with self._stream.completed():
                 torch.from_numpy(block.memory[:size]).copy_(batch.pixels.reshape(-1))
             try:
-                task = image_processor, block.path, size, batch.grids, batch.image_counts
+                task = image_processor, block.shared, size, batch.grids, batch.image_counts
                 outcome = self._processes.run(_process_shared, *task)
             except BrokenExecutor as error:
                 raise PatchlineError(
                     f"a worker process died in {type(image_processor).__name__} ({first_line(error)}): "
                     "if memory is short, lower batch_size or threads"
                 ) from error
-            with open(block.path, "rb") as file, self._stream.completed():
+            with open(block.shared.path, "rb") as file, self._stream.completed():
                 inputs = fallback.mapped(lambda stored: self._read(file, stored), outcome.inputs, _Stored)
         return outcome._replace(inputs=inputs)
 
@@ -80,10 +82,12 @@ class TransformersRunner:
         return tensor
 
 
-def _process_shared(image_processor: Any, path: str, size: int, grids: Grids, counts: list[int]) -> Outcome:
-    """In a worker process, process the pixels in the block at `path`, and write the tensors over them."""
+def _process_shared(
+    image_processor: Any, shared: SharedDescriptor, size: int, grids: Grids, counts: list[int]
+) -> Outcome:
+    """In a worker process, process the pixels in the shared block, and write the tensors over them."""
     torch.set_num_threads(1)
-    with open(path, "r+b") as block:
+    with open(shared.open(os.O_RDWR), "r+b") as block:
         images = fallback.pil_images(np.fromfile(block, np.uint8, size), grids)
         outcome = fallback.process(image_processor, by_sample(images, counts))
         block.seek(0)

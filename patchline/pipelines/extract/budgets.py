@@ -17,7 +17,8 @@ _UNBOUNDED_BATCH_SIZE = 16  # for a processor that sets no limit on an image's p
 _CPU_BATCH_SIZE = 1  # A larger batch gains nothing there, and the progress bar would stand still.
 _ROOMY_BYTES = 32 * 2**30  # With so much free, float32 activations and the decoders' buffers fit at the full budgets.
 _TYPICAL_VIDEO = (300, 30.0, 10.0)  # its frames, their rate and its seconds
-_VIDEO_BUDGETS = 2  # Beside the threads that decode video, launching a batch's kernels takes longer.
+# Video gets so many times the patches, since launching a batch's kernels takes longer beside its decoding threads.
+_VIDEO_FACTOR = 2
 _FEWEST_PIXELS = 2**22
 
 
@@ -52,7 +53,7 @@ def _gpu_batch_size(processor: Processor, share: float) -> int:
     if not processor.is_native and is_encoded_singly(processor):
         return 1  # transformers' work on a larger batch would have to be done again for each image.
     if (video := processor.video) is not None:
-        return _gpu_batch_size(video.frames, _VIDEO_BUDGETS * share) // len(video.sampling(*_TYPICAL_VIDEO))
+        return _gpu_batch_size(video.frames, _VIDEO_FACTOR * share) // len(video.sampling(*_TYPICAL_VIDEO))
     pixels = int(_GPU_BATCH_PATCHES * share) * _PATCH_SIDE**2
     patches = processor.patches
     if patches is not None and patches.limit:

@@ -18,6 +18,7 @@ import numpy as np
 from loky.backend.context import LokyContext
 
 from patchline.loaders.decode.cpu import worker
+from patchline.loaders.decode.cpu.descriptors import SharedDescriptor
 from patchline.loaders.decode.cpu.worker import Outcome, PillowSettings, SharedFile
 
 _ENVIRONMENT = {
@@ -48,7 +49,7 @@ class SharedBlock:
         self._descriptor = descriptor = _create_memory_file()
         weakref.finalize(self, os.close, descriptor)
         os.ftruncate(descriptor, size)
-        self.path = f"/proc/{os.getpid()}/fd/{descriptor}"
+        self.shared = SharedDescriptor.of(descriptor)
         self.memory = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
 
     def write(self, pieces: Sequence[Any], at: int) -> None:
@@ -172,7 +173,7 @@ def _started_pool(count: int, environment: Mapping[str, str] | None = None) -> A
 
 def _submit(pool: Any, block: SharedBlock, files: Sequence[SharedFile], whiten: bool) -> Future[list[Outcome]]:
     future: Future[list[Outcome]] = pool.submit(
-        worker.decode_shared, block.path, files, whiten, PillowSettings.current()
+        worker.decode_shared, block.shared, files, whiten, PillowSettings.current()
     )
     return future
 

@@ -15,6 +15,7 @@ from PIL import Image
 
 from patchline.errors import BadImageError
 from patchline.loaders.decode.cpu import pillow
+from patchline.loaders.decode.cpu.descriptors import SharedDescriptor
 
 
 class Outcome(NamedTuple):
@@ -67,13 +68,15 @@ def decode_file(data: bytes, whiten: bool, pixels_length: int, store: Callable[[
     return Outcome(height, width, orientation)
 
 
-def decode_shared(path: str, files: Sequence[SharedFile], whiten: bool, settings: PillowSettings) -> list[Outcome]:
-    """In a worker process, decode files within the block of shared memory at `path`.
+def decode_shared(
+    shared: SharedDescriptor, files: Sequence[SharedFile], whiten: bool, settings: PillowSettings
+) -> list[Outcome]:
+    """In a worker process, decode files within a block of shared memory.
 
     The block is read and written as a file, because each worker would have to fault in every page of a mapping.
     """
     settings.apply()
-    with open(path, "r+b") as block:
+    with open(shared.open(os.O_RDWR), "r+b") as block:
 
         def write(at: int, pixels: np.ndarray) -> None:
             block.seek(at)

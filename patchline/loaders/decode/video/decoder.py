@@ -34,9 +34,9 @@ _T = TypeVar("_T")
 class VideoDecoder:
     """Decodes videos on the CPU, and on NVDEC beside it. Any thread may use it.
 
-    A video goes to NVDEC if that has a place for it. Any other call has one of the CPU's worker processes to itself.
-    A worker starts when a call finds the others busy. Where none can start, as in a daemonic process, the calling
-    thread does the work.
+    A video goes to NVDEC if that has room for it, and may wait there for one other. Any other call has one of the CPU's
+    worker processes to itself. A worker starts when a call finds the others busy. Where none can start, as in a
+    daemonic process, the calling thread does the work.
 
     Args:
         threads: How many calls may run on the CPU at once. Further ones wait.
@@ -118,7 +118,7 @@ class VideoDecoder:
                 pixels = read_frames(location, info, frames, self._max_pixels)
                 return np.fromiter(pixels, np.dtype((np.uint8, shape[1:])))
             block = self._blocks.take(math.prod(shape))
-            self._run(process, worker.decode_shared, location, info, frames, self._max_pixels, block.path)
+            self._run(process, worker.decode_shared, location, info, frames, self._max_pixels, block.shared)
             return self._lend(block, shape)
 
     def close(self) -> None:
@@ -133,8 +133,12 @@ class VideoDecoder:
     def _lend(self, block: SharedBlock, shape: tuple[int, ...]) -> np.ndarray:
         """The start of a block as an array. The block is kept for a later call once no view of that array is left."""
         array = np.frombuffer(block.memory.data, np.uint8, math.prod(shape))
-        weakref.finalize(array, self._blocks.keep, block).atexit = False
+        weakref.finalize(array, self._take_back, block).atexit = False
         return array.reshape(shape)
+
+    def _take_back(self, block: SharedBlock) -> None:
+        if not self._is_closed:
+            self._blocks.keep(block)
 
     def _decode_on_nvdec(self, location: Location, info: VideoInfo, frames: Sequence[int]) -> SharedBlock | None:
         if self._nvdec is None:
@@ -194,4 +198,4 @@ def _seen_from_a_worker(location: Location) -> Iterator[Location]:
         data = np.frombuffer(location, np.uint8)
         block = SharedBlock(len(data) + 1)  # It cannot be empty.
         block.write([data], 0)
-        yield block.path, 0, len(data)
+        yield block.shared.path, 0, len(data)

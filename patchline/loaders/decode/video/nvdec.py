@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from queue import SimpleQueue
 
+from patchline.loaders.decode.cpu.descriptors import SharedDescriptor
 from patchline.loaders.decode.cpu.processes import SharedBlock, WorkerProcesses
 from patchline.loaders.decode.video import nvdec_worker
 from patchline.loaders.decode.video.nvdec_worker import ENGINES_PER_PROCESS
@@ -25,11 +26,12 @@ _PIXEL_FORMATS = {
 _VIDEOS_PER_ENGINE = 2  # at a time, so that an engine has work while a thread converts a frame
 _WAITING_PER_PLACE = 1  # A video that waits for one other is still done as soon as on the CPU, and leaves that free.
 _DECODERS_PER_ENGINE = 6
-_CORES_PER_PROCESS = 4  # So many are kept busy by indexing, converting and uploading one process's videos.
+_THREADS_PER_PROCESS = 4  # So many cores are kept busy by indexing, converting and uploading one process's videos.
 _VIDEOS_BEFORE_NVDEC = 8  # of one format. For a rarer one, making a decoder would cost more than it saves.
 _LONGEST_WAIT = 256  # in videos of a format that NVDEC keeps refusing
 _REMEMBERED_FORMATS = 4096
 _HANG_SECONDS = 60
+_WAIT_PARTS = 4
 # loky would take the CUDA context and the decoders for a leak, and replace the process.
 _ENVIRONMENT = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"}
 WAY_OUT = "In a container, set NVIDIA_DRIVER_CAPABILITIES=compute,utility,video"
@@ -64,16 +66,20 @@ class Nvdec:
 
     Any thread may use it. They are processes of their own so that a crash or a hang of the driver costs no file. After
     any such fault it closes itself, and has no place for further videos.
+
+    A place is a process's capacity for one video at a time. The room is how many more videos may come: those that
+    find a free place, and those that may wait for one.
     """
 
-    def __init__(self, gpu: int, cores: int) -> None:
+    def __init__(self, gpu: int, threads: int) -> None:
+        """`threads` is the loader's share of the cores, which limits the number of processes."""
         self._gpu = gpu
-        self._processes = [WorkerProcesses(1, _ENVIRONMENT) for _ in range(math.ceil(cores / _CORES_PER_PROCESS))]
-        self._free: SimpleQueue[WorkerProcesses] = SimpleQueue()  # a process for each video that could start now
+        self._processes = [WorkerProcesses(1, _ENVIRONMENT) for _ in range(math.ceil(threads / _THREADS_PER_PROCESS))]
+        self._free: SimpleQueue[WorkerProcesses] = SimpleQueue()  # the process of each free place
         self._lock = threading.Lock()
         self._records: dict[StreamFormat, _Record] = {}
         self._starting: threading.Thread | None = None
-        self._room = 0  # for further videos at this moment, counting those that would have to wait
+        self._room = 0
         self._is_closed = False
 
     @contextlib.contextmanager
@@ -135,30 +141,43 @@ class Nvdec:
     def _start(self) -> None:
         """Start one process, which counts the engines, and then the others side by side."""
         first, *others = self._processes
-        engines = self._start_one(first, 0)
-        firsts = range(ENGINES_PER_PROCESS, engines, ENGINES_PER_PROCESS)
-        threads = [_started(self._start_one, *share) for share in zip(others, firsts, strict=False)]
+        try:
+            engines = self._set_up(first)
+        except Exception as error:
+            self._give_up(f"it does not start ({error!r}). {WAY_OUT}")
+            return
+        # The driver picks each decoder's engine. A process's share only says how many videos it gets.
+        shares = [min(left, ENGINES_PER_PROCESS) for left in range(engines, 0, -ENGINES_PER_PROCESS)] or [0]
+        self._add_places(first, shares[0])
+        threads = [_started(self._start_another, *each) for each in zip(others, shares[1:], strict=False)]
         for thread in threads:
             thread.join()
 
-    def _start_one(self, process: WorkerProcesses, first_engine: int) -> int:
-        """Offer the places for a process's share of the engines. Returns the GPU's number of them, or 0 on failure."""
-        engines = 0
+    def _start_another(self, process: WorkerProcesses, engines: int) -> None:
         try:
-            if not process.start():
-                self._give_up("no worker process can start here")
-            elif not self._is_closed:
-                engines = process.run(nvdec_worker.set_up, self._gpu, _DECODERS_PER_ENGINE, timeout=_HANG_SECONDS)
+            self._set_up(process)
         except Exception as error:
-            self._give_up(f"it does not start ({error!r}). {WAY_OUT}")
-        if self._is_closed:  # `close` may have come before there was a process to end.
             process.close()
-            return 0
-        for _ in range(min(engines - first_engine, ENGINES_PER_PROCESS) * _VIDEOS_PER_ENGINE):
+            if not self._is_closed:
+                warnings.warn(f"some of NVDEC's engines stay idle, since a process fails: {error!r}", stacklevel=1)
+        else:
+            self._add_places(process, engines)
+
+    def _set_up(self, process: WorkerProcesses) -> int:
+        """Start a process, and return the GPU's number of engines."""
+        try:
+            if not process.start() or self._is_closed:
+                raise RuntimeError("no worker process can start here")
+            return process.run(nvdec_worker.set_up, self._gpu, _DECODERS_PER_ENGINE, timeout=_HANG_SECONDS)
+        finally:
+            if self._is_closed:  # `close` may have come before there was a process to end.
+                process.close()
+
+    def _add_places(self, process: WorkerProcesses, engines: int) -> None:
+        for _ in range(engines * _VIDEOS_PER_ENGINE):
             self._free.put(process)
             with self._lock:
                 self._room += 1 + _WAITING_PER_PLACE
-        return engines
 
     def _give_up(self, cause: str) -> None:
         with self._lock:
@@ -185,14 +204,15 @@ def _ask(
     reading, writing = os.pipe()
     with open(reading, "rb", buffering=0) as pipe:
         try:
-            paths = block.path, f"/proc/{os.getpid()}/fd/{writing}"
-            process.run(nvdec_worker.start_decoding, location, info, indices, *paths, timeout=_HANG_SECONDS)
+            files = block.shared, SharedDescriptor.of(writing)
+            process.run(nvdec_worker.start_decoding, location, info, indices, *files, timeout=_HANG_SECONDS)
         finally:
             os.close(writing)
         # A forked child may hold the pipe open, so this must not wait for the pipe's end.
         poll = select.poll()
         poll.register(pipe, select.POLLIN)
-        while poll.poll(1000 * _HANG_SECONDS):
+        # The wait is in several parts, so that a job that was suspended for long uses up only one of them.
+        while any(poll.poll(1000 * _HANG_SECONDS / _WAIT_PARTS) for _ in range(_WAIT_PARTS)):
             message = pipe.read(select.PIPE_BUF)
             if not message:
                 return "it has ended"

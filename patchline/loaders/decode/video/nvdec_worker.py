@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from patchline.errors import BadImageError
+from patchline.loaders.decode.cpu.descriptors import SharedDescriptor
 from patchline.loaders.decode.video.frames import read_frames
 from patchline.loaders.probe.video_file import Location, import_av
 from patchline.loaders.probe.video_info import StreamFormat, VideoInfo
@@ -100,14 +101,16 @@ def set_up(gpu: int, decoders_per_engine: int) -> int:
     return engines
 
 
-def start_decoding(location: Location, info: VideoInfo, indices: Sequence[int], block: str, pipe: str) -> None:
+def start_decoding(
+    location: Location, info: VideoInfo, indices: Sequence[int], block: SharedDescriptor, pipe: SharedDescriptor
+) -> None:
     """Start a thread that writes the frames into the shared `block`, and then its answer to `pipe`.
 
     The answer is `DECODED`, `REFUSED`, or the text of an error that is not the video's. Before it, a `HEARTBEAT`
     comes now and then for as long as packets are read.
     """
-    done = os.open(pipe, os.O_WRONLY)
-    pixels = os.open(block, os.O_WRONLY)
+    done = pipe.open(os.O_WRONLY)
+    pixels = block.open(os.O_WRONLY)
     threading.Thread(target=_decode, args=[location, info, indices, pixels, done], daemon=True).start()
 
 
@@ -129,5 +132,5 @@ def _decode(location: Location, info: VideoInfo, indices: Sequence[int], pixels:
         answer = REFUSED
     except Exception as error:
         answer = repr(error)
-    with open(done, "wb", buffering=0) as pipe:
+    with contextlib.suppress(BrokenPipeError), open(done, "wb", buffering=0) as pipe:  # The parent may have given up.
         pipe.write(answer.encode(errors="replace"))

@@ -1,9 +1,11 @@
 """What a worker process does with one video. This imports no torch, so workers start fast."""
 
+import os
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from patchline.loaders.decode.cpu.descriptors import SharedDescriptor
 from patchline.loaders.decode.video.frames import read_frames
 from patchline.loaders.probe.video_file import Location
 from patchline.loaders.probe.video_info import VideoInfo
@@ -41,10 +43,10 @@ def decode_shared(
     info: VideoInfo,
     indices: Sequence[int],
     max_pixels: int | None,
-    path: str,
+    shared: SharedDescriptor,
     on_packet: Callable[[], object],
 ) -> None:
-    """Write the frames back to back into the block of shared memory at `path`."""
-    with open(path, "r+b") as block:
+    """Write the frames back to back into a block of shared memory."""
+    with open(shared.open(os.O_WRONLY), "wb") as block:
         for pixels in read_frames(location, info, indices, max_pixels, on_packet):
             block.write(pixels.data)

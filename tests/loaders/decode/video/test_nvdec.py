@@ -128,6 +128,21 @@ def test_engines_are_shared_out_among_processes_and_as_many_videos_again_may_wai
     assert decoder.outcomes == [False] + [True] * 12
 
 
+def test_a_further_process_that_does_not_start_leaves_the_first_at_work(monkeypatch):
+    real_set_up = nvdec.Nvdec._set_up
+
+    def only_the_first(self, process):
+        if process is not self._processes[0]:
+            raise MemoryError
+        return real_set_up(self, process)
+
+    monkeypatch.setattr(nvdec.Nvdec, "_set_up", only_the_first)
+    with pytest.warns(UserWarning, match="engines stay idle.*MemoryError"):
+        decoder = WatchedDecoder(software_nvdec.set_up_three_engines)
+    with closing(decoder):
+        assert (numbers_of(decoder.frames(make(), [7])), decoder.outcomes) == ([7], [True])
+
+
 def test_videos_that_wait_for_a_worker_that_fails_go_to_the_cpu(monkeypatch):
     monkeypatch.setattr(nvdec_worker, "start_decoding", software_nvdec.hang)
     data = make()
@@ -207,10 +222,10 @@ def test_a_pipe_that_a_forked_child_holds_open_delays_nothing(monkeypatch):
 def test_closing_does_not_wait_for_a_start_that_hangs(monkeypatch):
     monkeypatch.setattr(nvdec_worker, "set_up", software_nvdec.stall)
     monkeypatch.setattr(nvdec, "_HANG_SECONDS", 3600)
-    with closing(nvdec.Nvdec(0, cores=1)) as engines:
+    with closing(nvdec.Nvdec(0, threads=1)) as engines:
         assert engines._processes[0].start()
-        with engines.place_for(probe(make())) as has_place:
-            assert not has_place
+        with engines.place_for(probe(make())) as process:
+            assert process is None
     assert not engines._starting.is_alive()
 
 
@@ -243,10 +258,10 @@ def test_a_machine_without_nvdec_gets_one_warning_and_its_frames():
 
 def test_a_rare_format_does_not_start_nvdec(monkeypatch):
     monkeypatch.setattr(nvdec, "_VIDEOS_BEFORE_NVDEC", 2)
-    with closing(nvdec.Nvdec(0, cores=1)) as engines:
+    with closing(nvdec.Nvdec(0, threads=1)) as engines:
         for info in [probe(make()), probe(make(matrix="bt709"))] * 2:
-            with engines.place_for(info) as has_place:
-                assert not has_place
+            with engines.place_for(info) as process:
+                assert process is None
         assert engines._starting is None
 
 
