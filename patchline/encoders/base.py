@@ -68,6 +68,12 @@ def check_features(
     if features.pooling not in widths:
         cause = "has no trained classifier, and " if features.pooling == "logits" else ""
         raise PatchlineError(f"pooling is {features.pooling!r}, but this model {cause}offers only {', '.join(widths)}")
+    is_first_input = 0 in layers and features.layer in (0, layers[0])
+    if is_first_input and "cls" in widths and features.pooling in ("model", "cls"):
+        raise PatchlineError(
+            f"layer is {features.layer}, which is before any block, so the class token is the same for every image: "
+            "choose a later layer, or the pooling mean or tokens"
+        )
     full = widths[features.pooling]
     dims = [full, *(dim for dim in shorter if dim < full)]
     if features.dim is not None and features.dim not in dims:

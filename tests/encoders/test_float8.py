@@ -224,7 +224,7 @@ def test_models_without_fp8_are_refused_before_any_output(run, tmp_path, tiny_vi
         (resnet, {}, "runs through the transformers adapter"),
         (narrow, {}, r"multiples of 16.*\[40, 32\]"),
         (own, {}, "a module of your own"),
-        (tiny_vit, {"features.layer": 0}, "runs no block with this features.layer"),
+        (tiny_vit, {"features.layer": 0, "features.pooling": "mean"}, "runs no block with this features.layer"),
     ]
     for model, settings, message in cases:
         with pytest.raises(PatchlineError, match=message):

@@ -123,6 +123,10 @@ def test_a_layer_is_transformers_hidden_state(tmp_path, device, name, layer):
     hidden = function(**batch.to_hf(), output_hidden_states=True).hidden_states[layer].detach()
     patches = [image[leading:][:count] for image, count in zip(hidden, tokens.counts, strict=True)]
     assert relative_error(tokens.values, torch.cat(patches)) < 1e-5
+    if leading and layer == 0:
+        with pytest.raises(patchline.PatchlineError, match="the class token is the same for every image"):
+            patchline.load_encoder(folder, **options)
+        return
     embedding = hidden[:, 0] if leading else torch.stack([image.mean(0) for image in patches])
     assert relative_error(patchline.load_encoder(folder, **options)(batch), embedding) < 1e-5
 
