@@ -45,7 +45,11 @@ _DECODING_BATCHES = 6  # The chunks in the decode stage have at most this many t
 
 @dataclass(frozen=True)
 class StageFunctions:
-    """What each stage does to a chunk, and the threads to which the stages hand work. Any thread may call them."""
+    """What each stage does to a chunk, and the threads to which the stages hand work. Any thread may call them.
+
+    `decode` is `Decoders.finish`, which also plans the views and resizes them. `collator` makes a `Collator` from a
+    function that loads stand-ins, the samples that fill a training batch in place of rejects.
+    """
 
     read: Reader
     probe: Callable[[Chunk], Iterator[Chunk]]
@@ -57,15 +61,15 @@ class StageFunctions:
     targets: TargetReader | None  # only with masks or boxes
 
     def new_collator(self) -> Collator:
-        return self.collator(lambda stand_ins: self._finish(Step(stand_ins)))
+        return self.collator(lambda stand_ins: self._up_to_collate(Step(stand_ins)))
 
     def load(self, step: Step) -> Collated:
         """Take a step that makes one batch through the stages, in the calling thread."""
         collate = self.new_collator()
-        [collated] = (collated for finished in self._finish(step) for collated in collate(finished))
+        [collated] = (collated for finished in self._up_to_collate(step) for collated in collate(finished))
         return collated
 
-    def _finish(self, step: Step) -> Iterator[FinishedChunk]:
+    def _up_to_collate(self, step: Step) -> Iterator[FinishedChunk]:
         for unread in self.read.unread_chunks([step], join=False):
             for chunk in self.read(unread):
                 for part in self.probe(chunk):
@@ -99,15 +103,15 @@ class Engine:
         self._config = config
         self._backend = backend
         self._threads = config.threads or default_threads()
-        self._video_threads = 2 * self._threads + (_NVDEC_THREADS if backend.stream.cuda else 0)
+        self._video_thread_count = 2 * self._threads + (_NVDEC_THREADS if backend.stream.cuda else 0)
         self._batch_size = config.batch_size or _BUDGETED_SAMPLES
         typical_area = sum(processor.area(480, 640) for processor in self._processors)
         joined = min(_JOINED_STEPS * self._batch_size, _JOINED_SAMPLES, _JOINED_PIXELS // typical_area)
         self._chunk_samples = max(self._batch_size, joined)
         self._augments = config.augment != AugmentConfig() or dali_ops is not None
-        processors = [group.processor for group in self._groups]
-        self._geometries = [GeometryTable(processor, config.max_patches) for processor in processors]
-        backend.configure(processors, self._chunk_samples, self._threads, config.augment, dali_ops)
+        of_groups = [group.processor for group in self._groups]
+        self._geometries = [GeometryTable(processor, config.max_patches) for processor in of_groups]
+        backend.configure(of_groups, self._chunk_samples, self._threads, config.augment, dali_ops)
 
     def run(
         self,
@@ -128,7 +132,7 @@ class Engine:
         length = self._chunk_samples if join_steps else self._batch_size
         read_threads = max(_READ_THREADS, math.ceil((config.url_concurrency or _MIN_READS) / length))
         # A finished video keeps its thread until the videos before it are done, so there are more threads than cores.
-        decode_threads = math.ceil(self._threads / length) if self._media == "images" else self._video_threads
+        decode_threads = math.ceil(self._threads / length) if self._media == "images" else self._video_thread_count
         stages = [
             Stage("read", functions.read, read_threads, may_stall=True, executors=[functions.remote_threads]),
             Stage("probe", functions.probe, _PROBE_THREADS),
@@ -177,7 +181,7 @@ class Engine:
         follower = functools.partial(TargetFollower, device=stream.device) if targets else None
         decode = functools.partial(decoders.finish, planners=planners, thread_pool=thread_pool, follower=follower)
         collator = functools.partial(Collator, self._processors, stream, config.max_batch_pixels)
-        video_threads = DaemonThreads(self._video_threads, "patchline-video")
+        video_threads = DaemonThreads(self._video_thread_count, "patchline-video")
         functions = StageFunctions(read, probe, decode, collator, remote_threads, thread_pool, video_threads, targets)
         return functions if self._media == "images" else self._with_video(functions, epoch)
 

@@ -309,6 +309,7 @@ class Vit(Encoder):
         rope = None
         if self.variant.positions is None:
             rope = _rope_table(self.config, grids, len(self.embeddings.leading), stream.device)
+        # The residual stream leaves out the blocks' output biases. Each block gets their sums so far, two to a block.
         shifts = bias_shifts(self.blocks)
         for index, block in enumerate(self.blocks):
             only_first = index == len(self.blocks) - 1 and self._reads_only_class_tokens()

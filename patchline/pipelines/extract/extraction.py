@@ -273,4 +273,6 @@ class Extraction:
             problem = no_usable_image(f"{self.source.name} gave", rejects, self.job.source.media)
             if tally.skipped_videos:
                 raise PatchlineError(f"{problem}. {HOW_TO_INCLUDE_VIDEOS}, and choose a new output")
-            raise PatchlineError(f"{problem}. Mend that, then run with --refresh")
+            raise PatchlineError(
+                f"{problem}. Mend that, then run with --refresh, or with a new output if the model changes"
+            )

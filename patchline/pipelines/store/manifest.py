@@ -98,7 +98,7 @@ def _identity(model: Mapping[str, Any]) -> dict[str, Any]:
         "revision": model["revision"],
         "processor": model["plan"],
         # The other dtypes give features that can be mixed.
-        "model.dtype": "float8" if model["config"]["model"]["dtype"] == "float8" else "not float8",
+        "model.dtype": "float8" if model["config"]["model"]["dtype"] == "float8" else "a wider dtype",
         **{f"features.{key}": features[key] for key in ("pooling", "normalize", "dtype")},
         **{f"features.{key}": features.get(key) for key in ("layer", "match", "classes")},  # 0.1.0 stored none of them.
         "features.dim": model["dim"],
