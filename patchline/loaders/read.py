@@ -1,7 +1,6 @@
 """The read stage: steps to chunks of encoded bytes."""
 
 import math
-import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, Future
@@ -16,6 +15,7 @@ from patchline.io.files import is_remote, local_path
 from patchline.io.waiting import URL_TIMEOUT, url_timeout
 from patchline.loaders.chunk import HEADER, POSITION, Chunk, Content, Route, StepPart
 from patchline.loaders.labels import Labels
+from patchline.loaders.lending import lend
 from patchline.loaders.pixels import Pixels
 from patchline.loaders.probe import compiled
 from patchline.loaders.recent import RecentResults
@@ -47,9 +47,7 @@ class BlockPool:
             memory = self._spare.pop()
         except IndexError:
             memory = np.empty(self.block_bytes, np.uint8)
-        block = np.frombuffer(memory.data, np.uint8)  # Slices of a plain view would refer to `memory` instead.
-        weakref.finalize(block, self._spare.append, memory).atexit = False
-        return block
+        return lend(memory, self._spare.append, memory)
 
 
 class Reader:

@@ -5,7 +5,6 @@ import functools
 import math
 import os
 import queue
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from typing import Any, TypeVar
@@ -21,6 +20,7 @@ from patchline.loaders.decode.cpu.processes import SharedBlock, SpareBlocks, Wor
 from patchline.loaders.decode.video import worker
 from patchline.loaders.decode.video.frames import read_frames
 from patchline.loaders.decode.video.nvdec import Nvdec
+from patchline.loaders.lending import lend
 from patchline.loaders.probe.video import probe
 from patchline.loaders.probe.video_duration import read_duration
 from patchline.loaders.probe.video_file import Location
@@ -132,9 +132,7 @@ class VideoDecoder:
 
     def _lend(self, block: SharedBlock, shape: tuple[int, ...]) -> np.ndarray:
         """The start of a block as an array. The block is kept for a later call once no view of that array is left."""
-        array = np.frombuffer(block.memory.data, np.uint8, math.prod(shape))
-        weakref.finalize(array, self._take_back, block).atexit = False
-        return array.reshape(shape)
+        return lend(block.memory[: math.prod(shape)], self._take_back, block).reshape(shape)
 
     def _take_back(self, block: SharedBlock) -> None:
         if not self._is_closed:
