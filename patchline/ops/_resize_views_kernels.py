@@ -276,6 +276,6 @@ def launch(
         (count, min(cdiv(pixels, _PIXEL_BLOCK), cdiv(_MAX_PROGRAMS, count))) for pixels in lengths.max(0)[2:].tolist()
     )
     _resample_kernel[horizontal](table, filters, interim, out, False, False, 0, 1, False, _PIXEL_BLOCK)
-    has_fills = np.count_nonzero(views["fill"]) > 0
-    _resample_kernel[vertical](table, filters, interim, out, True, *layout, bool(has_fills), _PIXEL_BLOCK)
+    has_fills = bool(views["fill"].any())
+    _resample_kernel[vertical](table, filters, interim, out, True, *layout, has_fills, _PIXEL_BLOCK)
     return out
