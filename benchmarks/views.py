@@ -79,7 +79,7 @@ def _counts(batches: Iterator[list[Tensor]]) -> Generator[int, None, None]:
 def main() -> None:
     options = for_gpu(arguments(__doc__, images=40960))
     batch_size, peer_batch_size = (2, 2) if options.smoke else (_BATCH_SIZE, _PEER_BATCH_SIZE)
-    window = peers.whole_rounds(2 * peers.workers() * peer_batch_size, peer_batch_size)
+    window = 2 * peers.whole_rounds(1, peer_batch_size)
     transform = functools.partial(_all_views, [_transform(entry) for entry in _VIEWS for _ in range(entry["count"])])
     with tempfile.TemporaryDirectory() as scratch:
         model, data = Path(scratch), Path(scratch, "data")
