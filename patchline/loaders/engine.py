@@ -176,7 +176,7 @@ class Engine:
             config.url_timeout,
             self._media,
         )
-        probe = Prober(config, geometries, self._backend.name == "dali", self._threads if stream.cuda else 0)
+        probe = Prober(config, geometries, self._backend.uses_dali, self._threads if stream.cuda else 0)
         targets = TargetReader(config, thread_pool, remote_threads) if config.has_targets else None
         follower = functools.partial(TargetFollower, device=stream.device) if targets else None
         decode = functools.partial(decoders.finish, planners=planners, thread_pool=thread_pool, follower=follower)

@@ -41,7 +41,9 @@ class Backend:
         self._new_decoders: Callable[[NvjpegHandle], Decoders]
         self._decoders: Decoders | None = None
         self._compiling: threading.Thread | None = None
-        self.name = _choose(wanted, device)
+        self.uses_dali = _choose(wanted, device) == "dali"
+        # Without the extension, Pillow decodes every file, and DALI is left with the augmentation.
+        self.name = "dali" if self.uses_dali and compiled.extension is not None else "pillow"
         _BACKENDS.add(self)
 
     def configure(
@@ -53,7 +55,7 @@ class Backend:
         dali_ops: DaliOps | None,
     ) -> None:
         """Say what the decoders are for. On a GPU, the resize kernels then compile in the background."""
-        if self.name != "dali" and (dali_ops or any(settings.needs_dali for settings in augment.in_use)):
+        if not self.uses_dali and (dali_ops or any(settings.needs_dali for settings in augment.in_use)):
             raise PatchlineError(
                 "changes of colour, blur, policies and dali_ops need the backend dali: "
                 "with Pillow, augment has crop, flip and views"
@@ -64,7 +66,7 @@ class Backend:
             Decoders,
             processors,
             self.stream,
-            use_dali=self.name == "dali",
+            use_dali=self.uses_dali,
             use_nvdec=self._wants_nvdec,
             max_samples=max_samples,
             threads=threads,

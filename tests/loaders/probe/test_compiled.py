@@ -25,6 +25,7 @@ def test_without_the_extension_the_results_are_the_same(tmp_path, vit, monkeypat
     assert len(warned) == 1
     assert list(without[0][0]) == ["0.jpg", "1.jpg", "2.jpg"]
     for (expected, _, compiled_loader), (pixels, _, loader) in zip(with_extension, without, strict=True):
+        assert loader.backend == "pillow"
         assert causes(loader) == causes(compiled_loader)
         assert list(pixels) == list(expected)
         assert all(torch.equal(pixels[name], expected[name]) for name in pixels)
