@@ -16,6 +16,7 @@ from patchline.errors import first_line
 
 _OLDEST_CUDA = 12
 _NEWEST_DALI_CUDA = 13
+_TORCH = "torch>=2.11,<2.17"  # as in pyproject.toml
 _SUCCESS = 0
 _UPDATE_DRIVER = f"install an NVIDIA driver for CUDA {_OLDEST_CUDA} or newer"
 
@@ -58,7 +59,7 @@ def torch_problem() -> str | None:
     if cuda is None or (built_for and int(built_for.partition(".")[0]) <= cuda[0]) or not _driver_sees_a_gpu():
         return None
     # A torchvision that is left from the other build would no longer import.
-    packages = "'torch>=2.11'" + (" torchvision" if importlib.util.find_spec("torchvision") else "")
+    packages = f"'{_TORCH}'" + (" torchvision" if importlib.util.find_spec("torchvision") else "")
     if _dali_exists():
         packages += f" {_dali_package()}"
     command = f"pip install uv && python -m uv pip install --reinstall --torch-backend=auto {packages}"

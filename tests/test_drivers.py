@@ -1,5 +1,6 @@
 import re
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,14 @@ def test_which_builds_of_torch_suit_a_driver(monkeypatch, driver, torch_cuda, gp
     stub_driver.install(monkeypatch, driver, torch_cuda, gpus)
     problem = drivers.torch_problem()
     assert re.search(expected, problem) if expected else problem is None
+
+
+def test_the_command_and_the_manual_keep_torch_within_the_requirement(monkeypatch):
+    project = tomllib.loads((INSTALL_PAGE.parent.parent / "pyproject.toml").read_text())["project"]
+    (requirement,) = (f"'{entry}'" for entry in project["dependencies"] if entry.startswith("torch"))
+    stub_driver.install(monkeypatch, 12040, "13.0")
+    assert requirement in command_in(drivers.torch_problem())
+    assert requirement in INSTALL_PAGE.read_text()
 
 
 def test_a_driver_that_suits_torch_is_not_started(monkeypatch):
