@@ -31,6 +31,7 @@ def describe_machine() -> dict[str, Any]:
     has_pyav = _version("av") != _MISSING
     video_decoders = nvdec.count_engines(device.index) if gpus and has_pyav and not hardware_is_off() else 0
     gpu_problems = _gpu_problems(device, jpeg_decoders, has_pyav and not video_decoders) if gpus else [_why_no_gpu()]
+    kernel_problems = _kernel_problems() if gpus or torch_problem() else ()  # also if torch cannot use the GPU yet
     return {
         "patchline": _version("patchline"),
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
@@ -45,7 +46,7 @@ def describe_machine() -> dict[str, Any]:
         "transformers": _version("transformers"),
         "pyav": _version("av"),
         "c_extension": compiled.extension is not None,
-        "problems": [*gpu_problems, *_library_problems(device)],
+        "problems": [*gpu_problems, *kernel_problems, *_library_problems(device)],
     }
 
 
@@ -86,12 +87,15 @@ def _gpu_problems(device: torch.device, jpeg_decoders: int, lacks_nvdec: bool) -
         yield "nvJPEG finds no hardware JPEG decoder on this GPU, so decoding is faster the more CPU cores it has"
     if lacks_nvdec and not hardware_is_off():
         yield f"NVDEC does not start, so the CPU decodes every video. {nvdec.WAY_OUT}"
+    if is_before_ampere(device):
+        yield "This GPU is older than Ampere, so models run in float32 by default, and with PyTorch's slower attention"
+
+
+def _kernel_problems() -> Iterator[str]:
     if is_reference_forced():
         yield f"PyTorch's slower ops run in place of patchline's kernels: run `unset {FORCE_REFERENCE}`"
     elif reason := why_triton_cannot_run():
         yield f"PyTorch's slower ops run in place of patchline's kernels: {reason}"
-    if is_before_ampere(device):
-        yield "This GPU is older than Ampere, so models run in float32 by default, and with PyTorch's slower attention"
 
 
 def _library_problems(device: torch.device) -> Iterator[str]:

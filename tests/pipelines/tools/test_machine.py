@@ -84,7 +84,7 @@ def test_each_fault_comes_with_its_command(stub_gpu, monkeypatch):
     mends = ["unset PATCHLINE_NO_HARDWARE", "Triton needs", "nvidia-dali-cuda120", "apt-get install", "pip install av"]
     assert [mend in line for mend, line in zip(mends, problems().splitlines(), strict=True)] == [True] * 5
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    assert re.match("Everything runs on the CPU.*--torch-backend", problems())
+    assert re.match("Everything runs on the CPU.*--torch-backend.*\n.*Triton needs", problems())
 
 
 @pytest.mark.gpu
