@@ -5,6 +5,7 @@ import os
 
 import numpy as np
 import torch
+from PIL import Image
 
 from patchline.configs.build import build_job
 from patchline.configs.job import Job, Media
@@ -16,6 +17,7 @@ from patchline.errors import BadImageError, PatchlineError
 from patchline.io.model_files import ModelFiles
 from patchline.loaders.loader import Loader
 from patchline.loaders.sample import Sample
+from patchline.loaders.sources.in_memory import is_in_memory
 from patchline.loaders.sources.videos import is_video
 from patchline.loaders.window import video_id_of, window_of
 from patchline.pipelines.extract.models import PinnedModel, pin_model
@@ -24,12 +26,13 @@ from patchline.processors.plan import Processor
 from patchline.processors.video.load import with_video
 
 Name = str | os.PathLike[str]
+QueryImage = Name | bytes | Image.Image | np.ndarray | torch.Tensor
 
 
 def encode_query(
     stored: Manifest,
     text: str | None,
-    image: Name | bytes | None,
+    image: QueryImage | None,
     model: Name | OwnModel | None,
     device: str | torch.device,
 ) -> np.ndarray:
@@ -124,21 +127,25 @@ def _check_features(stored: Manifest, encoder: Encoder) -> None:
             )
 
 
-def query_sample(image: Name | bytes) -> tuple[Sample, Media]:
+def query_sample(image: QueryImage) -> tuple[Sample, Media]:
     """Make a sample of a query, and tell whether it is a video. A name such as `a.mp4#t=10,20` gives a window."""
     if isinstance(image, bytes):
         sample = Sample("the query", image)
-    else:
+    elif isinstance(image, str | os.PathLike):
         name = os.fspath(image)
         file = name if os.path.exists(name) else video_id_of(name)
         sample = window_of(Sample(file, file), name)
+    elif is_in_memory(image):
+        return Sample("the query", image), "images"
+    else:
+        raise PatchlineError(f"the query is a {type(image).__name__}: give one path, bytes, PIL image or uint8 array")
     try:
         return sample, "video" if is_video(sample, "all") else "images"
     except BadImageError:  # Loading it says what is wrong.
         return sample, "images"
 
 
-def _encode_image(encoder: Encoder, image: Name | bytes) -> torch.Tensor:
+def _encode_image(encoder: Encoder, image: QueryImage) -> torch.Tensor:
     sample, media = query_sample(image)
     # For one image, Pillow is done before DALI has started.
     options = {"device": encoder.device, "backend": "pillow", "media": media, "rank": 0, "world_size": 1}

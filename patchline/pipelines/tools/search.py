@@ -18,7 +18,7 @@ from patchline.pipelines.store.ledger import missing_error
 from patchline.pipelines.store.manifest import Manifest, require_manifest, stored_models
 from patchline.pipelines.store.parts import part_numbers, read_verified
 from patchline.pipelines.store.rows import column_name
-from patchline.pipelines.tools.query import encode_query
+from patchline.pipelines.tools.query import QueryImage, encode_query
 
 _ROWS_AT_ONCE = 4096
 
@@ -50,7 +50,7 @@ def search(
     output: str | os.PathLike[str],
     text: str | None = None,
     *,
-    image: str | os.PathLike[str] | bytes | None = None,
+    image: QueryImage | None = None,
     top: int = 10,
     model: str | os.PathLike[str] | OwnModel | None = None,
     column: str | None = None,
@@ -61,7 +61,8 @@ def search(
     Args:
         output: The output of `embed` or `run`.
         text: What to look for. The output's model must have a text side.
-        image: An image's or a video's path or bytes, in place of `text`. `a.mp4#t=10,20` is a window of a video.
+        image: In place of `text`, an image's or a video's path or bytes, a PIL image, or a uint8 array or tensor.
+            `a.mp4#t=10,20` is a window of a video.
         top: How many matches to return.
         model: The output's model: a loaded encoder, which saves loading it for each query; its folder, if it has been
             moved; or a model of your own, as `embed` took it.

@@ -1,3 +1,4 @@
+import io
 import json
 import shutil
 from html.parser import HTMLParser
@@ -8,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from PIL import Image
 
 import patchline
 from patchline import PatchlineError
@@ -43,6 +45,18 @@ def test_the_ranking_is_the_cosine_over_all_parts(tmp_path, tiny_vit, settings):
     assert [match.id for match in matches] == list(rows.index[order[:6].numpy()])
     assert [match.score for match in matches] == pytest.approx(scores[:6].tolist(), abs=1e-3)
     assert len(patchline.search(tmp_path, image=files["009.jpg"], top=99, device="cpu")) == len(rows)
+
+
+def test_a_query_in_memory_finds_what_its_file_does(tmp_path, tiny_vit):
+    files = list(photos(5).values())
+    embed(files, tmp_path, tiny_vit)
+    expected = patchline.search(tmp_path, image=files[3], device="cpu")
+    pixels = np.array(Image.open(io.BytesIO(files[3])))
+    for query in (Image.fromarray(pixels), pixels, torch.from_numpy(pixels), io.BytesIO(files[3])):
+        assert patchline.search(tmp_path, image=query, device="cpu") == expected
+    for query, message in ((pixels / 255, "the query: .*Scale it to uint8"), (files, "the query is a list: give one")):
+        with pytest.raises(PatchlineError, match=message):
+            patchline.search(tmp_path, image=query, device="cpu")
 
 
 @pytest.mark.parametrize("source", ["in", "in.tar", "in.parquet"])
