@@ -45,12 +45,11 @@ def extract(
         return
     with display.progress_bar(job.source.media) as progress:
         report = run_job(job, None, progress)
-    is_at_limit = job.run.limit is not None and report.inputs >= job.run.limit
     if as_json:
         display.show_json(display.report_facts(report))
     else:
-        display.show_report(report, is_at_limit=is_at_limit)
-    if report.failed or not (report.finished or job.run.shard or is_at_limit):
+        display.show_report(report)
+    if report.failed or not (report.finished or job.run.shard or report.stopped_at_limit):
         raise typer.Exit(1)
 
 

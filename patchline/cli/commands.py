@@ -24,6 +24,7 @@ app = typer.Typer(
     help="Images to model-ready features at GPU speed, with the numbers Hugging Face would give.",
     no_args_is_help=True,
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
 )
 

@@ -99,7 +99,7 @@ def show_facts(facts: Mapping[str, Any]) -> None:
 
 def show_machine(facts: Mapping[str, Any]) -> None:
     """Print a machine's facts, and below them its problems."""
-    show_facts({**facts, "gpus": facts["gpus"] or "none", "problems": None})
+    show_facts({**facts, "gpus": facts["gpus"] or "none that PyTorch can use", "problems": None})
     say("")
     say("Slow or missing:" if facts["problems"] else "Nothing is slow or missing")
     for problem in facts["problems"]:
@@ -135,13 +135,13 @@ def report_facts(report: Report) -> dict[str, Any]:
     return facts | rejects | {"inputs": report.inputs, "limited_by": report.limited_by, "advice": report.advice}
 
 
-def show_report(report: Report, *, is_at_limit: bool = False) -> None:
-    """Print a run's summary. `is_at_limit` says that the output has as many inputs as `run.limit` allows."""
+def show_report(report: Report) -> None:
+    """Print a run's summary."""
     noun = _NOUNS[report.media]
     how = (
         f"{report.seconds:.1f} s ({_rate(report.written, report.seconds)} {noun}/s; {report.device}, {report.backend})"
     )
-    holds = f"{report.embedded:,} of {report.inputs:,} {noun}"
+    holds = f"{report.embedded:,} of {'the first ' if report.stopped_at_limit else ''}{report.inputs:,} {noun}"
     if report.written == report.embedded:
         say(f"Embedded {holds} in {how} to {report.output}")
     elif report.written:
@@ -174,7 +174,7 @@ def show_report(report: Report, *, is_at_limit: bool = False) -> None:
         say(f"Limited by {stage} ({share:.0%} of the time): {report.advice}")
     for failure in report.failed:
         say(scrubbed(f"FAILED: {failure}"))
-    if is_at_limit and not report.finished:
+    if report.stopped_at_limit:
         say("Stopped at the limit: run again without it to do the rest")
     elif not report.finished:
         again = "run the same command again" + (" with --refresh" if report.changed or report.removed else "")

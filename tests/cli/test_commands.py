@@ -51,6 +51,7 @@ def test_run_again_refresh_info_and_json(run, tmp_path, tiny_vit):
     [
         ("--help", 0, "search"),
         ("embed --help", 0, DEFAULT_MODEL),
+        ("search -h", 0, "--html"),
         ("--version", 0, f"patchline {importlib.metadata.version('patchline')}\n"),
         ("embed photos -o out --limti 3", 2, "No such option"),
         ("run job.yaml --batch-size 0", 2, "Invalid value"),
@@ -89,13 +90,13 @@ def test_a_warning_gets_one_line(run, tmp_path):
 def test_a_first_try_with_a_limit_and_a_batch_size(run, tmp_path, tiny_vit):
     command = ("embed", SAMPLES, "-o", "out", "--model", tiny_vit)
     code, out, _ = run(*command, "--limit", 1, "--batch-size", 3)
-    assert (code, out.startswith("Embedded 1 of 1"), "Stopped at the limit" in out) == (0, True, True)
+    assert (code, out.startswith("Embedded 1 of the first 1"), "Stopped at the limit" in out) == (0, True, True)
     assert re.search(r"finished +no\n(.|\n)*run\.limit +1\n(.|\n)*batch_size +3\n", run("info", "out")[1])
     code, _, err = run(*command, "--limit", 1, "--refresh")
     assert (code, "leave out one of the two" in err) == (2, True)
     job = f"source: {SAMPLES}\nmodel: {tiny_vit}\noutput: out\nrun: {{limit: 2}}\n"
     write_files(tmp_path, {"job.yaml": job})
-    assert "now holds 2 of 2" in run("run", "job.yaml")[1]
+    assert "now holds 2 of the first 2" in run("run", "job.yaml")[1]
     code, out, _ = run("run", "job.yaml", "--limit", 9)
     assert (code, "now holds 4 of 4" in out, "Stopped" in out) == (0, True, False)
 

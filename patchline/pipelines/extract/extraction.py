@@ -21,7 +21,7 @@ from patchline.pipelines.extract.captions import check_captions
 from patchline.pipelines.extract.description import describe
 from patchline.pipelines.extract.guards import check_difference, check_ids
 from patchline.pipelines.extract.launch import own_device, own_share
-from patchline.pipelines.extract.limit import within_limit
+from patchline.pipelines.extract.limit import is_at_limit, within_limit
 from patchline.pipelines.extract.local_ray import import_ray
 from patchline.pipelines.extract.media import check_media
 from patchline.pipelines.extract.models import OwnModels, pin_models
@@ -133,6 +133,7 @@ class Extraction:
             rejects=ledger.rejects,
             written=tally.rows,
             finished=ledger.is_finished and self.inputs.are_planned(ledger),
+            stopped_at_limit=is_at_limit(ledger, self.job.run.limit, self._share[1]),
             failed=[f"{task}: {cause}" for task, cause in tally.failures],
             changed=difference.changed,
             removed=difference.removed,

@@ -31,6 +31,12 @@ def within_limit(tasks: Iterable[Task], ledger: Ledger, limit: int | None, share
         yield task
 
 
+def is_at_limit(ledger: Ledger, limit: int | None, shares: int) -> bool:
+    """Whether work is left, and the limit leaves no shard room for any of it."""
+    waiting = {unit.number % shares for unit in ledger.units.values() if unit.is_pending}
+    return limit is not None and bool(waiting) and all(_room(ledger, limit, index, shares) <= 0 for index in waiting)
+
+
 def _room(ledger: Ledger, limit: int, index: int, shares: int) -> int:
     """Count the inputs that this process may add. Shards do not talk to each other, so each has an equal part."""
     stored: Counter[int] = Counter()

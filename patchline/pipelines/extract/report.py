@@ -24,6 +24,7 @@ class Report:
         rejects: The rejects of the whole output.
         written: The number of rows that this run added.
         finished: Whether every input has a row or a reject.
+        stopped_at_limit: Whether inputs are left, and `run.limit` allows no more of them.
         failed: The units of work that kept failing on Ray, each with its cause.
         changed: The ids or shards that differ from what was stored. With `refresh`, they have been redone.
         removed: The ids or shards that the source no longer has. With `refresh`, their rows are gone.
@@ -57,6 +58,7 @@ class Report:
     device: str
     backend: str
     media: str = "images"
+    stopped_at_limit: bool = False
 
     @property
     def inputs(self) -> int:

@@ -28,14 +28,14 @@ def test_rising_limits_end_in_the_whole_output_and_nothing_is_done_twice(tmp_pat
         report = embed(source(), tmp_path / "out", tiny_vit, {"run.limit": limit})
         rows, rejects = stored(tmp_path / "out")
         assert sorted([*rows.index, *rejects.index]) == in_order[:limit]
-        assert (report.finished, report.changed, report.removed) == (False, [], [])
+        assert (report.finished, report.stopped_at_limit, report.changed, report.removed) == (False, True, [], [])
         written += report.written
     before = snapshot(tmp_path / "out")
     for limit in (12, 2):
         embed(source(), tmp_path / "out", tiny_vit, {"run.limit": limit})
         assert snapshot(tmp_path / "out") == before
     report = embed(source(), tmp_path / "out", tiny_vit)
-    assert (report.finished, written + report.written) == (True, whole.embedded)
+    assert (report.finished, report.stopped_at_limit, written + report.written) == (True, False, whole.embedded)
     assert_same(tmp_path / "out", tmp_path / "whole")
 
 
@@ -53,6 +53,14 @@ def test_shards_divide_the_limit(tmp_path, tiny_vit):
     source = write_files(tmp_path / "in", FILES)
     totals = [embed(source, tmp_path / "out", tiny_vit, {"run.limit": 11, "run.shard": f"{i}/2"}) for i in (1, 0, 1)]
     assert [report.inputs for report in totals] == [5, 11, 11]
+    assert [report.stopped_at_limit for report in totals] == [False, True, True]
+
+
+def test_shards_are_at_the_limit_even_if_one_has_nothing_to_do(tmp_path, tiny_vit):
+    source = write_files(tmp_path / "in", FILES)
+    one_unit = {"output.rows_per_part": 100, "run.limit": 10}
+    reports = [embed(source, tmp_path / "out", tiny_vit, one_unit | {"run.shard": f"{i}/2"}) for i in (0, 1)]
+    assert [(report.inputs, report.stopped_at_limit) for report in reports] == [(5, True), (5, True)]
 
 
 def test_an_endless_stream_is_read_only_up_to_the_limit(tmp_path, tiny_vit):
