@@ -69,6 +69,8 @@ def _close_open_passes() -> None:
 class Loader:
     """Iterates over a source as uint8 batches on a device. Each iteration is this rank's share of one epoch.
 
+    `len(loader)` is this rank's number of steps. It raises TypeError for a stream whose length is not known.
+
     Args:
         source: Whatever `open_source` takes: folders, globs, archives, tables, images in memory or `Sample`s.
         processor: The result of `load_processor`, or whatever that takes, such as a Hub id.

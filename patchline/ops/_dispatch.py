@@ -91,6 +91,6 @@ def last_backend(op: str) -> str | None:
         PatchlineError: If there is no such op.
 
     Example:
-        >>> assert patchline.ops.last_backend("input_norm") == "triton"
+        >>> print(patchline.ops.last_backend("input_norm"))
     """
     return _find(op).last
