@@ -23,7 +23,8 @@ from patchline.loaders.sources.snapshot import snapshot_sample
 from patchline.loaders.window import files_of
 from patchline.text import is_url
 
-Entry = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | np.ndarray | torch.Tensor | Sample | Reject
+ImageInput = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | np.ndarray | torch.Tensor
+Entry = ImageInput | Sample | Reject
 
 _HEAD_ENTRIES, _HEAD_PIXELS = 256, 2**26
 _IMAGE_KINDS = "a path, encoded bytes, a URL, a file object, a PIL image, an array or a tensor"

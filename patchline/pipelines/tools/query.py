@@ -5,7 +5,6 @@ import os
 
 import numpy as np
 import torch
-from PIL import Image
 
 from patchline.configs.build import build_job
 from patchline.configs.job import Job, Media
@@ -18,6 +17,7 @@ from patchline.io.model_files import ModelFiles
 from patchline.loaders.loader import Loader
 from patchline.loaders.sample import Sample
 from patchline.loaders.sources.in_memory import is_in_memory
+from patchline.loaders.sources.streams import ImageInput
 from patchline.loaders.sources.videos import is_video
 from patchline.loaders.window import video_id_of, window_of
 from patchline.pipelines.extract.models import PinnedModel, pin_model
@@ -26,13 +26,12 @@ from patchline.processors.plan import Processor
 from patchline.processors.video.load import with_video
 
 Name = str | os.PathLike[str]
-QueryImage = Name | bytes | Image.Image | np.ndarray | torch.Tensor
 
 
 def encode_query(
     stored: Manifest,
     text: str | None,
-    image: QueryImage | None,
+    image: ImageInput | None,
     model: Name | OwnModel | None,
     device: str | torch.device,
 ) -> np.ndarray:
@@ -127,7 +126,7 @@ def _check_features(stored: Manifest, encoder: Encoder) -> None:
             )
 
 
-def query_sample(image: QueryImage) -> tuple[Sample, Media]:
+def query_sample(image: ImageInput) -> tuple[Sample, Media]:
     """Make a sample of a query, and tell whether it is a video. A name such as `a.mp4#t=10,20` gives a window."""
     if isinstance(image, bytes):
         sample = Sample("the query", image)
@@ -145,7 +144,7 @@ def query_sample(image: QueryImage) -> tuple[Sample, Media]:
         return sample, "images"
 
 
-def _encode_image(encoder: Encoder, image: QueryImage) -> torch.Tensor:
+def _encode_image(encoder: Encoder, image: ImageInput) -> torch.Tensor:
     sample, media = query_sample(image)
     # For one image, Pillow is done before DALI has started.
     options = {"device": encoder.device, "backend": "pillow", "media": media, "rank": 0, "world_size": 1}

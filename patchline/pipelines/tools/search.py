@@ -11,6 +11,7 @@ import torch
 from patchline.encoders.custom import OwnModel
 from patchline.errors import PatchlineError
 from patchline.loaders.sample import Sample
+from patchline.loaders.sources.streams import ImageInput
 from patchline.loaders.window import Window, video_id_of, window_of
 from patchline.pipelines.store.damage import missing_parts
 from patchline.pipelines.store.folder import Folder
@@ -18,7 +19,7 @@ from patchline.pipelines.store.ledger import missing_error
 from patchline.pipelines.store.manifest import Manifest, require_manifest, stored_models
 from patchline.pipelines.store.parts import part_numbers, read_verified
 from patchline.pipelines.store.rows import column_name
-from patchline.pipelines.tools.query import QueryImage, encode_query
+from patchline.pipelines.tools.query import encode_query
 
 _ROWS_AT_ONCE = 4096
 
@@ -50,7 +51,7 @@ def search(
     output: str | os.PathLike[str],
     text: str | None = None,
     *,
-    image: QueryImage | None = None,
+    image: ImageInput | None = None,
     top: int = 10,
     model: str | os.PathLike[str] | OwnModel | None = None,
     column: str | None = None,
