@@ -67,7 +67,7 @@ def test_a_batch_outlives_its_last_reference_while_the_gpu_is_behind(vit):
 
 
 def test_decoding_is_bounded_by_pixels(vit, monkeypatch):
-    pipeline = pytest.importorskip("patchline.loaders.decode.dali.decoder").JpegPipeline
+    pipeline = pytest.importorskip("patchline.loaders.decode.dali.pipeline").JpegPipeline
     files, runs, schedule = [jpeg(0, (400, 300))] * 3 + [jpeg(0, (900, 900))] + FILES[:4], [], pipeline.schedule
     (expected,) = patchline.Loader(files, vit, device="cpu")
     monkeypatch.setattr(pipeline, "schedule", lambda self, batch: runs.append(len(batch)) or schedule(self, batch))

@@ -9,6 +9,7 @@ from PIL import Image
 import patchline
 from patchline import Sample
 from patchline.configs.job import LoaderConfig
+from patchline.devices import resolve_device
 from patchline.loaders.decode.backend import Backend
 from patchline.loaders.decode.cpu import pillow
 from patchline.loaders.engine import Engine
@@ -17,7 +18,7 @@ from tests.helpers import encode, jpeg, load_all, picture, processor_folder
 
 
 def one_pass(samples, processors, route, **config):
-    backend = Backend(route["backend"], torch.device(route["device"]))
+    backend = Backend(route["backend"], resolve_device(route["device"]))
     engine = Engine(processors, LoaderConfig(batch_size=len(samples), threads=1, **config), backend)
     with contextlib.closing(engine.run([Step(samples, tag_within=lambda count: None)])) as batches:
         results = list(batches)

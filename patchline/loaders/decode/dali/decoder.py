@@ -1,26 +1,21 @@
 """Decoding a chunk's ordinary JPEGs with DALI, on the GPU or on the CPU."""
 
 import functools
-import io
 import math
-from collections import deque
-from collections.abc import Sequence
 from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
-from nvidia.dali import Pipeline, backend, fn, types
-from nvidia.dali.tensors import TensorCPU, TensorListCPU
-from PIL import Image
+from nvidia.dali import backend
 
 from patchline import work_queues
-from patchline.loaders.chunk import Chunk, Content, Route, pick
-from patchline.loaders.decode.dali.driver import NvjpegHandle, hardware_is_off
+from patchline.loaders.chunk import Chunk, Route, pick
+from patchline.loaders.decode.dali.driver import NvjpegHandle
+from patchline.loaders.decode.dali.pipeline import JpegPipeline, as_dali_batch, start_pipeline
 from patchline.loaders.decode.dali.pool import PipelinePool
 from patchline.loaders.decode.dali.tensors import to_torch
 from patchline.loaders.decode.decoded import Decoded
 from patchline.loaders.side_stream import SideStream
-from patchline.memory import is_out_of_memory
 from patchline.ops._views import starts_of
 
 # Each route has pipelines of its own. A batch that mixes chroma samplings under libjpeg's upsampling runs at half the
@@ -34,65 +29,13 @@ _THREADS_PER_PIPELINE = 6
 _PATIENCE = {Route.FULL_CHROMA: 4.0, Route.SUBSAMPLED: 4.0, Route.HYBRID: 1.0}
 
 
-class JpegPipeline:
-    """A DALI pipeline that only decodes. A file that fails costs its own batch, and none behind it."""
-
-    def __init__(self, route: Route, stream: SideStream, max_samples: int, threads: int) -> None:
-        self._stream = stream
-        self._scheduled: deque[TensorListCPU] = deque()  # DALI reads them in place.
-        device = stream.device
-        options = {"device": "cpu"} if device.type == "cpu" else _gpu_options(route)
-        self._pipeline = Pipeline(max_samples, threads, device.index, prefetch_queue_depth=1)
-        with self._pipeline:
-            files = fn.external_source(name="files", ndim=1, dtype=types.UINT8, no_copy=True)
-            images = fn.decoders.image(files, adjust_orientation=False, **options)
-            self._pipeline.set_outputs(images, images.shape())
-        self._pipeline.build()
-        if options.get("hw_decoder_load"):
-            # nvImageCodec never gives the hardware decoder more images than its first batch had.
-            Image.new("RGB", (64, 64)).save(blank := io.BytesIO(), "JPEG")
-            self.schedule(as_dali_batch([blank.getvalue()] * max_samples))
-            self.collect()
-
-    def schedule(self, files: TensorListCPU) -> None:
-        self._scheduled.append(files)
-        self._pipeline.feed_input("files", files)
-        self._pipeline.schedule_run()
-
-    def collect(self) -> tuple[Any, ...] | None:
-        """For the oldest scheduled files, DALI's batches of the images and of their shapes, or None if any fails."""
-        files = self._scheduled.popleft()
-        try:
-            return tuple(self._pipeline.outputs(self._stream.cuda))
-        except RuntimeError as error:
-            if len(files) == 1 and is_out_of_memory(error):
-                raise MemoryError(str(error)) from error
-            return None
-
-
-def _gpu_options(route: Route) -> dict[str, object]:
-    return {
-        "device": "mixed",
-        "hw_decoder_load": 0.0 if route == Route.HYBRID or hardware_is_off() else 1.0,
-        "jpeg_fancy_upsampling": route != Route.FULL_CHROMA,
-        "affine": False,  # Otherwise the threads of every pipeline are pinned to the same cores.
-        "device_memory_padding": 0,  # Otherwise each thread reserves its buffers at the start, which takes 0.1 s.
-        "host_memory_padding": 0,
-    }
-
-
-def as_dali_batch(contents: Sequence[Content]) -> TensorListCPU:
-    """The files without a copy."""
-    return TensorListCPU(list(map(TensorCPU, contents)), contiguous=False)
-
-
 class DaliDecoder:
     """Any thread may use it."""
 
     def __init__(self, stream: SideStream, max_samples: int, threads: int, nvjpeg: NvjpegHandle) -> None:
         def start(route: Route) -> JpegPipeline:
             nvjpeg.wait()
-            return JpegPipeline(route, stream, max_samples, threads)
+            return start_pipeline(route, stream, max_samples, threads)
 
         self._stream = stream
         self._max_samples = max_samples

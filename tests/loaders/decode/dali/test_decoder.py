@@ -35,10 +35,10 @@ def test_a_short_first_batch_changes_no_later_pixels(vit, device):
 
 
 def test_a_pipeline_starts_only_for_a_route_that_has_files_and_outlives_the_pass(vit, device, monkeypatch):
-    from patchline.loaders.decode.dali.decoder import JpegPipeline
+    from patchline.loaders.decode.dali import decoder
 
-    started, start = [], JpegPipeline.__init__
-    monkeypatch.setattr(JpegPipeline, "__init__", lambda self, *given: started.append(given[0]) or start(self, *given))
+    started, start = [], decoder.start_pipeline
+    monkeypatch.setattr(decoder, "start_pipeline", lambda *given: started.append(given[0]) or start(*given))
     load_all([FILES[-1]], vit, device=device)
     assert started == []
     with patchline.Loader([jpeg(n) for n in range(16)], vit, batch_size=16, device=device) as loader:
@@ -48,7 +48,7 @@ def test_a_pipeline_starts_only_for_a_route_that_has_files_and_outlives_the_pass
 
 @pytest.mark.parametrize("route", [Route.FULL_CHROMA, Route.SUBSAMPLED, Route.HYBRID])
 def test_the_hardware_decoder_can_be_turned_off(route, monkeypatch):
-    from patchline.loaders.decode.dali.decoder import _gpu_options
+    from patchline.loaders.decode.dali.pipeline import _gpu_options
 
     monkeypatch.setenv("PATCHLINE_NO_HARDWARE_DECODER", "0")
     assert _gpu_options(route)["hw_decoder_load"] == (route != Route.HYBRID)
