@@ -119,6 +119,7 @@ def test_a_dry_run_writes_nothing_and_estimates_the_output(run, tmp_path, tiny_m
     command = ("embed", "in", "-o", "out", "--model", tiny_model, "--set", f"features.pooling={pooling}")
     out = run(*command, "--dry-run", "--set", "loader.shuffle=true")[1]
     assert re.search(r"max_tokens=70(.|\n)*images +30\n(.|\n)*output size +about (.|\n)*only +loader.shuffle", out)
+    assert re.search(r"model dtype +bfloat16\n", run(*command, "--dry-run", "--dtype", "bfloat16")[1])
     estimate = json.loads(run(*command, "--dry-run", "--json")[1])["output_bytes"]
     assert not Path("out").exists()
     run(*command)

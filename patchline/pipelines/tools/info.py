@@ -169,5 +169,7 @@ def _describe_features(model: PinnedModel) -> tuple[dict[str, Any], int]:
             dim = encoder.dim
         typical_tokens = model.processor.area(480, 640) // 16**2
         tokens = typical_tokens if job.features.pooling == "tokens" else 1
+    if job.model.dtype != "auto":
+        facts["model_dtype"] = job.model.dtype
     facts["features"] = f"{job.features.pooling}, {dim} x {job.features.dtype}"
     return facts, tokens * dim * (4 if job.features.dtype == "float32" else 2)
