@@ -66,8 +66,9 @@ class JpegPipeline:
         with self._stream.completed():
             if (outputs := self.collect()) is None:
                 return False
-            pixels = to_torch(outputs[0], self._max_samples * len(expected), self._stream).numpy(force=True)
-        return bool(np.abs(pixels.reshape(self._max_samples, -1) - expected).max() <= _ROUNDING)
+            pixels = to_torch(outputs[0], self._max_samples * len(expected), self._stream)
+            extremes = pixels.view(self._max_samples, -1).aminmax(dim=0)
+            return all(np.abs(values.numpy(force=True) - expected).max() <= _ROUNDING for values in extremes)
 
 
 def start_pipeline(route: Route, stream: SideStream, max_samples: int, threads: int) -> JpegPipeline:
@@ -80,9 +81,10 @@ def start_pipeline(route: Route, stream: SideStream, max_samples: int, threads: 
         pipeline = JpegPipeline(stream, max_samples, threads, _gpu_options(route))
         if pipeline.decodes_a_test_batch():
             return pipeline
+        del pipeline  # Its replacement may need the room.
         warnings.warn(
             "some JPEGs are decoded on the CPU, which is slower, because the GPU's decoder did not start properly: "
-            "run fewer processes on this GPU, or leave more of its memory free",
+            "if many processes share this GPU, set CUDA_DEVICE_MAX_CONNECTIONS=8, and else check its free memory",
             stacklevel=1,
         )
     return JpegPipeline(stream, max_samples, threads, _ON_CPU)

@@ -101,8 +101,9 @@ def test_pixels_are_right_when_the_hardware_decoder_does_not_open(tmp_path, vit,
     search_path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH")]))
     command = [sys.executable, "-c", LARGEST_ERROR, write_files(tmp_path / "photos", FILES), vit]
     environment = os.environ | {"LD_LIBRARY_PATH": search_path}
-    result = subprocess.run(command, cwd=SAMPLES.parent, env=environment, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=SAMPLES.parent, env=environment, capture_output=True, text=True, timeout=120)
     print(result.stdout, result.stderr)
     assert result.returncode == 0
     assert float(result.stdout) <= 0.5
-    assert has_hardware or WARNING not in result.stderr
+    assert ("Could not create nvjpeg decoder" in result.stderr) == has_hardware
+    assert (WARNING in result.stderr) == has_hardware
