@@ -14,7 +14,7 @@ from patchline.loaders.pixels import Pixels
 from patchline.loaders.probe import compiled
 from patchline.loaders.probe.pillow_header import open_image
 
-_SMALLEST_SIDE_FOR_DALI = 64  # The GPU decoder gets the colours of tiny JPEGs wrong, and they cost the CPU little.
+SMALLEST_SIDE_FOR_DALI = 64  # The GPU decoder gets the colours of tiny JPEGs wrong, and they cost the CPU little.
 _HOST_COPIES = 4  # A pixel that Pillow decodes counts this many times, since it passes through the host's memory too.
 _LARGE_PIXELS = 2**22
 _THREADS_PER_HARDWARE_DECODER = 24  # On an H100, about so many threads of the hybrid decoder equal the hardware one.
@@ -33,7 +33,7 @@ def flaw_reason(header: np.void) -> str:
 def is_always_for_hardware(route: int, height: int, width: int) -> bool:
     """Whether a file with this header goes to a GPU's hardware decoder, however many threads the loader has."""
     is_baseline = route in (Route.FULL_CHROMA, Route.SUBSAMPLED)
-    return is_baseline and min(height, width) >= _SMALLEST_SIDE_FOR_DALI and height * width < _LARGE_PIXELS
+    return is_baseline and min(height, width) >= SMALLEST_SIDE_FOR_DALI and height * width < _LARGE_PIXELS
 
 
 class Prober:
@@ -99,7 +99,7 @@ class Prober:
 
     def _choose_routes(self, chunk: Chunk) -> None:
         routes, sizes = chunk.headers["route"], chunk.headers["size"]
-        is_for_pillow = sizes.min(1) < _SMALLEST_SIDE_FOR_DALI if self._use_dali else True
+        is_for_pillow = sizes.min(1) < SMALLEST_SIDE_FOR_DALI if self._use_dali else True
         routes[is_for_pillow & (routes <= Route.HYBRID)] = Route.PILLOW
         # Large photos saturate the hardware decoder, so the hybrid one takes a share. A hash of the file's length picks
         # them: the two round differently, and an image's pixels must not depend on its batch.

@@ -15,11 +15,12 @@ from PIL import Image
 from patchline.loaders.chunk import Content, Route
 from patchline.loaders.decode.dali.driver import hardware_is_off
 from patchline.loaders.decode.dali.tensors import to_torch
+from patchline.loaders.probe.prober import SMALLEST_SIDE_FOR_DALI
 from patchline.loaders.side_stream import SideStream
 from patchline.memory import is_out_of_memory
 
 _ON_CPU = {"device": "cpu"}
-_TEST_IMAGE_SIZE = (64, 64)  # the smallest that the hardware decoder takes
+_TEST_IMAGE_SIZE = (SMALLEST_SIDE_FOR_DALI, SMALLEST_SIDE_FOR_DALI)
 _TEST_IMAGES_PER_THREAD = 4  # A faulty pipeline still gets about one image right for each of its threads.
 _ROUNDING = 2  # the 8-bit levels by which sound decoders may differ on an image of one colour
 
