@@ -54,7 +54,8 @@ def main() -> None:
         data.mkdir()
         for name in ("a", "b"):
             copy_photos(options.photos, data / name, options.images // 2)
-        model = ViTForImageClassification.from_pretrained(folder).to(DEVICE).train()
+        # With the Hub's kernels, `train` would need the network, and the figures would depend on what it downloads.
+        model = ViTForImageClassification.from_pretrained(folder, use_kernels=False).to(DEVICE).train()
         optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
 
         def step(pixels: torch.Tensor, labels: torch.Tensor) -> int:
