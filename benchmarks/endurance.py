@@ -46,6 +46,14 @@ def _gpu_mb() -> int:
     return (int(own) * 2**20 if own.isdecimal() else whole - free) // 10**6
 
 
+def _torch_mb() -> dict[str, int]:
+    """These tell a leak of tensors from the growth of torch's cache, and both from that of DALI's pool."""
+    return {
+        "torch_peak_allocated_mb": torch.cuda.max_memory_allocated() // 10**6,
+        "torch_reserved_mb": torch.cuda.memory_reserved() // 10**6,
+    }
+
+
 def measured_run(root: Path, launched: float, seconds: float) -> None:
     """In a process of its own."""
     paths, generator = sorted((root / "photos").iterdir()), random.Random(0)
@@ -61,7 +69,7 @@ def measured_run(root: Path, launched: float, seconds: float) -> None:
         now = time.time() - launched
         is_due = not readings or now > readings[0]["seconds"] + len(readings) * seconds / _READINGS
         if done and is_due and len(readings) <= _READINGS:
-            memory = {"host_mb": resident_mb(), "gpu_mb": _gpu_mb()}
+            memory = {"host_mb": resident_mb(), "gpu_mb": _gpu_mb()} | _torch_mb()
             kernels = len(list((root / "kernels").rglob("*.cubin")))
             readings.append({"seconds": round(now, 1), "images": done, "kernels": kernels} | memory)
             print(readings[-1], file=sys.stderr)
