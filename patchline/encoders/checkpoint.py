@@ -61,7 +61,11 @@ class Checkpoint:
 
     def read(self, name: str, *shape: int) -> Tensor:
         """Copy a tensor to the device. A stored shape other than `shape` is an error, leading ones apart."""
-        return self._convert(name, self._stored(name, shape)[:]).view(shape)
+        return self._convert(name, self._stored(name, shape)[:], self._dtype).view(shape)
+
+    def read_float32(self, name: str, *shape: int) -> Tensor:
+        """Like `read`, for a tensor that is folded into another. Only the result should be rounded to 16 bits."""
+        return self._convert(name, self._stored(name, shape)[:], torch.float32).view(shape)
 
     def as_stored(self, names: Iterable[str]) -> dict[str, Tensor]:
         """Read tensors on the host, in the dtype of their files."""
@@ -70,7 +74,7 @@ class Checkpoint:
     def rows(self, name: str, rows: Sequence[int], *shape: int) -> Tensor:
         """Copy a few rows of a large table to the device, without reading the rest."""
         table = self._stored(name, shape)
-        return self._convert(name, torch.cat([table[row : row + 1] for row in rows]))
+        return self._convert(name, torch.cat([table[row : row + 1] for row in rows]), self._dtype)
 
     def number(self, name: str) -> float:
         """Read a tensor of one element at its stored precision."""
@@ -80,10 +84,10 @@ class Checkpoint:
         """Return a `read` for the names that start with `prefix` and a dot."""
         return lambda name, *shape: self.read(f"{prefix}.{name}", *shape)
 
-    def _convert(self, name: str, tensor: Tensor) -> Tensor:
+    def _convert(self, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         if not tensor.is_floating_point() or tensor.itemsize < 2:
             raise PatchlineError(f"model {self._files.name}: {name} is {tensor.dtype}. Use unquantised weights")
-        return tensor.to(self._device, self._dtype, copy=True)
+        return tensor.to(self._device, dtype, copy=True)
 
     def _find(self, name: str) -> Any:
         filename, stored_name = self.names.get(name, (None, name))

@@ -85,9 +85,11 @@ class VisionTower(nn.Module):
         width, patch = config.hidden_size, config.patch_size
         self.input_norm = InputNorm(*processor.affine, processor.layout)
         # The processor repeats an image for each frame of a patch. Summing the frames' weights does the same.
-        kernel = read("patch_embed.proj.weight", width, 3, config.temporal_patch_size, patch, patch)
-        self.patch_embedding = Linear(kernel.sum(2).flatten(1), read("patch_embed.proj.bias", width))
-        self.clip_embedding = Linear(kernel.flatten(1), read("patch_embed.proj.bias", width))
+        kernel_shape = (width, 3, config.temporal_patch_size, patch, patch)
+        kernel = weights.read_float32(f"{prefix}.patch_embed.proj.weight", *kernel_shape)
+        bias = read("patch_embed.proj.bias", width)
+        self.patch_embedding = Linear(kernel.sum(2).flatten(1).to(bias.dtype), bias)
+        self.clip_embedding = Linear(kernel.flatten(1).to(bias.dtype), bias.clone())
         self.positions = frozen(read("pos_embed.weight", config.num_position_embeddings, width))
         self.blocks = nn.ModuleList(
             _read_block(weights.under(f"{prefix}.blocks.{index}"), config) for index in range(config.depth)

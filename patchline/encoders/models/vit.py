@@ -255,8 +255,9 @@ class Vit(Encoder):
         weights.rename(variant.renames)
         prefix = _tower_prefix(weights, variant)
 
+        # Weights are folded in float32 and then rounded. That is done block by block, to keep the peak of memory low.
         def under(start: str) -> Read:
-            return lambda name, *shape: weights.read(prefix + start + name, *shape)
+            return lambda name, *shape: weights.read_float32(prefix + start + name, *shape)
 
         read = under("")
         projection = _read_projection(weights, prefix, variant, config)
@@ -270,7 +271,8 @@ class Vit(Encoder):
         depth = config.num_hidden_layers if self.layer is None else self.layer % (config.num_hidden_layers + 1)
         mlp_names = _mlp_names(weights, variant, config)
         self.blocks = nn.ModuleList(
-            _read_block(under(f"{variant.layer}.{index}."), variant, config, mlp_names) for index in range(depth)
+            _read_block(under(f"{variant.layer}.{index}."), variant, config, mlp_names).to(spec.dtype)
+            for index in range(depth)
         )
         self.last_norm = _read_norm(read, variant.last_norm, config)
         self.pool = None
@@ -288,6 +290,7 @@ class Vit(Encoder):
             warn_of_lost_projection(spec.files, spec.features, variant.projection.name)
         if text is not None:
             self.logit_scale, self.logit_bias = logit_scale_and_bias(weights, prefix)
+        self.to(spec.dtype)
 
     def _encode(self, batch: Batch) -> Tensor | PatchTokens:
         stream, grids = self.embeddings(batch)

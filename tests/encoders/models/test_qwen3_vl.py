@@ -63,6 +63,11 @@ def test_images_and_queries_match_transformers(folder, theirs):
     torch.testing.assert_close(encoder.encode_text(queries), theirs(queries), atol=1e-5, rtol=0)
 
 
+def test_folded_weights_are_rounded_once(folder):
+    exact, rounded = (patchline.load_encoder(folder, device="cpu", dtype=dtype) for dtype in ("float32", "bfloat16"))
+    torch.testing.assert_close(rounded.state_dict(), exact.bfloat16().state_dict(), atol=0, rtol=0)
+
+
 def test_a_callers_autocast_changes_no_query_and_no_score(folder, tmp_path):
     settings = {"features.classes": ["a cat", "a kite"]}
     embed(FILES, tmp_path / "plain", folder, settings)

@@ -99,6 +99,14 @@ def test_every_pooling_matches_transformers(tmp_path, name):
             ours("cls")
 
 
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_folded_weights_are_rounded_once(tmp_path, name, dtype):
+    _, folder = build(name, tmp_path)
+    exact, rounded = (patchline.load_encoder(folder, device="cpu", dtype=each) for each in ("float32", dtype))
+    torch.testing.assert_close(rounded.state_dict(), exact.to(getattr(torch, dtype)).state_dict(), atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("name", ["siglip", "naflex", "clip", "dinov2, registers", "dinov3"])
 def test_on_the_kernels(tmp_path, kernel_device, name):
     model, folder = build(name, tmp_path)
