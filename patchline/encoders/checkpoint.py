@@ -25,7 +25,7 @@ class Checkpoint:
     def __init__(self, files: ModelFiles, device: torch.device, dtype: torch.dtype) -> None:
         self._files = files
         self._device = device
-        self._dtype = dtype
+        self.dtype = dtype
         self._open = functools.cache(functools.partial(_open, files))
         # Maps each tensor's name to its file, and to its name in that file.
         self.names = {name: (filename, name) for name, filename in self._index().items()}
@@ -61,10 +61,10 @@ class Checkpoint:
 
     def read(self, name: str, *shape: int) -> Tensor:
         """Copy a tensor to the device. A stored shape other than `shape` is an error, leading ones apart."""
-        return self._convert(name, self._stored(name, shape)[:], self._dtype).view(shape)
+        return self._convert(name, self._stored(name, shape)[:], self.dtype).view(shape)
 
     def read_float32(self, name: str, *shape: int) -> Tensor:
-        """Like `read`, for a tensor that is folded into another. Only the result should be rounded to 16 bits."""
+        """Like `read`, for a caller that may fold tensors into others, and then rounds the result to `dtype`."""
         return self._convert(name, self._stored(name, shape)[:], torch.float32).view(shape)
 
     def as_stored(self, names: Iterable[str]) -> dict[str, Tensor]:
@@ -72,9 +72,9 @@ class Checkpoint:
         return {name: self._find(name)[...] for name in names}
 
     def rows(self, name: str, rows: Sequence[int], *shape: int) -> Tensor:
-        """Copy a few rows of a large table to the device, without reading the rest."""
+        """Copy a few rows of a large table to the device in float32, without reading the rest."""
         table = self._stored(name, shape)
-        return self._convert(name, torch.cat([table[row : row + 1] for row in rows]), self._dtype)
+        return self._convert(name, torch.cat([table[row : row + 1] for row in rows]), torch.float32)
 
     def number(self, name: str) -> float:
         """Read a tensor of one element at its stored precision."""

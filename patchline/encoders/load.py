@@ -86,9 +86,10 @@ def build_encoder(files: ModelFiles, device: torch.device, job: Job) -> Encoder:
     wants_float8 = job.model.dtype == "float8"
     if wants_float8:
         float8.check_device(device)
-    encoder = architecture.build(spec)
-    if wants_float8:
-        float8.to_float8(encoder, files.name)
+    with torch.autocast(device.type, enabled=False):  # The caller's would round the weights that are folded.
+        encoder = architecture.build(spec)
+        if wants_float8:
+            float8.to_float8(encoder, files.name)
     encoder.eval()
     encoder._origin = files
     warn_of_other_heads(spec.files, spec.features)

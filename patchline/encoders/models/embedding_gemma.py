@@ -218,7 +218,7 @@ class EmbeddingGemma2(Encoder):
         # So four rows are all we need of the vocabulary.
         ids = (text.bos_token_id, config.boi_token_id, config.eoi_token_id, text.eos_token_id)
         rows = weights.rows("language_model.embed_tokens.weight", ids, text.vocab_size, text.hidden_size)
-        self.frame = frozen(rows * text.hidden_size**0.5)
+        self.frame = frozen((rows * text.hidden_size**0.5).to(weights.dtype))
 
     def _encode(self, batch: Batch) -> Tensor | PatchTokens:
         _refuse_float16(self.dtype)

@@ -87,9 +87,8 @@ class VisionTower(nn.Module):
         # The processor repeats an image for each frame of a patch. Summing the frames' weights does the same.
         kernel_shape = (width, 3, config.temporal_patch_size, patch, patch)
         kernel = weights.read_float32(f"{prefix}.patch_embed.proj.weight", *kernel_shape)
-        bias = read("patch_embed.proj.bias", width)
-        self.patch_embedding = Linear(kernel.sum(2).flatten(1).to(bias.dtype), bias)
-        self.clip_embedding = Linear(kernel.flatten(1).to(bias.dtype), bias.clone())
+        self.patch_embedding = Linear(kernel.sum(2).flatten(1).to(weights.dtype), read("patch_embed.proj.bias", width))
+        self.clip_embedding = Linear(kernel.flatten(1).to(weights.dtype), read("patch_embed.proj.bias", width))
         self.positions = frozen(read("pos_embed.weight", config.num_position_embeddings, width))
         self.blocks = nn.ModuleList(
             _read_block(weights.under(f"{prefix}.blocks.{index}"), config) for index in range(config.depth)
@@ -219,7 +218,7 @@ def _prefix(weights: Checkpoint) -> str:
 def _token_embeddings(weights: Checkpoint, config: TextConfig, ids: list[int]) -> Tensor:
     """The vocabulary is a sixth of the weights. It stays on the disk, and only the rows in use are read."""
     name = f"{_prefix(weights)}language_model.embed_tokens.weight"
-    return weights.rows(name, ids, config.vocab_size, config.hidden_size)
+    return weights.rows(name, ids, config.vocab_size, config.hidden_size).to(weights.dtype)
 
 
 @dataclasses.dataclass(frozen=True)

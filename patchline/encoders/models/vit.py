@@ -255,7 +255,7 @@ class Vit(Encoder):
         weights.rename(variant.renames)
         prefix = _tower_prefix(weights, variant)
 
-        # Weights are folded in float32 and then rounded. That is done block by block, to keep the peak of memory low.
+        # Weights are folded in float32. Each block is rounded as soon as it is read, to keep the peak of memory low.
         def under(start: str) -> Read:
             return lambda name, *shape: weights.read_float32(prefix + start + name, *shape)
 
@@ -290,7 +290,7 @@ class Vit(Encoder):
             warn_of_lost_projection(spec.files, spec.features, variant.projection.name)
         if text is not None:
             self.logit_scale, self.logit_bias = logit_scale_and_bias(weights, prefix)
-        self.to(spec.dtype)
+        self.to(spec.dtype)  # The embeddings, the outer norms and the pool are still in float32.
 
     def _encode(self, batch: Batch) -> Tensor | PatchTokens:
         stream, grids = self.embeddings(batch)

@@ -50,6 +50,14 @@ def test_large_norm_weights_that_are_loaded_later_do_not_overflow(tiny_model, mo
     assert encoder(batch_of(SHAPES[:1], encoder)).isfinite().all()
 
 
+def test_folded_weights_of_a_float32_checkpoint_are_rounded_once(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    stored = load_file(tiny_model / "model.safetensors")
+    save_file({name: tensor.float() * 1.01 for name, tensor in stored.items()}, folder / "model.safetensors")
+    exact, rounded = (patchline.load_encoder(folder, device="cpu", dtype=dtype) for dtype in ("float32", "bfloat16"))
+    torch.testing.assert_close(rounded.state_dict(), exact.bfloat16().state_dict(), atol=0, rtol=0)
+
+
 def test_tokens_and_their_mean(tiny_model):
     encoder = patchline.load_encoder(tiny_model, device="cpu", pooling="tokens")
     batch, model = batch_of(SHAPES, encoder), reference_model(ModelFiles(tiny_model), torch.device("cpu"))

@@ -107,6 +107,14 @@ def test_folded_weights_are_rounded_once(tmp_path, name, dtype):
     torch.testing.assert_close(rounded.state_dict(), exact.to(getattr(torch, dtype)).state_dict(), atol=0, rtol=0)
 
 
+def test_a_callers_autocast_rounds_no_folded_weight(tmp_path, device):
+    _, folder = build("siglip", tmp_path)
+    plain = patchline.load_encoder(folder, device=device, dtype="float32")
+    with torch.autocast(device):
+        under_autocast = patchline.load_encoder(folder, device=device, dtype="float32")
+    torch.testing.assert_close(under_autocast.state_dict(), plain.state_dict(), atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("name", ["siglip", "naflex", "clip", "dinov2, registers", "dinov3"])
 def test_on_the_kernels(tmp_path, kernel_device, name):
     model, folder = build(name, tmp_path)
